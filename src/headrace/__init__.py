@@ -1,0 +1,1 @@
+"""headrace: an LLM inference server whose throughput holds under concurrency."""

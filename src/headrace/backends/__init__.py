@@ -1,0 +1,1 @@
+"""Back ends: each runs one step of one batch on one kind of device."""

@@ -1,0 +1,73 @@
+"""What the engine asks of a back end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from headrace.sampling import SamplingParams
+
+Progress = Callable[[int, int], None]  # (bytes loaded, bytes in all)
+
+NO_TOKEN = -1  # drawn from a row that has no finite distribution
+
+
+class TokenLogprobs(NamedTuple):
+    """Log probabilities under the model's own distribution, before penalties, bias and temperature."""
+
+    logprob: float
+    rank: int  # 1 is the most likely token
+    top_ids: list[int]  # most likely first
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class Draw:
+    """A request for the token that follows `history[:position]`."""
+
+    params: SamplingParams
+    seed: int  # with `position`, all that the random numbers depend on
+    history: list[int]
+    position: int
+    prompt_length: int
+    logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    given: int | None = None  # score this token instead of choosing one
+    banned: Sequence[int] = ()
+    allowed: bytes | None = None  # bit i % 8 of byte i // 8 is set if token i may be chosen
+
+
+class Drawn(NamedTuple):
+    token: int
+    logprobs: TokenLogprobs | None = None
+
+
+@dataclass(slots=True)
+class Chunk:
+    """The tokens of one sequence that a step computes."""
+
+    tokens: list[int]
+    start: int  # position of the first; all before it are in the KV cache
+    pages: list[int]  # the sequence's page table, covering these tokens too
+    draws: list[Draw]  # by ascending position; each reads the logits of the token at `position - 1`
+
+
+class PageCopy(NamedTuple):
+    source: int
+    target: int
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    description: str
+    context_length: int  # the longest sequence that the model was made for
+    page_size: int
+    page_count: int
+    max_step_tokens: int
+    attention_cost: float  # of attending to one position, where one token's projections cost 1
+    draw_cost: float  # of one row of logits, in the same unit
+
+
+class Backend(Protocol):
+    info: BackendInfo
+
+    def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
+        """Make the copies in order, write the chunks' keys and values to their pages, and answer every draw."""

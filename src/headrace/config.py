@@ -1,0 +1,38 @@
+"""The settings of an engine, under vLLM's names."""
+
+from typing import Literal, get_args
+
+import msgspec
+
+from headrace.errors import ConfigError
+
+Dtype = Literal["auto", "float32", "float", "float16", "half", "bfloat16"]
+
+
+class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
+    """What to load and how to run it. None leaves the choice to the engine."""
+
+    model: str
+    revision: str | None = None
+    download_dir: str | None = None
+
+    dtype: Dtype = "auto"
+    quantization: str | None = None
+    backend: str = "auto"
+    threads: int | None = None
+    kv_cache_memory_bytes: int | None = None
+
+    max_model_len: int | None = None
+    max_num_seqs: int = 256
+    max_num_batched_tokens: int | None = None
+    enable_prefix_caching: bool = True
+    max_logprobs: int = 20
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in get_args(Dtype):
+            raise ConfigError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {self.dtype!r}")
+        for name in ("threads", "kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < 1):
+                raise ConfigError(f"{name} must be a whole number of at least 1, not {value!r}")

@@ -1,0 +1,97 @@
+"""What crosses the socket between the front and the engine.
+
+The front sends `Start`; the engine answers with any number of `Loading`, then `Ready` or `Failed`. From then on the
+front sends `Add` and `Abort`, and the engine one `Step` a step. The engine exits when the socket closes.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from headrace.backends.interface import TokenLogprobs
+from headrace.config import EngineConfig
+from headrace.sampling import SamplingParams
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    """Base of the messages; the class's name is its tag."""
+
+
+class Start(Message):
+    config: EngineConfig
+    model_path: str  # a local folder or file: the front has done any download
+    tokenizer_size: int  # ids from here up are padding in the output layer, and are never sampled
+
+
+class Add(Message):
+    """A request that the front has validated; it holds at least one token, and leaves room for one more."""
+
+    request: int
+    prompt: list[int]
+    params: SamplingParams  # `max_tokens` is set; the engine ignores the fields about text
+    stop_ids: list[int]  # `stop_token_ids`, and the model's own unless `ignore_eos`
+    cache_salt: str | None = None
+    priority: int = 0
+
+
+class Abort(Message):
+    """Drop one choice of a request, or all of them. Nothing is sent back; an unknown request is no error."""
+
+    request: int
+    choice: int | None = None
+
+
+class Loading(Message):
+    done_bytes: int
+    total_bytes: int
+
+
+class Ready(Message):
+    max_model_len: int
+    kv_capacity_tokens: int
+    description: str  # for the start-up line: weights, instruction set, threads
+
+
+class Failed(Message):
+    error: str  # the name of a class in `headrace.errors`
+    message: str
+
+
+class Update(msgspec.Struct, array_like=True, omit_defaults=True):
+    """What one step added to one choice. A stop id is included in `tokens`; an error comes with no token."""
+
+    request: int
+    choice: int
+    tokens: list[int]
+    finish_reason: FinishReason | None = None
+    logprobs: list[TokenLogprobs] | None = None  # one for each of `tokens`
+    cached_tokens: int | None = None  # on a choice's first update; the same for all choices of a request
+    prompt_logprobs: list[TokenLogprobs] | None = None  # on choice 0's first update; from the prompt's second token
+    error: str | None = None
+
+
+class Stats(msgspec.Struct, array_like=True):
+    """The engine's state after a step, and totals since it started."""
+
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0  # held by running sequences; pages that are only cached count as free
+    total_pages: int = 0
+    steps: int = 0
+    computed_tokens: int = 0
+    preemptions: int = 0
+    backend_seconds: float = 0.0
+    engine_seconds: float = 0.0  # the rest of the loop, without the time that it was idle
+
+
+class Step(Message):
+    """Also sent, with no updates, when an abort leaves nothing to run."""
+
+    updates: list[Update]
+    stats: Stats
+
+
+ToEngine = Start | Add | Abort
+FromEngine = Loading | Ready | Failed | Step
