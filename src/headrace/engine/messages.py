@@ -83,7 +83,7 @@ class Stats(msgspec.Struct, array_like=True):
     computed_tokens: int = 0
     preemptions: int = 0
     backend_seconds: float = 0.0
-    engine_seconds: float = 0.0  # the rest of the loop, without the time that it was idle
+    engine_seconds: float = 0.0  # the rest of the steps: scheduling and bookkeeping
 
 
 class Step(Message):

@@ -1,0 +1,35 @@
+"""How much prompt work a step may take on, from the measured speed of earlier steps.
+
+Work is counted in tokens at position 0: attention and logits make others cost more.
+"""
+
+from headrace.backends.interface import BackendInfo, Chunk
+
+STREAMING_SECONDS = 0.03  # the least that prompts get in a step that streams are waiting on
+STREAMING_SHARE = 1.25  # or this many times the streams' own work, which keeps the longest gap near twice the usual
+IDLE_SECONDS = 0.2  # with no stream running; bounds how long an abort or a short request waits for the next step
+MIN_WORK = 32.0  # a smaller step is bound by reading the weights, so it is no shorter, and says nothing about speed
+SMOOTHING = 0.2
+
+
+class Pacer:
+    def __init__(self, info: BackendInfo) -> None:
+        self._attention_cost = info.attention_cost
+        self._draw_cost = info.draw_cost
+        self._work_per_second = 0.0
+
+    def chunk_work(self, chunk: Chunk) -> float:
+        count = len(chunk.tokens)
+        return count * self.token_work(chunk.start + count // 2) + len(chunk.draws) * self._draw_cost
+
+    def token_work(self, position: int) -> float:
+        return 1 + position * self._attention_cost
+
+    def prompt_budget(self, streaming_work: float) -> float:
+        seconds = STREAMING_SECONDS if streaming_work else IDLE_SECONDS
+        return max(seconds * self._work_per_second, STREAMING_SHARE * streaming_work, MIN_WORK)
+
+    def record(self, work: float, seconds: float) -> None:
+        if work >= MIN_WORK / 2 and seconds > 0:
+            weight = SMOOTHING if self._work_per_second else 1.0
+            self._work_per_second += weight * (work / seconds - self._work_per_second)
