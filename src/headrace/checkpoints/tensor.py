@@ -1,0 +1,105 @@
+"""A tensor's place in a file, and reading parts of it."""
+
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.checkpoints.files import cut_off, open_file
+from headrace.checkpoints.weights import FloatRows, FloatType, to_float32
+from headrace.errors import CheckpointError
+
+_WINDOW_BYTES = 8 << 20  # how much of a file is mapped at once
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    path: Path
+    offset: int
+    dtype: str  # NumPy's name for it, or "bfloat16"
+    shape: tuple[int, ...]
+
+    def expect(self, shape: tuple[int, ...], dtypes: tuple[str, ...] = get_args(FloatType)) -> "StoredTensor":
+        if self.shape != shape:
+            raise self.error(f"has shape {list(self.shape)}, but the model's settings call for {list(shape)}")
+        if self.dtype not in dtypes:
+            raise self.error(f"is of type {self.dtype}, not {' or '.join(dtypes)}")
+        return self
+
+    def error(self, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.path}: tensor {self.name} {problem}")
+
+    def read(self) -> NDArray[Any]:
+        return self.read_rows(0, self.shape[0])
+
+    def read_float32(self) -> NDArray[np.float32]:
+        return to_float32(self.read())
+
+    def read_rows(self, start: int, stop: int) -> NDArray[Any]:
+        rows = np.empty((stop - start, *self.shape[1:]), self._element)
+        with open_file(self.path) as file:
+            file.seek(self.offset + start * self._row_bytes)
+            if file.readinto(rows.data) != rows.nbytes:
+                raise cut_off(self.path, self.offset + stop * self._row_bytes)
+        return rows
+
+    def read_columns(self, start: int, stop: int) -> NDArray[Any]:
+        """Maps the file a window at a time: a system call for each row's few bytes would cost far more."""
+        count, width = self.shape
+        columns = np.empty((count, stop - start), self._element)
+        step = max(1, _WINDOW_BYTES // self._row_bytes)
+        with open_file(self.path) as file:
+            for first in range(0, count, step):
+                target = columns[first : first + step]
+                begin = self.offset + first * self._row_bytes
+                end = begin + len(target) * self._row_bytes
+                page = begin - begin % mmap.ALLOCATIONGRANULARITY
+                try:
+                    window = mmap.mmap(file.fileno(), end - page, offset=page, access=mmap.ACCESS_READ)
+                except ValueError:
+                    raise cut_off(self.path, end) from None
+                with window:
+                    target[:] = np.ndarray((len(target), width), self._element, window, begin - page)[:, start:stop]
+        return columns
+
+    @property
+    def _element(self) -> np.dtype[Any]:
+        return np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
+
+    @property
+    def _row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self._element.itemsize
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """All the tensors of a checkpoint, by name."""
+
+    path: Path
+    by_name: dict[str, StoredTensor]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.by_name
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        if name not in self.by_name:
+            raise CheckpointError(f"{self.path}: tensor {name} is missing")
+        return self.by_name[name]
+
+
+class FloatMatrix:
+    def __init__(self, tensor: StoredTensor, shape: tuple[int, int]) -> None:
+        self._tensor = tensor.expect(shape)
+        self.shape = shape
+        self.form = cast(FloatType, tensor.dtype)
+
+    def group_index(self) -> None:
+        return None
+
+    def read(self, start: int, stop: int) -> FloatRows:
+        return self._tensor.read_rows(start, stop)

@@ -1,0 +1,99 @@
+"""The parts of a checkpoint that deal with text: its tokenizer, chat templates and ends of generation."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from tokenizers import AddedToken, Tokenizer
+
+from headrace.checkpoints.files import read_json, read_optional_json, read_text, validate
+from headrace.errors import CheckpointError
+
+
+@dataclass(frozen=True)
+class TextAssets:
+    tokenizer: Tokenizer  # adds BOS where the model wants one; never truncates or pads
+    chat_templates: dict[str, str]  # by name; the usual one is "default"
+    special_tokens: dict[str, str]  # "bos_token", "eos_token" and so on, as templates know them
+    eos_token_ids: frozenset[int]
+    generation_defaults: dict[str, Any]  # generation_config.json as it is
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _AddedToken(msgspec.Struct):
+    content: str
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool = False
+    special: bool = False
+
+
+class _TokenizerConfig(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
+    added_tokens_decoder: dict[str, _AddedToken] = {}
+
+
+class _Ends(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+def load_text_assets(path: Path) -> TextAssets:
+    return _from_folder(path)
+
+
+def _from_folder(folder: Path) -> TextAssets:
+    ends = _eos_ids(read_json(folder / "config.json"), folder / "config.json")
+    generation = read_optional_json(folder / "generation_config.json")
+    ends += _eos_ids(generation, folder / "generation_config.json")
+
+    settings = read_optional_json(folder / "tokenizer_config.json")
+    config = validate(settings, _TokenizerConfig, folder / "tokenizer_config.json")
+    tokenizer = _read_tokenizer(folder / "tokenizer.json", config)
+    special_tokens = _special_tokens(settings)
+    if "added_tokens_decoder" not in settings:  # an older export, for which transformers prefers this file
+        special_tokens |= _special_tokens(read_optional_json(folder / "special_tokens_map.json"))
+    if "eos_token" in special_tokens and (eos := tokenizer.token_to_id(special_tokens["eos_token"])) is not None:
+        ends.append(eos)
+    return TextAssets(tokenizer, _chat_templates(folder, config), special_tokens, frozenset(ends), generation)
+
+
+def _read_tokenizer(path: Path, config: _TokenizerConfig) -> Tokenizer:
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise CheckpointError(f"{path} is not a tokenizer: {error}") from None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    # Some exports list added tokens only in tokenizer_config.json.
+    for token in config.added_tokens_decoder.values():
+        if tokenizer.token_to_id(token.content) is None:
+            tokenizer.add_tokens([AddedToken(**msgspec.structs.asdict(token))])
+    return tokenizer
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in settings.items()}
+    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
+
+
+def _chat_templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    if isinstance(config.chat_template, str):
+        return {"default": config.chat_template}
+    return {entry.name: entry.template for entry in config.chat_template or []}
+
+
+def _eos_ids(config: dict[str, Any], source: Path) -> list[int]:
+    ids = validate(config, _Ends, source).eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or [])

@@ -1,0 +1,8 @@
+"""Types for the numbers in a model's settings."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+Count = Annotated[int, Meta(gt=0)]
+Positive = Annotated[float, Meta(gt=0)]
