@@ -15,8 +15,6 @@ class Checkpoint(Protocol):
     config: dict[str, Any]  # as in config.json
     config_path: Path  # the file to name when a setting is wrong
 
-    def has_matrix(self, layer: str) -> bool: ...
-
     def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
         """The weight of a layer such as `model.layers.0.mlp.up_proj`, still on disk."""
 

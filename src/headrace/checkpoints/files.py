@@ -1,5 +1,6 @@
 """Opens the files of a checkpoint, turning each way that can fail into one line that names the file."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,11 +31,12 @@ def open_file(path: Path) -> Iterator[BufferedReader]:
 
 
 def read_text(path: Path) -> str:
-    """Reads UTF-8, with or without a byte order mark, and with any platform's line ends."""
+    """Reads UTF-8, or the byte order marks, UTF-16 and line ends that tools on Windows leave."""
     with open_file(path) as file:
         data = file.read()
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n")
+        return data.decode(encoding).replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise CheckpointError(f"{path} is not UTF-8 text") from None
 
@@ -58,7 +60,7 @@ def validate(content: object, kind: type[T], source: Path) -> T:
     try:
         return msgspec.convert(content, kind)
     except msgspec.ValidationError as error:
-        raise CheckpointError(f"{source}: {error}") from None
+        raise CheckpointError(f"{source} has a setting that is wrong or not supported: {error}") from None
 
 
 def cut_off(path: Path, needed: int) -> CheckpointError:

@@ -48,7 +48,7 @@ def download(repo: str, tag: str, revision: str | None, cache: str | None) -> Pa
 
     try:
         names = hub.list_repo_files(repo, revision=revision)
-        if tag or ("config.json" not in names and gguf_models(names)):
+        if tag or (gguf_models(names) and not _has_safetensors(names)):
             model = _choose_gguf(repo, tag, names)
             return fetch([str(part) for part in gguf_parts(model)]) / model
         _check_files(repo, names)
@@ -86,5 +86,9 @@ def _check_files(repo: str, names: list[str]) -> None:
     for name in _REQUIRED_FILES:
         if name not in names:
             raise CheckpointError(f"{repo} has no {name}")
-    if not any(name.endswith(".safetensors") and "/" not in name for name in names):
+    if not _has_safetensors(names):
         raise CheckpointError(f"{repo} has no safetensors weights; pickled ones can run code and are not loaded")
+
+
+def _has_safetensors(names: list[str]) -> bool:
+    return any(name.endswith(".safetensors") and "/" not in name for name in names)

@@ -1,5 +1,6 @@
 """From what a user calls a model to a path on this machine."""
 
+import os
 import re
 from pathlib import Path
 
@@ -13,9 +14,9 @@ _HUB_NAME = re.compile(r"(hf\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(:(?P
 
 def locate(model: str, revision: str | None = None, download_dir: str | None = None) -> Path:
     """A folder of safetensors, or a GGUF file. The network is used only if no complete copy is on this machine."""
-    path = Path(model).expanduser()
-    if model and path.exists():
-        return _local(path)
+    path = os.path.expanduser(model)  # noqa: PTH111 (pathlib raises on names that cannot be paths)
+    if os.path.exists(path):  # noqa: PTH110
+        return _local(Path(path))
     if revision is None and (blob := find_in_ollama(model)):
         return blob
     name = _HUB_NAME.fullmatch(model)

@@ -13,6 +13,7 @@ from headrace.checkpoints.files import cut_off, open_file
 from headrace.checkpoints.weights import FloatRows, FloatType, to_float32
 from headrace.errors import CheckpointError
 
+FLOAT_TYPES: tuple[str, ...] = get_args(FloatType)
 _WINDOW_BYTES = 8 << 20  # how much of a file is mapped at once
 
 
@@ -21,14 +22,20 @@ class StoredTensor:
     name: str
     path: Path
     offset: int
-    dtype: str  # NumPy's name for it, or "bfloat16"
+    dtype: str  # NumPy's name for it, "bfloat16", or a format's own name for a type that NumPy lacks
     shape: tuple[int, ...]
 
-    def expect(self, shape: tuple[int, ...], dtypes: tuple[str, ...] = get_args(FloatType)) -> "StoredTensor":
+    def expect(self, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOAT_TYPES) -> "StoredTensor":
         if self.shape != shape:
             raise self.error(f"has shape {list(self.shape)}, but the model's settings call for {list(shape)}")
         if self.dtype not in dtypes:
-            raise self.error(f"is of type {self.dtype}, not {' or '.join(dtypes)}")
+            raise self.error(f"is of type {self.dtype}, which is not supported (only {', '.join(dtypes)})")
+        return self
+
+    def expect_whole(self) -> "StoredTensor":
+        end = self.offset + self.shape[0] * self._row_bytes
+        if end > self.path.stat().st_size:
+            raise cut_off(self.path, end)
         return self
 
     def error(self, problem: str) -> CheckpointError:
@@ -85,6 +92,9 @@ class Tensors:
 
     def __contains__(self, name: str) -> bool:
         return name in self.by_name
+
+    def get(self, name: str) -> StoredTensor | None:
+        return self.by_name.get(name)
 
     def __getitem__(self, name: str) -> StoredTensor:
         if name not in self.by_name:

@@ -8,7 +8,19 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from headrace.checkpoints.files import read_json, read_optional_json, read_text, validate
+from headrace.checkpoints.gguf.header import read_header
+from headrace.checkpoints.gguf.tokenizer import build_tokenizer, read_vocabulary
 from headrace.errors import CheckpointError
+
+# GGUF has no room for a list of ends, so these end generation by their text.
+_GGUF_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_GGUF_SAMPLING_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +56,33 @@ class _Ends(msgspec.Struct):
 
 
 def load_text_assets(path: Path) -> TextAssets:
-    return _from_folder(path)
+    return _from_folder(path) if path.is_dir() else _from_gguf(path)
+
+
+def _from_gguf(path: Path) -> TextAssets:
+    metadata = read_header(path, vocabulary=True).metadata
+    vocabulary = read_vocabulary(metadata, path)
+    tokenizer = build_tokenizer(vocabulary, path)
+    templates = {
+        key.removeprefix("tokenizer.chat_template").lstrip(".") or "default": template
+        for key, template in metadata.items()
+        if key.startswith("tokenizer.chat_template") and isinstance(template, str)
+    }
+    named = {
+        "bos_token": vocabulary.bos_token_id,
+        "eos_token": vocabulary.eos_token_id,
+        "unk_token": vocabulary.unknown_token_id,
+        "pad_token": vocabulary.padding_token_id,
+    }
+    special_tokens = {name: token for name, token_id in named.items() if (token := vocabulary.token(token_id))}
+    ends = [vocabulary.eos_token_id, vocabulary.eot_token_id, vocabulary.eom_token_id]
+    ends += [tokenizer.token_to_id(token) for token in _GGUF_END_TOKENS]
+    generation = {
+        ours: float(f"{value:.6g}") if isinstance(value, float) else value  # 0.7 comes as 0.699999988
+        for ours, theirs in _GGUF_SAMPLING_KEYS.items()
+        if (value := metadata.get(f"general.sampling.{theirs}")) is not None
+    }
+    return TextAssets(tokenizer, templates, special_tokens, frozenset(e for e in ends if e is not None), generation)
 
 
 def _from_folder(folder: Path) -> TextAssets:

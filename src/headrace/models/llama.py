@@ -58,6 +58,8 @@ class _Qwen(_Llama, kw_only=True):
     def __post_init__(self) -> None:
         if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("`layer_types` needs one entry for each layer")
+        if self.use_sliding_window and self.sliding_window is not None and self.sliding_window < 1:
+            raise ValueError("`sliding_window` must be at least 1")
 
     def window(self, layer: int) -> int | None:
         slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
@@ -83,7 +85,7 @@ def build_llama(checkpoint: Checkpoint) -> Model:
     config = validate(checkpoint.config, FAMILIES[checkpoint.config["model_type"]], checkpoint.config_path)
     hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
     kv_heads, head_size = config.num_key_value_heads or heads, config.head_dim or hidden // heads
-    if heads % kv_heads or head_size % 2 or not head_size:
+    if heads % kv_heads or head_size not in range(2, 4097, 2):
         shape = f"{heads} heads of size {head_size} with {kv_heads} key heads"
         raise CheckpointError(f"{checkpoint.config_path}: attention cannot have {shape}")
     rope, context_length = read_rope(checkpoint, head_size, config.max_position_embeddings)
@@ -93,8 +95,12 @@ def build_llama(checkpoint: Checkpoint) -> Model:
 
     def linear(block: str, projection: str, outputs: int, inputs: int) -> Linear:
         name = f"{block}.{projection}_proj"
-        bias = checkpoint.vector(f"{name}.bias", outputs) if config.needs_bias(projection) else None
-        return Linear(checkpoint.matrix(name, outputs, inputs), bias)
+        weight = checkpoint.matrix(name, outputs, inputs)
+        # No setting announces a bias in GGUF, and some GPTQ exports give every layer one of zeros.
+        if not config.needs_bias(projection) and not checkpoint.has_vector(f"{name}.bias"):
+            return Linear(weight)
+        bias = checkpoint.vector(f"{name}.bias", outputs)
+        return Linear(weight, bias if bias.any() else None)
 
     def attention(layer: int) -> Attention:
         block = f"model.layers.{layer}.self_attn"

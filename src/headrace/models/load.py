@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from headrace.checkpoints.checkpoint import Checkpoint
+from headrace.checkpoints.gguf.checkpoint import GgufCheckpoint
 from headrace.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint
 from headrace.errors import CheckpointError
 from headrace.models.llama import FAMILIES, build_llama
@@ -14,7 +15,7 @@ _ARCHITECTURES: dict[str, Callable[[Checkpoint], Model]] = dict.fromkeys(FAMILIE
 
 def load_model(path: Path) -> Model:
     """Checks that every tensor is there and whole, reading only headers and vectors."""
-    checkpoint: Checkpoint = SafetensorsCheckpoint(path)
+    checkpoint: Checkpoint = SafetensorsCheckpoint(path) if path.is_dir() else GgufCheckpoint(path)
     name = str(checkpoint.config.get("model_type"))
     if name not in _ARCHITECTURES:
         supported = ", ".join(_ARCHITECTURES)

@@ -1,10 +1,10 @@
 """The frequencies of rotary position embeddings, for each kind of scaling."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from headrace.checkpoints.checkpoint import Checkpoint
@@ -19,7 +19,7 @@ _Frequencies = NDArray[np.floating[Any]]
 class _Settings(Struct):
     original_max_position_embeddings: Count
     rope_type: str
-    rope_theta: Positive = 10000.0
+    rope_theta: Annotated[float, Meta(gt=1, lt=1e30)] = 10000.0
     partial_rotary_factor: float = 1.0
     factor: Positive = 1.0
     low_freq_factor: Positive = 1.0  # llama3
@@ -34,7 +34,7 @@ class _Settings(Struct):
 
 def read_rope(checkpoint: Checkpoint, head_size: int, positions: int) -> tuple[Rope, int]:
     """The model's RoPE, and the context length that it gives a model with `positions` in its settings."""
-    settings = _read_settings(checkpoint, positions)
+    settings = _read_settings(checkpoint, head_size, positions)
     plain = settings.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
     if checkpoint.has_vector("rope_freqs.weight"):  # how GGUF stores llama3 scaling
         plain /= checkpoint.vector("rope_freqs.weight", head_size // 2)
@@ -58,7 +58,7 @@ def read_rope(checkpoint: Checkpoint, head_size: int, positions: int) -> tuple[R
     return Rope(frequencies.astype(np.float32), gain), positions
 
 
-def _read_settings(checkpoint: Checkpoint, positions: int) -> _Settings:
+def _read_settings(checkpoint: Checkpoint, head_size: int, positions: int) -> _Settings:
     """Older files have `rope_scaling` and keys at the top level; newer ones put it all in `rope_parameters`."""
     config, source = checkpoint.config, checkpoint.config_path
     inner = validate(config.get("rope_scaling") or config.get("rope_parameters") or {}, dict[str, Any], source)
@@ -66,7 +66,7 @@ def _read_settings(checkpoint: Checkpoint, positions: int) -> _Settings:
     given = {key: value for part in (outer, inner) for key, value in part.items() if value is not None}
     defaults = {"rope_type": given.get("type", "default"), "original_max_position_embeddings": positions}
     settings = validate(defaults | given, _Settings, source)
-    if settings.partial_rotary_factor != 1:
+    if settings.partial_rotary_factor != 1 or config.get("rotary_dim", head_size) != head_size:
         raise CheckpointError(f"{source}: RoPE over only a part of each head is not supported")
     if settings.rope_type == "yarn" and "factor" not in given:
         settings.factor = positions / settings.original_max_position_embeddings
@@ -87,7 +87,8 @@ def _yarn_ramp(settings: _Settings, head_size: int) -> _Frequencies:
     if settings.truncate:
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, head_size - 1)
-    return np.clip((np.arange(head_size // 2) - low) / (high - low or 0.001), 0.0, 1.0)
+    ramp: _Frequencies = (np.arange(head_size // 2) - low) / (high - low or 0.001)
+    return ramp.clip(0.0, 1.0)
 
 
 def _yarn_gain(settings: _Settings) -> float:

@@ -4,5 +4,5 @@ from typing import Annotated
 
 from msgspec import Meta
 
-Count = Annotated[int, Meta(gt=0)]
-Positive = Annotated[float, Meta(gt=0)]
+Count = Annotated[int, Meta(gt=0, lt=2**31)]
+Positive = Annotated[float, Meta(gt=0, lt=1e30)]

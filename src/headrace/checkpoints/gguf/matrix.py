@@ -1,0 +1,43 @@
+"""A matrix in a GGUF file."""
+
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.checkpoints.gguf.blocks import BLOCK_TYPES
+from headrace.checkpoints.tensor import FLOAT_TYPES, StoredTensor
+from headrace.checkpoints.weights import FloatRows, FloatType, QuantizedRows
+
+
+class GgufMatrix:
+    def __init__(self, tensor: StoredTensor, shape: tuple[int, int], rotary_heads: int | None) -> None:
+        """`rotary_heads` is the number of heads in a matrix whose rows need `split_rotary_pairs`."""
+        tensor.expect(shape, (*FLOAT_TYPES, *BLOCK_TYPES))
+        self._blocks = blocks = BLOCK_TYPES.get(tensor.dtype)
+        if blocks:
+            if shape[1] % blocks.weights:
+                raise tensor.error(f"has rows of {shape[1]}, which are not whole {tensor.dtype} blocks")
+            row_bytes = shape[1] // blocks.weights * blocks.layout.itemsize
+            tensor = replace(tensor, dtype="uint8", shape=(shape[0], row_bytes))
+        self._tensor = tensor.expect_whole()
+        self._head_size = shape[0] // rotary_heads if rotary_heads else None
+        self.shape = shape
+        self.form = blocks.form if blocks else cast(FloatType, tensor.dtype)
+
+    def group_index(self) -> None:
+        return None
+
+    def read(self, start: int, stop: int) -> FloatRows | QuantizedRows:
+        if size := self._head_size:
+            first, last = start - start % size, stop + -stop % size
+            rows = split_rotary_pairs(self._tensor.read_rows(first, last), size)[start - first : stop - first]
+        else:
+            rows = self._tensor.read_rows(start, stop)
+        return self._blocks.unpack(rows.view(self._blocks.layout)) if self._blocks else rows
+
+
+def split_rotary_pairs(rows: NDArray[Any], head_size: int) -> NDArray[Any]:
+    """GGUF's Llama keeps the two channels that RoPE turns together side by side; we keep them half a head apart."""
+    return rows[np.arange(len(rows)).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()]

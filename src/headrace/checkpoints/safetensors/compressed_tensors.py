@@ -1,0 +1,110 @@
+"""compressed-tensors: codes are [outputs, inputs], as int8 or packed along inputs; scales are [outputs, groups].
+
+Only weights are read. The back end rounds activations and the KV cache in its own way, whatever the settings name.
+"""
+
+from dataclasses import replace
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.checkpoints.safetensors.packed import (
+    Bits,
+    Codes,
+    PackedMatrix,
+    ceil_div,
+    infer_bits,
+    infer_group_size,
+    unpack_words,
+)
+from headrace.checkpoints.tensor import FLOAT_TYPES, StoredTensor, Tensors
+from headrace.checkpoints.weights import Matrix
+
+
+class _Weights(msgspec.Struct):
+    num_bits: Bits = 8
+    type: Literal["int"] = "int"
+    strategy: Literal["tensor", "channel", "group"] | None = None
+    group_size: int | None = None
+    symmetric: bool = True
+
+
+class _Group(msgspec.Struct):
+    weights: _Weights | None = None
+
+
+class CompressedTensors(msgspec.Struct):
+    """The checkpoint's `quantization_config`."""
+
+    format: Literal["pack-quantized", "int-quantized", "naive-quantized", "mixed-precision"]
+    config_groups: dict[str, _Group]
+    sparsity_config: dict[str, Any] | None = None
+    transform_config: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.transform_config:
+            raise ValueError("rotated weights (`transform_config`) are not supported")
+        if (self.sparsity_config or {}).get("format", "dense") != "dense":
+            raise ValueError("sparse storage (`sparsity_config`) is not supported")
+
+    def matrix(self, tensors: Tensors, layer: str, shape: tuple[int, int]) -> Matrix | None:
+        schemes = [group.weights for group in self.config_groups.values() if group.weights]
+        codes = tensors.get(f"{layer}.weight_packed") or tensors[f"{layer}.weight"]
+        if not schemes or codes.dtype in FLOAT_TYPES:
+            return None
+        return _CompressedMatrix(schemes, tensors, layer, shape)
+
+
+class _CompressedMatrix(PackedMatrix):
+    def __init__(self, schemes: list[_Weights], tensors: Tensors, layer: str, shape: tuple[int, int]) -> None:
+        outputs, inputs = shape
+        bits: Bits = 8
+        if packed := tensors.get(f"{layer}.weight_packed"):
+            bits = infer_bits(packed, 1, inputs)
+            self._codes = packed.expect((outputs, ceil_div(inputs, 32 // bits)), ("int32",))
+        else:
+            self._codes = tensors[f"{layer}.weight"].expect(shape, ("int8",))
+
+        self._scales = tensors[f"{layer}.weight_scale"]
+        group_size = infer_group_size(self._scales, 1, inputs, [scheme.group_size or -1 for scheme in schemes])
+        groups = ceil_div(inputs, group_size)
+        per_tensor = groups == 1 and self._scales.shape in ((), (1,))
+        self._scales.expect(self._scales.shape if per_tensor else (outputs, groups))
+
+        name = f"{layer}.weight_zero_point"
+        symmetries = {scheme.symmetric for scheme in schemes}
+        symmetric = symmetries == {True} or (True in symmetries and name not in tensors)
+        if not symmetric:
+            self._zeros = tensors[name]
+            if packed and self._zeros.dtype == "int32":
+                self._zeros.expect((ceil_div(outputs, 32 // bits), groups), ("int32",))
+            else:
+                self._zeros.expect(self._scales.shape, ("int8",))
+        super().__init__(shape, bits, group_size, self._scales, symmetric, tensors.get(f"{layer}.weight_g_idx"))
+
+    def _read_codes(self, start: int, stop: int) -> Codes:
+        stored = self._codes.read_rows(start, stop)
+        if self._codes.dtype == "int8":
+            return self._unsigned(stored)
+        return np.ascontiguousarray(unpack_words(stored, self.form.bits)[:, : self.shape[1]])
+
+    def _read_scales(self, start: int, stop: int) -> NDArray[Any]:
+        return _read_factor(self._scales, start, stop)
+
+    def _read_zeros(self, start: int, stop: int) -> Codes:
+        if self._zeros.dtype == "int8":
+            return self._unsigned(_read_factor(self._zeros, start, stop))
+        fields = 32 // self.form.bits
+        words = self._zeros.read_rows(start // fields, ceil_div(stop, fields))
+        return unpack_words(words.T, self.form.bits).T[start % fields :][: stop - start]
+
+    def _unsigned(self, values: NDArray[np.int8]) -> Codes:
+        return values.view(np.uint8) + np.uint8(self.form.zero)
+
+
+def _read_factor(tensor: StoredTensor, start: int, stop: int) -> NDArray[Any]:
+    if len(tensor.shape) == 2:
+        return tensor.read_rows(start, stop)
+    return np.tile(replace(tensor, shape=(1,)).read(), (stop - start, 1))  # one for the whole matrix
