@@ -1,1 +1,40 @@
 """headrace: an LLM inference server whose throughput holds under concurrency."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from headrace.errors import HeadraceError, InvalidRequestError
+    from headrace.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
+    from headrace.llm.llm import LLM
+    from headrace.outputs import CompletionOutput, RequestOutput
+    from headrace.sampling import RequestOutputKind, SamplingParams
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
+    "CompletionOutput",
+    "HeadraceError",
+    "InvalidRequestError",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+]
+
+_HOMES = ("errors", "sampling", "outputs", "llm.async_llm", "llm.llm")  # lightest first
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use: the engine's process imports this package too, and needs none of the front."""
+    if name not in __all__:
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+    modules = (import_module(f"headrace.{home}") for home in _HOMES)
+    return next(getattr(module, name) for module in modules if hasattr(module, name))
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

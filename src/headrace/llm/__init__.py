@@ -1,0 +1,1 @@
+"""`AsyncLLM` and `LLM`: the one door to the engine."""

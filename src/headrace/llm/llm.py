@@ -1,0 +1,142 @@
+"""The engine as seen from plain, blocking code."""
+
+import asyncio
+import copy
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from headrace.config import EngineConfig
+from headrace.errors import EngineDeadError, InvalidRequestError
+from headrace.llm.async_llm import AsyncLLM
+from headrace.llm.progress import progress_bar
+from headrace.llm.prompts import Prompt, PromptLike
+from headrace.outputs import RequestOutput
+from headrace.sampling import RequestOutputKind, SamplingParams
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+T = TypeVar("T")
+Conversation = Sequence[Mapping[str, Any]]
+
+
+class LLM:
+    """Runs batches of prompts. It has an event loop on a thread of its own, so any thread or loop may call it."""
+
+    def __init__(self, model: str | os.PathLike[str], *, chat_template: str | None = None, **settings: Any) -> None:
+        """`settings` are the fields of `AsyncEngineArgs`."""
+        self._llm = AsyncLLM(EngineConfig(model=os.fspath(model), **settings), chat_template=chat_template)
+        self._request_ids = map(str, itertools.count())
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=_serve, args=(self._loop, self._llm), name="headrace", daemon=True)
+        self._thread.start()
+        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+
+    def generate(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
+    ) -> list[RequestOutput]:
+        """Complete one prompt or several; the outputs are in the same order."""
+        batch = [prompts] if isinstance(prompts, str) or not isinstance(prompts, Sequence) else prompts
+        return self._run(batch, self._llm.prompts.build, sampling_params, priority, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation or several; the outputs are in the same order."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        build = partial(
+            self._llm.prompts.from_chat,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self._run(messages if several else [messages], build, sampling_params, None, use_tqdm)
+
+    def get_tokenizer(self) -> "Tokenizer":
+        return self._llm.get_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without `sampling_params` uses: the model's generation_config.json."""
+        return SamplingParams(**self._llm.sampling_defaults)
+
+    def shutdown(self) -> None:
+        """End the engine's process now, not when this object is dropped."""
+        self._stop()
+        self._thread.join()
+
+    def _run(
+        self,
+        inputs: Sequence[Any],
+        build: Callable[[Any], Awaitable[Prompt]],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        priority: Sequence[int] | None,
+        show_progress: bool,
+    ) -> list[RequestOutput]:
+        if not self._stop.alive:
+            raise EngineDeadError("the engine has been shut down")
+        params = self.get_default_sampling_params() if params is None else params
+        each_params = _one_each("sampling_params", params, len(inputs))
+        each_priority = _one_each("priority", priority or 0, len(inputs))
+
+        async def run_all() -> list[RequestOutput]:
+            prompts = [await build(item) for item in inputs]
+            with ExitStack() as running:
+                mailboxes = [
+                    running.enter_context(
+                        await self._llm.add_request(next(self._request_ids), prompt, _final_only(own), priority=rank)
+                    )
+                    for prompt, own, rank in zip(prompts, each_params, each_priority, strict=True)
+                ]
+                outputs: list[RequestOutput] = []
+                for mailbox in mailboxes:
+                    progress(len(outputs), len(mailboxes))
+                    outputs.append(await mailbox.get())
+                return outputs
+
+        with progress_bar("Generating", show_progress) as progress:
+            future = asyncio.run_coroutine_threadsafe(run_all(), self._loop)
+            try:
+                return future.result()
+            finally:
+                future.cancel()  # after Ctrl-C, this aborts the batch
+
+
+def _serve(loop: asyncio.AbstractEventLoop, llm: AsyncLLM) -> None:
+    loop.run_forever()
+    llm.shutdown()
+    if calls := asyncio.all_tasks(loop):  # from other threads; they fail now
+        loop.run_until_complete(asyncio.wait(calls))
+    loop.close()
+
+
+def _one_each(name: str, value: T | Sequence[T], count: int) -> Sequence[T]:
+    if not isinstance(value, Sequence):
+        return [value] * count
+    if len(value) != count:
+        raise InvalidRequestError(f"{name} has {len(value)} entries for {count} prompts", name)
+    return value
+
+
+def _final_only(params: SamplingParams) -> SamplingParams:
+    if isinstance(params, SamplingParams):  # anything else is for `add_request` to refuse
+        params = copy.copy(params)
+        params.output_kind = RequestOutputKind.FINAL_ONLY
+    return params

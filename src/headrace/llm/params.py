@@ -1,0 +1,59 @@
+"""Sampling settings as far as they depend on the model."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from headrace.errors import InvalidRequestError
+from headrace.sampling import SamplingParams, check_integer
+
+logger = logging.getLogger(__name__)
+
+_GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
+_DEFAULT_FIELDS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "skip_special_tokens": "skip_special_tokens",
+    "max_new_tokens": "max_tokens",
+}
+
+
+def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `SamplingParams` that a model's generation_config.json sets."""
+    defaults = {}
+    for key, field in _DEFAULT_FIELDS.items():
+        if (value := generation_config.get(key)) is None:
+            continue
+        try:
+            SamplingParams(**{field: value})
+        except InvalidRequestError as error:
+            logger.warning("Ignoring %s in generation_config.json: %s", key, error)
+        else:
+            defaults[field] = value
+    return defaults
+
+
+def fit_params(params: SamplingParams, room: int, vocabulary_size: int, max_logprobs: int) -> SamplingParams:
+    """A checked copy for the engine: at most `room` tokens, and one spelling for each "off"."""
+    if not isinstance(params, SamplingParams):
+        raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {params!r}", "sampling_params")
+    params.validate()  # again, as fields can be assigned
+    for name in ("logit_bias", "stop_token_ids"):
+        for token in getattr(params, name) or ():
+            check_integer(name, token, 0, vocabulary_size - 1)
+    for name in ("logprobs", "prompt_logprobs"):
+        check_integer(name, getattr(params, name) or 0, 0, min(max_logprobs, vocabulary_size))
+
+    fitted = copy.copy(params)
+    fitted.max_tokens = min(params.max_tokens or room, room)
+    fitted.min_tokens = min(params.min_tokens, room)
+    fitted.temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
+    fitted.top_k = params.top_k if 0 < params.top_k < vocabulary_size else 0
+    fitted.seed = None if params.seed == -1 else params.seed
+    return fitted

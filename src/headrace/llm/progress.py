@@ -1,0 +1,20 @@
+"""A progress bar on standard error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from headrace.backends.interface import Progress
+
+
+@contextmanager
+def progress_bar(description: str, shown: bool) -> Iterator[Progress]:
+    """Gives a function of (done, total). The bar goes away when the block ends."""
+    if not shown:
+        yield lambda done, total: None
+        return
+    import rich.console  # several megabytes, which a server without a terminal never needs
+    import rich.progress
+
+    with rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task(description, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

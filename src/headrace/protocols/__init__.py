@@ -1,0 +1,1 @@
+"""Wire protocols over `AsyncLLM`, one folder each, and what they share."""

@@ -1,0 +1,116 @@
+"""One HTTP request and its reply, whole or streamed, straight on ASGI."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from headrace.protocols.failures import BodyTooLargeError, Failure, to_failure
+
+MAX_BODY_BYTES = 16 << 20
+
+encode_json = msgspec.json.Encoder().encode
+
+
+class StreamFormat(NamedTuple):
+    """How a protocol frames the JSON events of a stream."""
+
+    content_type: bytes
+    prefix: bytes
+    suffix: bytes
+    ending: bytes = b""  # after the last event, even if that is an error
+
+    def event(self, value: object) -> bytes:
+        return self.prefix + encode_json(value) + self.suffix
+
+
+class Exchange:
+    """What a handler reads from and writes to. It either calls `reply`, or `start_stream` and then `write`."""
+
+    def __init__(self, scope: Scope, send: Send) -> None:
+        self.scope = scope
+        self.headers = Headers(scope=scope)
+        self.body = b""
+        self.stream: StreamFormat | None = None
+        self._send = send
+
+    async def reply(self, value: object = None, status: int = 200) -> None:
+        """Send `value` as JSON, or an empty body for None."""
+        body = b"" if value is None else encode_json(value)
+        headers = [(b"content-length", b"%d" % len(body)), *([(b"content-type", b"application/json")] if body else [])]
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send({"type": "http.response.body", "body": body})
+
+    async def start_stream(self, stream: StreamFormat) -> None:
+        self.stream = stream
+        headers = [(b"content-type", stream.content_type), (b"cache-control", b"no-cache")]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    def write(self, events: bytes) -> Awaitable[None]:
+        """Send framed events. This waits while the client is not reading, and its mailbox merges meanwhile."""
+        return self._send({"type": "http.response.body", "body": events, "more_body": True})
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A handler as an ASGI app. It cancels the handler if the client leaves, and reports what the handler raises."""
+
+    handler: Callable[[Exchange], Awaitable[None]]
+    error_body: Callable[[Failure], object]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(scope, send)
+        try:
+            exchange.body = await _read_body(exchange.headers, receive)
+            await _until_disconnect(self.handler(exchange), receive)
+        except ClientDisconnect:
+            return
+        except Exception as error:
+            failure = to_failure(error)
+            if exchange.stream:
+                await exchange.write(exchange.stream.event(self.error_body(failure)))
+            else:
+                await exchange.reply(self.error_body(failure), failure.status)
+        if exchange.stream:
+            await send({"type": "http.response.body", "body": exchange.stream.ending})
+
+
+async def _read_body(headers: Headers, receive: Receive) -> bytes:
+    declared = int(headers.get("content-length", 0))
+    body = bytearray()
+    more = True
+    while max(declared, len(body)) <= MAX_BODY_BYTES:
+        if not more:
+            return bytes(body)
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        body += message.get("body", b"")
+        more = message.get("more_body", False)
+    raise BodyTooLargeError(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
+
+
+async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
+    """One watcher a request, asleep until the client leaves: nothing is polled between tokens."""
+    worker = asyncio.current_task()
+    assert worker is not None
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        worker.cancel()
+
+    watcher = asyncio.create_task(watch())
+    try:
+        await work
+    except asyncio.CancelledError:
+        if watcher.done():
+            raise ClientDisconnect from None
+        raise
+    finally:
+        watcher.cancel()

@@ -1,0 +1,90 @@
+"""POST /v1/completions"""
+
+import asyncio
+from collections.abc import Sequence
+
+from headrace.errors import InvalidRequestError
+from headrace.llm.prompts import Prompt, PromptBuilder
+from headrace.outputs import CompletionOutput, PositionLogprobs, RequestOutput
+from headrace.protocols.http import Exchange
+from headrace.protocols.openai.answer import Json, answer, check_output_limit
+from headrace.protocols.openai.logprobs import completion_logprobs, prompt_logprobs
+from headrace.protocols.openai.requests import CompletionRequest, read_request
+from headrace.protocols.served_model import ServedModel
+from headrace.text.detokenizer import Detokenizer
+from headrace.text.vocabulary import Vocabulary
+
+MAX_CHOICES_IN_ALL = 2048  # prompts times `n`
+
+
+async def create_completion(model: ServedModel, exchange: Exchange) -> None:
+    request = read_request(exchange, CompletionRequest, model)
+    check_output_limit("max_tokens", request.max_tokens, model, lowest=0 if request.echo else 1)
+    params = request.sampling_params(
+        model.llm.sampling_defaults,
+        max_tokens=1 if request.max_tokens == 0 else request.max_tokens,  # the engine always draws a token
+        logprobs=request.logprobs,
+    )
+    if request.echo and params.prompt_logprobs is None:
+        params.prompt_logprobs = request.logprobs
+    prompts = await _prompts(request, params.n, model.llm.prompts)
+    await answer(exchange, model, request, prompts, params, CompletionForm(request, model.llm.vocabulary))
+
+
+async def _prompts(request: CompletionRequest, choices_each: int, builder: PromptBuilder) -> list[Prompt]:
+    given = request.prompt
+    batch = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    if len(batch) * choices_each > MAX_CHOICES_IN_ALL:
+        raise InvalidRequestError(f"the number of prompts times n must be at most {MAX_CHOICES_IN_ALL}", "prompt")
+    prompts: list[Prompt] = []
+    for item in batch:
+        if prompts:
+            await asyncio.sleep(0)  # many short prompts must not stall other streams either
+        prompts.append(
+            await builder.from_text(item, add_special_tokens=request.add_special_tokens, cache_salt=request.cache_salt)
+            if isinstance(item, str)
+            else builder.from_ids(item, cache_salt=request.cache_salt)
+        )
+    return prompts
+
+
+class CompletionForm:
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, request: CompletionRequest, vocabulary: Vocabulary) -> None:
+        self._request = request
+        self._vocabulary = vocabulary
+        self._offsets: dict[int, int] = {}  # of the next token, for each choice that has begun
+
+    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
+        pairs = ((output, completion) for output in outputs for completion in output.outputs)
+        return {"choices": [self._choice(index, *pair) for index, pair in enumerate(pairs)]}
+
+    def chunks(self, index: int, output: RequestOutput, delta: CompletionOutput) -> list[Json]:
+        return [self._choice(index, output, delta)]
+
+    def _choice(self, index: int, output: RequestOutput, completion: CompletionOutput) -> Json:
+        request = self._request
+        if request.max_tokens == 0:
+            completion = CompletionOutput(index, "", [], finish_reason="length")
+        text, tokens = completion.text, completion.token_ids
+        scores: Sequence[PositionLogprobs | None] = completion.logprobs or ()
+        if request.echo and index not in self._offsets:
+            text, tokens = self._prompt_text(output) + text, output.prompt_token_ids + tokens
+            scores = [*(output.prompt_logprobs or ()), *scores]
+        offset = self._offsets.setdefault(index, 0)
+
+        choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": completion.finish_reason}
+        if request.logprobs is not None:
+            choice["logprobs"], self._offsets[index] = completion_logprobs(tokens, scores, offset, self._vocabulary)
+        if request.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
+        if completion.finish_reason:
+            choice["stop_reason"] = completion.stop_reason
+        return choice
+
+    def _prompt_text(self, output: RequestOutput) -> str:
+        if output.prompt is not None:
+            return output.prompt
+        return "".join(map(Detokenizer(self._vocabulary, skip_special_tokens=False).push, output.prompt_token_ids))

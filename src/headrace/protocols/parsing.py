@@ -1,0 +1,45 @@
+"""From a JSON body to a typed request, with errors that name the field."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import msgspec
+
+from headrace.errors import InvalidRequestError
+
+T = TypeVar("T")
+
+Unsupported = Mapping[str, tuple[Any, ...]]  # fields that would change the answer, each with its values that would not
+
+_AT_PATH = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<field>.*)`", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(?P<field>.*)`")
+
+
+def parse_request(body: bytes, request_type: type[T], unsupported: Unsupported) -> T:
+    """Null means absent, and fields that are neither in the type nor in `unsupported` are dropped."""
+    try:
+        # The standard parser lets NaN and lone surrogates through, to be refused later by the field's name.
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    fields = {name: value for name, value in fields.items() if value is not None and name.isascii()}
+    for name, value in fields.items():
+        if name in unsupported and value not in unsupported[name]:
+            raise InvalidRequestError(f"{name} is not supported", name)
+    try:
+        return msgspec.convert(fields, request_type, str_keys=True)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _named(str(error)) from None
+
+
+def _named(message: str) -> InvalidRequestError:
+    if match := _AT_PATH.fullmatch(message):
+        field = match["field"].removesuffix("[...]")
+        return InvalidRequestError(f"{field} is wrong: {match['problem']}", field)
+    if match := _MISSING.fullmatch(message):
+        return InvalidRequestError(f"{match['field']} is missing", match["field"])
+    return InvalidRequestError(message)

@@ -1,0 +1,1 @@
+"""The one ASGI app that holds every protocol, and the HTTP server that runs it."""

@@ -1,0 +1,28 @@
+"""The listening socket. It opens before the model loads, so that a busy port shows at once."""
+
+import ipaddress
+import os
+import socket
+
+from headrace.errors import ConfigError
+
+BACKLOG = 4096
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Clients that connect before the server runs wait in the backlog."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, OverflowError) as error:
+        code = getattr(error, "errno", None) or 0
+        raise ConfigError(f"cannot listen on {host} port {port}: {os.strerror(code) if code > 0 else error}") from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback

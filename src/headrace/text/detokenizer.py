@@ -1,0 +1,36 @@
+"""Token ids to text, one token at a time."""
+
+from codecs import utf_8_decode
+from collections.abc import Sequence
+
+from headrace.text.vocabulary import Vocabulary
+
+_LONGEST_TAIL = 3  # bytes of an unfinished character, and so tokens too
+
+
+class Detokenizer:
+    """Decodes what follows a prompt, so that the prompt's text and the pieces join to the text of all the ids."""
+
+    __slots__ = ("_drop_space", "_skipped", "_tail", "_vocabulary")
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int] = (), skip_special_tokens: bool = True) -> None:
+        self._vocabulary = vocabulary
+        self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
+        self._drop_space = vocabulary.drops_first_space and self._skipped.issuperset(prompt)
+        ending = b"".join(vocabulary[token] for token in prompt[-_LONGEST_TAIL:])
+        self._tail = ending[utf_8_decode(ending, "replace", False)[1] :]
+
+    def push(self, token: int) -> str:
+        """The characters that this token completes."""
+        if token in self._skipped:
+            return ""
+        data = self._tail + self._vocabulary[token]
+        if self._drop_space:
+            data, self._drop_space = data.removeprefix(b" "), False
+        text, used = utf_8_decode(data, "replace", False)
+        self._tail = data[used:]
+        return text
+
+    def finish(self) -> str:
+        """U+FFFD if the last character was left unfinished."""
+        return self._tail.decode(errors="replace")
