@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from headrace.errors import InvalidRequestError
+from headrace.sampling import check_text
 
 T = TypeVar("T")
 
@@ -32,8 +33,12 @@ def parse_request(body: bytes, request_type: type[T], unsupported: Unsupported) 
             raise InvalidRequestError(f"{name} is not supported", name)
     try:
         return msgspec.convert(fields, request_type, str_keys=True)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except msgspec.ValidationError as error:
         raise _named(str(error)) from None
+    except UnicodeError:  # a lone surrogate in a key, and msgspec does not say where
+        for name, value in fields.items():
+            check_text(name, json.dumps(value, ensure_ascii=False))
+        raise
 
 
 def _named(message: str) -> InvalidRequestError:

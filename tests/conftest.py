@@ -1,0 +1,49 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.scripted import ScriptedModel
+from tests.support.server import REAL_MODEL, serve_command, serve_in_thread
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session")
+def _shared_script(tmp_path_factory):
+    return ScriptedModel(tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture
+def script(_shared_script):
+    """The model behind `server`. It says "ok" until the test tells it otherwise."""
+    _shared_script.say("ok")
+    return _shared_script
+
+
+@pytest.fixture(scope="session")
+def _shared_server(_shared_script):
+    with serve_in_thread(_shared_script.config()) as server:
+        yield server
+
+
+@pytest.fixture
+def server(_shared_server, script):
+    return _shared_server
+
+
+@pytest.fixture(scope="session")
+def real_server():
+    """`headrace serve` on the real model, which it serves as "test"."""
+    with serve_command(REAL_MODEL, "--served-model-name", "test") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real_folder():
+    from headrace.checkpoints.locate import locate
+
+    return locate(REAL_MODEL)

@@ -1,0 +1,86 @@
+"""A model that says what a test tells it to. It runs in the real engine process."""
+
+import json
+import time
+from pathlib import Path
+
+from headrace.backends.interface import BackendInfo, Drawn, TokenLogprobs
+from headrace.config import EngineConfig
+from tests.support.toy_tokenizers import END_OF_TURN, EOS, byte_level, spell
+
+BACKEND = "tests.support.scripted:ScriptedBackend"
+CONTEXT = 8192
+TEMPLATE = (
+    "{% for message in messages %}{{ '<|' + message.role + '|>' + message.content + '</s>' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+CHOSEN_LOGPROB, RIVAL_LOGPROB = -0.25, -2.0
+
+
+class ScriptedModel:
+    """A model's folder without weights. Every request gets the answer that was last given to `say`."""
+
+    def __init__(self, folder, tokenizer=None, template=TEMPLATE, **generation_config):
+        self.folder = folder
+        self.tokenizer = tokenizer or byte_level()
+        self.tokenizer.save(str(folder / "tokenizer.json"))
+        self._write("config.json", {"eos_token_id": EOS})
+        self._write("generation_config.json", {"eos_token_id": [EOS, END_OF_TURN], **generation_config})
+        self._write("tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template})
+        self.say()
+
+    def config(self, **settings):
+        return EngineConfig(model=str(self.folder), backend=BACKEND, **settings)
+
+    def say(self, *pieces, end=EOS, step_seconds=0.0):
+        """A piece is one token: its id, text or bytes. After the pieces, `end` repeats for ever."""
+        self._write("script.json", {"tokens": [*map(self.id, [*pieces, end])], "step_seconds": step_seconds})
+
+    def say_for_ever(self):
+        """Slowly enough that a request which fills the context outlasts any test's patience."""
+        self.say(end="ok", step_seconds=0.01)
+
+    def id(self, piece):
+        if isinstance(piece, int):
+            return piece
+        token = self.tokenizer.token_to_id(piece) if isinstance(piece, str) else None
+        if token is None:
+            token = self.tokenizer.token_to_id(spell(piece.encode() if isinstance(piece, str) else piece))
+        assert token is not None, f"{piece!r} is not a token"
+        return token
+
+    def _write(self, name, value):
+        (self.folder / "new").write_text(json.dumps(value))
+        (self.folder / "new").replace(self.folder / name)  # the engine may be reading the old one
+
+
+class ScriptedBackend:
+    info = BackendInfo(
+        description="scripted",
+        context_length=CONTEXT,
+        page_size=16,
+        page_count=4096,
+        max_step_tokens=2048,
+        attention_cost=0.0,
+        draw_cost=0.0,
+    )
+
+    def __init__(self, config, model_path, tokenizer_size, progress):
+        self._script = Path(model_path) / "script.json"
+        self._size = tokenizer_size
+        progress(1, 1)
+
+    def step(self, copies, chunks):
+        script = json.loads(self._script.read_text())
+        time.sleep(script["step_seconds"])
+        return [self._draw(draw, script["tokens"]) for chunk in chunks for draw in chunk.draws]
+
+    def _draw(self, draw, tokens):
+        token = draw.given
+        if token is None:
+            token = tokens[min(draw.position - draw.prompt_length, len(tokens) - 1)]
+        if draw.logprobs is None:
+            return Drawn(token)
+        top_ids = [(token + rank) % self._size for rank in range(draw.logprobs)]
+        top_logprobs = [RIVAL_LOGPROB * rank or CHOSEN_LOGPROB for rank in range(draw.logprobs)]
+        return Drawn(token, TokenLogprobs(CHOSEN_LOGPROB, 1, top_ids, top_logprobs))
