@@ -8,6 +8,9 @@ from headrace.errors import ConfigError
 
 Dtype = Literal["auto", "float32", "float", "float16", "half", "bfloat16"]
 
+# Beside our own two, vLLM's names for formats that we read: the checkpoint itself says which one it is.
+QUANTIZATIONS = ("none", "int8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "gguf")
+
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     """What to load and how to run it. None leaves the choice to the engine."""
@@ -32,7 +35,14 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.dtype not in get_args(Dtype):
             raise ConfigError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {self.dtype!r}")
+        if self.quantization not in (None, *QUANTIZATIONS):
+            raise ConfigError(f"quantization must be one of {', '.join(QUANTIZATIONS)}, not {self.quantization!r}")
         for name in ("threads", "kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise ConfigError(f"{name} must be a whole number of at least 1, not {value!r}")
+
+    @property
+    def keeps_floats(self) -> bool:
+        """Whether 16-bit and 32-bit matrices stay exact. Otherwise the CPU back end makes them int8."""
+        return self.quantization == "none" or (self.dtype != "auto" and self.quantization != "int8")

@@ -50,6 +50,10 @@ class Attention:
     key_norm: RmsNorm | None = None
     window: int | None = None  # how many positions a token sees, itself included
 
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.query, self.key, self.value, self.output
+
 
 @dataclass(frozen=True, eq=False)
 class GatedMlp:
@@ -60,6 +64,10 @@ class GatedMlp:
     up: Linear
     down: Linear
 
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.gate, self.up, self.down
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -68,3 +76,11 @@ class Model:
     final_norm: RmsNorm
     head: Linear  # tied embeddings: `head.weight is embedding`
     context_length: int
+
+    @property
+    def attentions(self) -> list[Attention]:
+        return [block for block in self.blocks if isinstance(block, Attention)]
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        return [self.embedding, *(linear.weight for block in self.blocks for linear in block.linears), self.head.weight]

@@ -1,0 +1,168 @@
+// The inner kernel of attention: folds one block of keys and values into the running softmax of a few queries.
+#pragma once
+
+#include "attention/plan.h"
+#include "simd/simd.h"
+
+namespace headrace {
+
+constexpr int kQueryTile = 6;
+constexpr int kColumnTile = kRegisters >= 32 && kLanes == 16 ? 4 : 2;  // in vectors
+constexpr int kBlockVectors = kBlockSize / kLanes;
+constexpr float kUnseen = -1e30f;       // a score below all others
+constexpr float kWeightBits = 11.999f;  // kBlockSize * 2^this * kValueRange fits in 31 bits
+
+// Arrays with an entry for each query.
+struct Queries {
+  int width;
+  int16_t* codes;  // [width]
+  float* scales;   // turn a dot product with a scaled key into a score in bits
+  int* positions;
+  float* peaks;  // the running softmax: its highest score,
+  float* sums;   // and [width + kLanes] sums, of weighted values and (lane by lane) of weights, relative to that
+
+  int sum_stride() const { return width + kLanes; }
+  Queries from(int query) const {
+    return {width,         codes + query * width,      scales + query, positions + query,
+            peaks + query, sums + query * sum_stride()};
+  }
+};
+
+struct KvBlock {
+  int start;  // position
+  int page_count;
+  KvRecord records[kBlockPages];
+};
+
+// dots[r][c] += the product of row r, `pairs` pairs of int16, with the vectors at columns[c] + pair * stride.
+// With Prefetch, the matching addresses from `ahead` are fetched meanwhile.
+template <bool Prefetch, int Rows, int Columns>
+HEADRACE_INLINE void dot_tile(I32 (&dots)[Rows][Columns], const int16_t* rows, int row_stride,
+                              const int16_t* const (&columns)[Columns], const int16_t* const (&ahead)[Columns],
+                              int stride, int pairs) {
+#pragma GCC unroll 2
+  for (int pair = 0; pair < pairs; ++pair) {
+    I32 vectors[Columns];
+    unroll<Columns>(HEADRACE_LAMBDA(auto c) {
+      vectors[c] = load<I32>(columns[c] + pair * stride);
+      if constexpr (Prefetch && c * sizeof(I32) % kCacheLine == 0) prefetch(ahead[c] + pair * stride);
+    });
+    unroll<Rows>(HEADRACE_LAMBDA(auto r) {
+      const I32 x = splat(load<int32_t>(rows + r * row_stride + 2 * pair));
+      unroll<Columns>(HEADRACE_LAMBDA(auto c) { dots[r][c] = dot_pairs(dots[r][c], vectors[c], x); });
+    });
+  }
+}
+
+// A score includes log2 of its value's scale, so that the weight it gives applies to the value's integers.
+template <int Rows, bool Prefetch>
+HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, const KvBlock& next,
+                                 F32 (&scores)[Rows][kBlockVectors]) {
+  for (int first = 0; first < kBlockVectors; first += kColumnTile) {
+    const auto page = HEADRACE_LAMBDA(int c) { return (first + c) * kLanes / kPageSize; };
+    const auto slot = HEADRACE_LAMBDA(int c) { return (first + c) * kLanes % kPageSize; };
+    const int16_t *keys[kColumnTile], *ahead[kColumnTile];
+    unroll<kColumnTile>(HEADRACE_LAMBDA(auto c) {
+      keys[c] = block.records[page(c)].keys() + 2 * slot(c);
+      ahead[c] = next.records[page(c)].keys() + 2 * slot(c);
+    });
+    I32 dots[Rows][kColumnTile] = {};
+    if (page(0) < block.page_count)
+      dot_tile<Prefetch>(dots, queries.codes, queries.width, keys, ahead, 2 * kPageSize, queries.width / 2);
+    unroll<kColumnTile>(HEADRACE_LAMBDA(auto c) {
+      const KvRecord::Scales& scales = block.records[page(c)].scales();
+      const F32 key_scale = load<F32>(scales.key + slot(c)), value_log2 = load<F32>(scales.value_log2 + slot(c));
+      unroll<Rows>(HEADRACE_LAMBDA(auto r) {
+        scores[r][first + c] = fma(to_float(dots[r][c]) * key_scale, splat(queries.scales[r]), value_log2);
+      });
+    });
+  }
+}
+
+// Turns one query's scores into integer weights, relative to their own peak, which it returns. `total` receives the
+// weights without the values' scales. With Masked, only slots `first` to `last` count; the others may hold anything.
+template <bool Masked>
+HEADRACE_INLINE float weigh_block(const F32 (&scores)[kBlockVectors], const KvBlock& block, int first, int last,
+                                  int16_t* weights, F32& total) {
+  const auto if_seen = HEADRACE_LAMBDA(int v, F32 x, float otherwise) {
+    if constexpr (!Masked) return x;
+    const I32 slots = lane_indices() + v * kLanes;
+    return (slots >= first) & (slots <= last) ? x : splat(otherwise);
+  };
+  F32 peak = if_seen(0, scores[0], kUnseen);
+  unroll<kBlockVectors - 1>(HEADRACE_LAMBDA(auto v) { peak = max(peak, if_seen(v + 1, scores[v + 1], kUnseen)); });
+  peak = max_lanes(peak);
+
+  total = F32{};
+  unroll<kBlockVectors>(HEADRACE_LAMBDA(auto v) {
+    const float* gains = block.records[v * kLanes / kPageSize].scales().value_gain + v * kLanes % kPageSize;
+    const F32 weight = if_seen(v, exp2(scores[v] - peak + kWeightBits), 0);
+    total = fma(weight, if_seen(v, load<F32>(gains), 0), total);
+    store_int16(weights + v * kLanes, round_to_int(weight));
+  });
+  return peak[0];
+}
+
+// sums = sums * keep + (weights times values) * gain, for Columns vectors of channels from `channel`.
+template <int Rows, int Columns, bool Prefetch>
+HEADRACE_INLINE void add_values(const Queries& queries, const KvBlock& block, const KvBlock& next, int channel,
+                                const int16_t* weights, const float* keep, const float* gain) {
+  I32 dots[Rows][Columns] = {};
+  for (int page = 0; page < block.page_count; ++page) {
+    const int16_t *values[Columns], *ahead[Columns];
+    unroll<Columns>(HEADRACE_LAMBDA(auto c) {
+      values[c] = block.records[page].values(queries.width) + 2 * (channel + c * kLanes);
+      ahead[c] = next.records[page].values(queries.width) + 2 * (channel + c * kLanes);
+    });
+    dot_tile<Prefetch>(dots, weights + page * kPageSize, kBlockSize, values, ahead, 2 * queries.width, kPageSize / 2);
+  }
+  unroll<Rows>(HEADRACE_LAMBDA(auto r) {
+    unroll<Columns>(HEADRACE_LAMBDA(auto c) {
+      float* sum = queries.sums + r * queries.sum_stride() + channel + c * kLanes;
+      store(sum, fma(to_float(dots[r][c]), splat(gain[r]), load<F32>(sum) * keep[r]));
+    });
+  });
+}
+
+// Each query must see at least one position of the block. With Prefetch, `next` is fetched meanwhile.
+template <int Rows, bool Prefetch>
+[[gnu::noinline]] void fold_block(const Queries queries, const KvBlock& block, const KvBlock& next, int window) {
+  F32 scores[Rows][kBlockVectors];
+  score_block<Rows, Prefetch>(queries, block, next, scores);
+
+  constexpr int kPadded = round_up(Rows, kLanes);
+  alignas(F32) int16_t weights[Rows][kBlockSize];
+  F32 totals[Rows], old_peaks[kPadded / kLanes] = {}, block_peaks[kPadded / kLanes] = {};
+  unroll<Rows>(HEADRACE_LAMBDA(auto r) {
+    const int last = queries.positions[r] - block.start, first = last - window + 1;
+    const float peak = first <= 0 && last >= kBlockSize - 1
+                           ? weigh_block<false>(scores[r], block, first, last, weights[r], totals[r])
+                           : weigh_block<true>(scores[r], block, first, last, weights[r], totals[r]);
+    const I32 own_lane = lane_indices() == r % kLanes;
+    block_peaks[r / kLanes] = own_lane ? splat(peak) : block_peaks[r / kLanes];
+    old_peaks[r / kLanes] = own_lane ? splat(queries.peaks[r]) : old_peaks[r / kLanes];
+  });
+
+  alignas(F32) float peaks[kPadded], keep[kPadded], gain[kPadded];
+  unroll<kPadded / kLanes>(HEADRACE_LAMBDA(auto v) {
+    const F32 peak = max(old_peaks[v], block_peaks[v]);
+    store(peaks + v * kLanes, peak);
+    store(keep + v * kLanes, exp2(old_peaks[v] - peak));
+    store(gain + v * kLanes, exp2(block_peaks[v] - peak));
+  });
+  unroll<Rows>(HEADRACE_LAMBDA(auto r) {
+    float* total = queries.sums + r * queries.sum_stride() + queries.width;
+    store(total, fma(totals[r], splat(gain[r]), load<F32>(total) * keep[r]));
+    queries.peaks[r] = peaks[r];
+  });
+
+  int channel = 0;
+  for (; channel + kColumnTile * kLanes <= queries.width; channel += kColumnTile * kLanes) {
+    add_values<Rows, kColumnTile, Prefetch>(queries, block, next, channel, weights[0], keep, gain);
+  }
+  for (; channel < queries.width; channel += kLanes) {
+    add_values<Rows, 1, Prefetch>(queries, block, next, channel, weights[0], keep, gain);
+  }
+}
+
+}  // namespace headrace

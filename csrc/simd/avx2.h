@@ -1,0 +1,48 @@
+// AVX2 with FMA and F16C. simd.h says what each name must do.
+#pragma once
+
+#include <immintrin.h>
+
+#define HEADRACE_VECTOR_BYTES 32
+#include "simd/vector_types.h"
+
+namespace headrace {
+
+constexpr int kRegisters = 16;
+constexpr bool kHasByteDot = false;  // vpmaddubsw would saturate, and vpmaddwd on widened bytes is as fast
+constexpr int kByteDotBias = 0;
+
+HEADRACE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+HEADRACE_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
+HEADRACE_INLINE I32 round_to_int(F32 x) { return (I32)_mm256_cvtps_epi32(x); }
+HEADRACE_INLINE bool any(I32 mask) { return _mm256_movemask_ps((__m256)mask); }
+
+HEADRACE_INLINE F32 load_float16(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+HEADRACE_INLINE I32 load_int16(const void* from) { return (I32)_mm256_cvtepi16_epi32(load<__m128i>(from)); }
+HEADRACE_INLINE I32 load_int8(const void* from) { return (I32)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
+
+HEADRACE_INLINE __m128i narrow(I32 x) {
+  return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+}
+HEADRACE_INLINE void store_int16(void* to, I32 x) { store(to, narrow(x)); }
+HEADRACE_INLINE void store_int8(void* to, I32 x) { _mm_storeu_si64(to, _mm_packs_epi16(narrow(x), narrow(x))); }
+
+// In assembly because compilers regroup integer sums, and then run out of registers.
+HEADRACE_INLINE I32 dot_pairs(I32 sum, I32 a, I32 b) {
+  I32 products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+  return sum;
+}
+
+I32 dot_bytes(I32 sum, I32 codes, I32 inputs);  // named by the kernels, but never called
+
+// The partial sums are 16 bits wide: 8 * 2 * 15 * 127 fits.
+HEADRACE_INLINE I32 begin_nibbles(I32) { return I32{}; }
+HEADRACE_INLINE I32 dot_nibbles(I32 partial, I32 codes, I32 inputs) {
+  I32 products;
+  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(partial), "=&x"(products) : "x"(codes), "x"(inputs));
+  return partial;
+}
+HEADRACE_INLINE I32 end_nibbles(I32 partial, I32 initial) { return dot_pairs(initial, partial, splat(0x00010001)); }
+
+}  // namespace headrace

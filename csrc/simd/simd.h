@@ -1,0 +1,94 @@
+// The vector operations that the kernels are written in. The build names one instruction set's header, which has:
+//
+//   kRegisters                    how many vector registers there are
+//   fma, max, round_to_int, any   lane by lane; `any` takes the result of a comparison
+//   load_*, store_*               kLanes narrow values to or from 32-bit lanes; stored values must fit
+//   dot_pairs(sum, a, b)          adds the products of each lane's two int16
+//   dot_bytes(sum, codes, x)      adds the products of each lane's four (uint8 - kByteDotBias) and four int8;
+//                                 only if kHasByteDot
+//   begin_, dot_, end_nibbles     the same for codes below 16, at most eight times between begin and end; the sum
+//                                 starts at `initial`, which both are given
+#pragma once
+
+#include HEADRACE_SIMD_HEADER
+
+#include <initializer_list>
+#include <type_traits>
+#include <utility>
+
+namespace headrace {
+
+constexpr int kCacheLine = 64;
+constexpr float kLog2E = 1.44269504f;
+
+HEADRACE_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+HEADRACE_INLINE F32 abs(F32 x) { return (F32)((I32)x & 0x7fffffff); }
+HEADRACE_INLINE F32 load_bfloat16(const void* from) { return (F32)((U32)load_int16(from) << 16); }
+HEADRACE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Calls body(0) to body(N - 1) with compile-time constants, so that arrays of vectors stay in registers.
+template <int N, typename Body>
+HEADRACE_INLINE void unroll(Body&& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+    (body(std::integral_constant<int, I>{}), ...);
+  }(std::make_integer_sequence<int, N>{});
+}
+#define HEADRACE_LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
+
+// Calls body(n) with `count`, from 1 to Max, as a compile-time constant.
+template <int Max, typename Body>
+HEADRACE_INLINE void with_constant(int count, Body&& body) {
+  if constexpr (Max > 1) {
+    if (count < Max) return with_constant<Max - 1>(count, body);
+  }
+  body(std::integral_constant<int, Max>{});
+}
+
+HEADRACE_INLINE I32 lane_indices() {
+  I32 indices{};
+  for (int lane = 0; lane < kLanes; ++lane) indices[lane] = lane;
+  return indices;
+}
+
+// Lane i takes the value of lane i ^ Distance.
+template <int Distance, typename Vector>
+HEADRACE_INLINE Vector swap_lanes(Vector x) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+#ifdef __clang__
+    return __builtin_shufflevector(x, x, (I ^ Distance)...);
+#else
+    return __builtin_shuffle(x, I32{(I ^ Distance)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// These two leave the result in every lane.
+template <int Distance = kLanes / 2, typename Vector>
+HEADRACE_INLINE Vector sum_lanes(Vector x) {
+  if constexpr (Distance == 0)
+    return x;
+  else
+    return sum_lanes<Distance / 2>(x + swap_lanes<Distance>(x));
+}
+
+template <int Distance = kLanes / 2>
+HEADRACE_INLINE F32 max_lanes(F32 x) {
+  if constexpr (Distance == 0)
+    return x;
+  else
+    return max_lanes<Distance / 2>(max(x, swap_lanes<Distance>(x)));
+}
+
+// 2^x for x up to 127, within 3e-7 of it, and exactly 1 at 0. Below -125 it gives 2^-125.
+HEADRACE_INLINE F32 exp2(F32 x) {
+  x = max(splat(-125.0f), x);
+  const F32 shifted = x + 0x1.8p23f;  // rounds; the whole part is now in the low bits
+  const F32 fraction = x - (shifted - 0x1.8p23f);
+  F32 power = splat(1.3264727e-3f);
+  for (float coefficient : {9.6715130e-3f, 5.5507336e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.0f}) {
+    power = fma(power, fraction, splat(coefficient));
+  }
+  return (F32)((U32)power + ((U32)shifted << 23));
+}
+
+}  // namespace headrace

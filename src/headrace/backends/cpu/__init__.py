@@ -1,0 +1,1 @@
+"""The native back end: vector kernels in C++, with no PyTorch."""

@@ -1,0 +1,86 @@
+"""Loads a model for the native kernels, and runs its steps."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from headrace.backends.cpu import kernels
+from headrace.backends.cpu.memory_plan import plan_kv_pages, size_text
+from headrace.backends.cpu.program import LOGIT_ROWS, ModelProgram
+from headrace.backends.cpu.resources import free_memory, usable_cores
+from headrace.backends.cpu.sampler import from_native, to_native
+from headrace.backends.cpu.weights import Weights
+from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
+from headrace.config import EngineConfig
+from headrace.models.load import load_model
+from headrace.models.ops import Model
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+DEFAULT_STEP_TOKENS = 256  # activations of this many tokens stay in cache, and more would be no faster
+
+
+class CpuBackend:
+    def __init__(self, config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> None:
+        instruction_set = kernels.select()
+        threads = config.threads or usable_cores()
+        step_tokens = config.max_num_batched_tokens or max(DEFAULT_STEP_TOKENS, config.max_num_seqs)
+        model = load_model(Path(model_path))
+        weights = Weights(model.matrices, config.keeps_floats)
+
+        kv_shape = (len(model.attentions), model.attentions[0].kv_heads, model.attentions[0].head_size)
+        sequence_pages = math.ceil((config.max_model_len or model.context_length) / kernels.PAGE_SIZE)
+        page_bytes = kernels.KvCache.page_bytes(*kv_shape)
+        page_count = plan_kv_pages(config, weights.bytes, page_bytes, sequence_pages, free_memory())
+        weights.load(threads, progress)
+
+        self.pool = kernels.ThreadPool(threads)
+        self._cache = kernels.KvCache(page_count, *kv_shape)
+        self.program = ModelProgram(model, weights, self._cache, step_tokens)
+        self._vocabulary = min(tokenizer_size, model.head.weight.shape[0])
+        self._seconds: dict[str, float] = defaultdict(float)
+        attention_cost, draw_cost = _relative_costs(model)
+        self.info = BackendInfo(
+            description=f"weights {weights.describe()}, {size_text(weights.bytes)}; {instruction_set}; threads: {threads}",
+            context_length=model.context_length,
+            page_size=kernels.PAGE_SIZE,
+            page_count=page_count,
+            max_step_tokens=step_tokens,
+            attention_cost=attention_cost,
+            draw_cost=draw_cost,
+        )
+
+    def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
+        self._timed("copy_pages", self._cache.copy_pages, self.pool, copies)
+        self.program.run(self.pool, chunks)
+        draws = [draw for chunk in chunks for draw in chunk.draws]
+        drawn: list[Drawn] = []
+        for first in range(0, len(draws), LOGIT_ROWS):
+            some = draws[first : first + LOGIT_ROWS]
+            logits = self._timed("logits", self.program.logits, self.pool, first, len(some))
+            native = [to_native(draw, self._vocabulary) for draw in some]
+            drawn += map(
+                from_native, some, self._timed("sample", kernels.sample, self.pool, logits, self._vocabulary, native)
+            )
+        return drawn
+
+    def seconds_by_op(self) -> dict[str, float]:
+        """The time spent in native code so far."""
+        return self.program.seconds_by_op() | self._seconds
+
+    def _timed(self, name: str, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        began = time.perf_counter()
+        result = call(*args, **kwargs)
+        self._seconds[name] += time.perf_counter() - began
+        return result
+
+
+def _relative_costs(model: Model) -> tuple[float, float]:
+    projections = sum(math.prod(linear.weight.shape) for block in model.blocks for linear in block.linears)
+    # Scores and values, in 16 bits where the projections have 8.
+    attention = sum(2 * 2 * block.heads * block.head_size for block in model.attentions)
+    return attention / projections, math.prod(model.head.weight.shape) / projections

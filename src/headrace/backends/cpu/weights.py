@@ -1,0 +1,103 @@
+"""Streams a checkpoint's matrices into the layout that the kernels read."""
+
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.backends.cpu import kernels
+from headrace.backends.interface import Progress
+from headrace.checkpoints.weights import FactorForm, Matrix, QuantizedForm, QuantizedRows
+
+RUN_WEIGHTS = 1 << 20  # read and packed at a time: the temporaries stay in cache
+MAX_LOAD_THREADS = 8  # each holds temporaries, and the disk bounds more
+GROUP_MULTIPLE = 16  # the kernels' smallest group
+
+
+@dataclass(eq=False)
+class PackedMatrix:
+    layout: kernels.MatrixLayout
+    storage: str  # for people
+    order: NDArray[np.int32] | None = None  # packed input k is the model's input order[k], or padding where that is -1
+    native: kernels.Matrix = field(init=False)
+
+    def shares_input_with(self, other: "PackedMatrix") -> bool:
+        """Whether one rounding of the activations serves both."""
+        if self.order is None or other.order is None:
+            return self.order is other.order and self.layout.same_input_form(other.layout)
+        return np.array_equal(self.order, other.order) and self.layout.same_input_form(other.layout)
+
+
+class Weights:
+    """Plans the layout when it is made, so that the size is known before `load` reads anything."""
+
+    def __init__(self, matrices: Iterable[Matrix], keep_floats: bool) -> None:
+        # By identity, so that a tied matrix is loaded once.
+        self._matrices = {id(matrix): (matrix, _plan(matrix, keep_floats)) for matrix in matrices}
+        self.bytes = sum(packed.layout.bytes() for _, packed in self._matrices.values())
+
+    def __getitem__(self, matrix: Matrix) -> PackedMatrix:
+        return self._matrices[id(matrix)][1]
+
+    def describe(self) -> str:
+        return " and ".join(sorted({packed.storage for _, packed in self._matrices.values()}))
+
+    def load(self, threads: int, progress: Progress) -> None:
+        arena = kernels.Arena(self.bytes)
+        runs = []
+        for matrix, packed in self._matrices.values():
+            packed.native = kernels.Matrix(packed.layout, arena)
+            outputs, inputs = matrix.shape
+            step = max(RUN_WEIGHTS // inputs // kernels.PANEL_WIDTH, 1) * kernels.PANEL_WIDTH
+            runs += [(matrix, packed, start, min(start + step, outputs)) for start in range(0, outputs, step)]
+
+        with ThreadPoolExecutor(min(threads, MAX_LOAD_THREADS)) as executor:
+            reported = -1
+            for done, _ in enumerate(executor.map(lambda run: _pack_rows(*run), runs), 1):
+                if (percent := 100 * done // len(runs)) > reported:
+                    reported = percent
+                    progress(self.bytes * percent // 100, self.bytes)
+
+
+def _plan(matrix: Matrix, keep_floats: bool) -> PackedMatrix:
+    (outputs, inputs), form = matrix.shape, matrix.form
+    if not isinstance(form, QuantizedForm):
+        if keep_floats:
+            return PackedMatrix(kernels.MatrixLayout(outputs, inputs, kernels.Storage[form]), f"exact {form}")
+        return PackedMatrix(kernels.MatrixLayout(outputs, inputs, kernels.Storage.rotated8), f"int8 (from {form})")
+
+    group_size, order, groups = form.group_size, None, matrix.group_index()
+    if groups is not None or group_size % GROUP_MULTIPLE:
+        group_count = -(-inputs // group_size)
+        group_size, order = _regroup(np.arange(inputs) // group_size if groups is None else groups, group_count)
+        inputs = len(order)
+    offset = None if form.offset is None else _factor_layout(form.offset)
+    layout = kernels.MatrixLayout(outputs, inputs, form.bits, form.zero, group_size, _factor_layout(form.scale), offset)
+    return PackedMatrix(layout, f"{form.bits}-bit as stored", order)
+
+
+def _regroup(groups: NDArray[np.integer], group_count: int) -> tuple[int, NDArray[np.int32]]:
+    """Order the inputs so that each group is one run, padded to a size that the kernels take."""
+    sizes = np.bincount(groups, minlength=group_count)
+    group_size = -(-int(sizes.max()) // GROUP_MULTIPLE) * GROUP_MULTIPLE
+    order = np.full((group_count, group_size), -1, np.int32)
+    order[np.arange(group_size) < sizes[:, None]] = np.argsort(groups, kind="stable")
+    return group_size, order.ravel()
+
+
+def _factor_layout(form: FactorForm) -> kernels.FactorLayout:
+    return kernels.FactorLayout(form.dtype == "float16", form.span, form.has_multiplier)
+
+
+def _pack_rows(matrix: Matrix, packed: PackedMatrix, start: int, stop: int) -> None:
+    rows = matrix.read(start, stop)
+    if not isinstance(rows, QuantizedRows):
+        packed.native.write_floats(start, rows)
+        return
+    # Padding meets an activation of zero, so any code will do there.
+    packed.native.write_codes(start, rows.codes if packed.order is None else rows.codes.take(packed.order, axis=1))
+    for is_offset, factor in ((False, rows.scale), (True, rows.offset)):
+        if factor is not None:
+            packed.native.write_factor(is_offset, start, factor.base, factor.multiplier)
