@@ -186,7 +186,8 @@ def test_each_process_imports_only_what_it_needs(modules, heavy):
 @pytest.mark.full
 def test_smollm2_in_gguf_tokenises_as_on_the_hub():
     ours = load_text_assets(peer_file("135M-Q4_0.gguf"))
-    reference = transformers.AutoTokenizer.from_pretrained(locate("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    # AutoTokenizer would rebuild the published tokenizer as GPT-2's, without its splitting of digits.
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(locate("HuggingFaceTB/SmolLM2-135M-Instruct"))
     assert ours.chat_templates == {"default": reference.chat_template}
     for text in [*TEXTS, f"{BOS}user\nhi{EOS}\n", json.__doc__, subprocess.__doc__]:
         assert ours.tokenizer.encode(text).ids == reference.encode(text)

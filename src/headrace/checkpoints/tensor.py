@@ -56,22 +56,23 @@ class StoredTensor:
         return rows
 
     def read_columns(self, start: int, stop: int) -> NDArray[Any]:
-        """Maps the file a window at a time: a system call for each row's few bytes would cost far more."""
+        """Columns, each as a row. Maps the file a window at a time, as a system call for each row costs far more."""
         count, width = self.shape
-        columns = np.empty((count, stop - start), self._element)
+        columns = np.empty((stop - start, count), self._element)
         step = max(1, _WINDOW_BYTES // self._row_bytes)
         with open_file(self.path) as file:
             for first in range(0, count, step):
-                target = columns[first : first + step]
+                rows = min(step, count - first)
                 begin = self.offset + first * self._row_bytes
-                end = begin + len(target) * self._row_bytes
+                end = begin + rows * self._row_bytes
                 page = begin - begin % mmap.ALLOCATIONGRANULARITY
                 try:
                     window = mmap.mmap(file.fileno(), end - page, offset=page, access=mmap.ACCESS_READ)
                 except ValueError:
                     raise cut_off(self.path, end) from None
                 with window:
-                    target[:] = np.ndarray((len(target), width), self._element, window, begin - page)[:, start:stop]
+                    slab = np.ndarray((rows, width), self._element, window, begin - page)[:, start:stop].copy()
+                columns[:, first : first + rows] = slab.T  # small enough to turn in the cache
         return columns
 
     @property

@@ -41,14 +41,14 @@ class _AwqMatrix(PackedMatrix):
         return _read_outputs(self._codes, start, stop)
 
     def _read_scales(self, start: int, stop: int) -> NDArray[Any]:
-        return self._scales.read_columns(start, stop).T
+        return self._scales.read_columns(start, stop)
 
     def _read_zeros(self, start: int, stop: int) -> Codes:
         return _read_outputs(self._zeros, start, stop)
 
 
 def _read_outputs(packed: StoredTensor, start: int, stop: int) -> Codes:
-    words = np.ascontiguousarray(packed.read_columns(start // 8, ceil_div(stop, 8)).T)
+    words = packed.read_columns(start // 8, ceil_div(stop, 8))
     codes = np.empty((len(words), 8, words.shape[1]), np.uint8)
     for output, field in enumerate(_FIELD_OF_OUTPUT):
         codes[:, output] = words >> 4 * field

@@ -65,13 +65,13 @@ class _GptqMatrix(PackedMatrix):
         super().__init__(shape, bits, group_size, self._scales, symmetric, tensors.get(f"{layer}.g_idx"))
 
     def _read_codes(self, start: int, stop: int) -> Codes:
-        codes = unpack_words(self._codes.read_columns(start, stop).T, self.form.bits)
+        codes = unpack_words(self._codes.read_columns(start, stop), self.form.bits)
         return np.ascontiguousarray(codes[:, : self.shape[1]])
 
     def _read_scales(self, start: int, stop: int) -> NDArray[Any]:
-        return self._scales.read_columns(start, stop).T
+        return self._scales.read_columns(start, stop)
 
     def _read_zeros(self, start: int, stop: int) -> Codes:
         fields = 32 // self.form.bits
         words = self._zeros.read_columns(start // fields, ceil_div(stop, fields)).view(np.uint32) + self._zero_bias
-        return unpack_words(words, self.form.bits).T[start % fields :][: stop - start]
+        return unpack_words(words.T, self.form.bits).T[start % fields :][: stop - start]

@@ -36,7 +36,7 @@ class PackedMatrix(ABC):
         return self._group_index
 
     def read(self, start: int, stop: int) -> QuantizedRows:
-        scales = np.ascontiguousarray(self._read_scales(start, stop))
+        scales = self._read_scales(start, stop)
         if self.form.scale.dtype == "float32":
             scales = to_float32(scales)
         offset = None
