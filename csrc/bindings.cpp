@@ -137,6 +137,7 @@ void bind_sampling(nb::module_& m) {
       .def(nb::init<>())
       .def_rw("given", &Draw::given, nb::arg().none())
       .def_rw("logprobs", &Draw::logprobs, nb::arg().none())
+      .def_rw("candidates", &Draw::candidates)
       .def_rw("bias", &Draw::bias)
       .def_rw("history", &Draw::history)
       .def_rw("prompt_length", &Draw::prompt_length)

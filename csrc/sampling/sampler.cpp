@@ -140,7 +140,7 @@ Drawn sample_row(Row row, const Draw& draw, Scratch& scratch) {
   const auto logprob = [&](int token) { return row[token] - peak - log_total; };
   drawn.logprob = logprob(drawn.token);
   drawn.rank = count_above(row, row[drawn.token]) + 1;
-  drawn.top_ids = best_tokens(row, *draw.logprobs);
+  drawn.top_ids = draw.candidates.empty() ? best_tokens(row, *draw.logprobs) : draw.candidates;
   for (int token : drawn.top_ids) drawn.top_logprobs.push_back(logprob(token));
   return drawn;
 }
@@ -151,6 +151,7 @@ void check(const Draw& draw, int vocabulary) {
   };
   if (draw.given) check_token(*draw.given);
   for (const auto& entry : draw.bias) check_token(entry.first);
+  for (int token : draw.candidates) check_token(token);
   for (int token : draw.history) check_token(token);
   for (int token : draw.banned) check_token(token);
   require(draw.prompt_length >= 0 && draw.logprobs.value_or(0) >= 0, "a draw's count is negative");

@@ -17,6 +17,7 @@ constexpr int kNoToken = -1;
 struct Draw {
   std::optional<int> given;     // score this token, and choose none
   std::optional<int> logprobs;  // report the token's log probability, and this many of the best
+  std::vector<int> candidates;  // or these, in place of the best
 
   std::vector<std::pair<int, float>> bias;
   std::vector<int> history;  // needed only for the penalties: the prompt, then the output

@@ -22,6 +22,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Dtype = "auto"
     quantization: str | None = None
     backend: str = "auto"
+    device: str = "auto"
+    tensor_parallel_size: int = 1
+    gpu_memory_utilization: float | None = None
     threads: int | None = None
     kv_cache_memory_bytes: int | None = None
 

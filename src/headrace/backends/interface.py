@@ -30,6 +30,7 @@ class Draw:
     position: int
     prompt_length: int
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
+    candidates: Sequence[int] = ()  # with `logprobs`, report these tokens, in this order, in place of the most likely
     given: int | None = None  # score this token instead of choosing one
     banned: Sequence[int] = ()
     allowed: bytes | None = None  # bit i % 8 of byte i // 8 is set if token i may be chosen

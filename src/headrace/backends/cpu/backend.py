@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from headrace.backends.cpu import kernels
-from headrace.backends.cpu.memory_plan import plan_kv_pages, size_text
+from headrace.backends.cpu.memory_plan import plan_kv_pages
 from headrace.backends.cpu.program import LOGIT_ROWS, ModelProgram
 from headrace.backends.cpu.resources import free_memory, usable_cores
 from headrace.backends.cpu.sampler import from_native, to_native
@@ -45,7 +45,7 @@ class CpuBackend:
         self._seconds: dict[str, float] = defaultdict(float)
         attention_cost, draw_cost = _relative_costs(model)
         self.info = BackendInfo(
-            description=f"weights {weights.describe()}, {size_text(weights.bytes)}; {instruction_set}; threads: {threads}",
+            description=f"weights {weights.describe()}; {instruction_set}; threads: {threads}",
             context_length=model.context_length,
             page_size=kernels.PAGE_SIZE,
             page_count=page_count,

@@ -116,6 +116,7 @@ class Attend(Op):
 class Draw:
     given: int | None
     logprobs: int | None
+    candidates: Sequence[int]
     bias: Sequence[tuple[int, float]]
     history: Sequence[int]
     prompt_length: int

@@ -11,9 +11,10 @@ def plan_kv_pages(config: EngineConfig, weight_bytes: int, page_bytes: int, sequ
     """By default 4 GiB, or one longest sequence if that is more, within half of what the weights leave free."""
     spare = free - weight_bytes - WORKING_BYTES
     if spare < 2 * page_bytes:
+        needed = weight_bytes + WORKING_BYTES + 2 * page_bytes
         remedy = "drop --quantization none and --dtype, " if config.keeps_floats else ""
         raise ConfigError(
-            f"{config.model} needs {size_text(free - spare + 2 * page_bytes)} of memory, but {size_text(free)} is free: "
+            f"{config.model} needs {size_text(needed)} of memory, but {size_text(free)} is free: "
             f"{remedy}use a 4-bit or a smaller checkpoint, or raise the memory limit"
         )
     wanted = config.kv_cache_memory_bytes

@@ -7,6 +7,8 @@ from headrace.backends.interface import Draw, Drawn, TokenLogprobs
 def to_native(draw: Draw, vocabulary: int) -> kernels.Draw:
     native, params = kernels.Draw(), draw.params
     native.logprobs = draw.logprobs
+    if draw.candidates:
+        native.candidates = draw.candidates
     if draw.given is not None:
         native.given = draw.given
         return native

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import kernels
+from headrace.backends.cpu.memory_plan import size_text
 from headrace.backends.interface import Progress
 from headrace.checkpoints.weights import FactorForm, Matrix, QuantizedForm, QuantizedRows
 
@@ -42,7 +43,8 @@ class Weights:
         return self._matrices[id(matrix)][1]
 
     def describe(self) -> str:
-        return " and ".join(sorted({packed.storage for _, packed in self._matrices.values()}))
+        kinds = sorted({packed.storage for _, packed in self._matrices.values()})
+        return f"{' and '.join(kinds)}, {size_text(self.bytes)}"
 
     def load(self, threads: int, progress: Progress) -> None:
         arena = kernels.Arena(self.bytes)
