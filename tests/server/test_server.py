@@ -47,7 +47,7 @@ def test_a_client_that_does_not_read_holds_up_neither_the_engine_nor_others(serv
         assert server.client.completions.create(model="test", prompt="hi", max_tokens=2).choices[0].text == "okok"
 
 
-def test_when_the_engine_dies_streams_fail_and_health_says_so(script):
+def test_when_the_engine_dies_streams_fail_and_health_says_so(script, caplog):
     script.say_for_ever()
     with serve_in_thread(script.config()) as server:
         stream = server.client.completions.create(model="test", stream=True, **LONG)
@@ -57,6 +57,7 @@ def test_when_the_engine_dies_streams_fail_and_health_says_so(script):
             list(stream)
         assert server.request("GET", "/health")[0] == 503
         assert server.post("/v1/completions", LONG)[0] == 503
+    assert caplog.text.count("signal 9") == 1
 
 
 def test_keys_guard_every_route_but_health(script):

@@ -30,6 +30,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("engine").add_argument
     add("--backend", metavar="NAME", help="what runs the model (default: auto)")
+    add("--device", metavar="NAME", help="where the model runs (default: auto)")
+    add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs to split the model over (default: 1)")
+    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="the share of a GPU's memory to use")
     add("--threads", type=int, metavar="N", help="default: the physical cores that this process may use")
     add("--kv-cache-memory-bytes", type=size, metavar="N", help="such as 2G (default: from the free memory)")
     add("--max-num-seqs", type=int, metavar="N", help="most sequences that run at once (default: 256)")

@@ -1,12 +1,15 @@
 """The socket to a running engine, driven by an event loop."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 from headrace.engine.framing import frame
 from headrace.engine.messages import Step, ToEngine
 from headrace.errors import EngineDeadError
 from headrace.llm.process import EngineProcess
+
+logger = logging.getLogger(__name__)
 
 
 class EngineLink:
@@ -27,7 +30,7 @@ class EngineLink:
     def attach(self) -> None:
         """Listen on the running loop, which may be a new one after `asyncio.run`. Raises if the engine is dead."""
         if not self._death and not self._process.alive:
-            self.close(self._process.death())
+            self._lose(self._process.death())
         if self._death:
             raise EngineDeadError(*self._death.args)
         loop = asyncio.get_running_loop()
@@ -58,6 +61,10 @@ class EngineLink:
         self._socket.close()
         self._on_death(death)
 
+    def _lose(self, death: EngineDeadError) -> None:
+        logger.error("No more requests can run: %s", death)
+        self.close(death)
+
     def _detach(self) -> None:
         if self._loop and not self._loop.is_closed():
             self._loop.remove_reader(self._socket.fileno())
@@ -69,7 +76,7 @@ class EngineLink:
         except BlockingIOError:
             return
         except EngineDeadError as death:
-            self.close(death)
+            self._lose(death)
             return
         for message in messages:
             assert isinstance(message, Step)

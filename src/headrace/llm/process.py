@@ -67,8 +67,7 @@ class EngineProcess:
 
     def death(self) -> errors.EngineDeadError:
         """Reap an engine that has gone, and say how it ended."""
-        self.stop()
-        status = self._process.returncode
+        status = self._wait()
         cause = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         return errors.EngineDeadError(f"the engine's process {cause}")
 
@@ -77,8 +76,11 @@ class EngineProcess:
         if os.getpid() != self._parent:  # a fork of the front that exits must leave the engine alone
             return
         self._process.terminate()
+        self._wait()
+
+    def _wait(self) -> int:
         try:
-            self._process.wait(_EXIT_SECONDS)
+            return self._process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
-            self._process.wait()
+            return self._process.wait()
