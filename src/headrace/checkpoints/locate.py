@@ -15,8 +15,13 @@ _HUB_NAME = re.compile(r"(hf\.co/)?(?P<repo>\w[\w.-]*/\w[\w.-]*)(?<!\.gguf)(:(?P
 def locate(model: str, revision: str | None = None, download_dir: str | None = None) -> Path:
     """A folder of safetensors, or a GGUF file. The network is used only if no complete copy is on this machine."""
     path = os.path.expanduser(model)  # noqa: PTH111 (pathlib raises on names that cannot be paths)
-    if os.path.exists(path):  # noqa: PTH110
-        return _local(Path(path))
+    try:
+        return _local(Path(path)) if os.path.exists(path) else _named(model, revision, download_dir)  # noqa: PTH110
+    except OSError as error:
+        raise CheckpointError(f"{error.filename or model} cannot be read: {error.strerror}") from None
+
+
+def _named(model: str, revision: str | None, download_dir: str | None) -> Path:
     if revision is None and (blob := find_in_ollama(model)):
         return blob
     name = _HUB_NAME.fullmatch(model)

@@ -75,7 +75,7 @@ def _read_settings(checkpoint: Checkpoint, head_size: int, positions: int) -> _S
 
 def _llama3_ramp(settings: _Settings, plain: _Frequencies) -> _Frequencies:
     turns = settings.original_max_position_embeddings * plain / (2 * math.pi)
-    return np.interp(turns, [settings.low_freq_factor, settings.high_freq_factor], [1.0, 0.0])
+    return np.asarray(np.interp(turns, [settings.low_freq_factor, settings.high_freq_factor], [1.0, 0.0]))
 
 
 def _yarn_ramp(settings: _Settings, head_size: int) -> _Frequencies:
