@@ -1,0 +1,171 @@
+"""Matrix products against NumPy in float64."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from headrace.backends.cpu import kernels
+from headrace.backends.cpu.weights import Weights
+from headrace.checkpoints.weights import Factor, FactorForm, QuantizedForm, QuantizedRows, to_float32
+
+pytestmark = pytest.mark.usefixtures("instruction_set")
+
+SHAPES = [(1, 1), (33, 70), (95, 257), (64, 512)]
+HALF, FULL, SPANNED = FactorForm("float16"), FactorForm("float32"), FactorForm("float16", 8, True)
+QUANTIZED = {
+    "q8_0": QuantizedForm(8, 128, 32, HALF),
+    "q4_0": QuantizedForm(4, 8, 32, HALF),
+    "q5_1": QuantizedForm(8, 0, 32, HALF, HALF),
+    "q4_k": QuantizedForm(4, 0, 32, SPANNED, SPANNED),
+    "q6_k": QuantizedForm(8, 32, 16, FactorForm("float16", 16, True)),
+    "4-bit groups of 128": QuantizedForm(4, 8, 128, FULL, FactorForm("float32", 1, True)),
+    "4-bit groups of 16": QuantizedForm(4, 8, 16, HALF, HALF),
+    "4-bit groups of 24": QuantizedForm(4, 8, 24, HALF),
+    "shuffled groups": QuantizedForm(4, 8, 64, HALF, HALF),
+}
+FORMS = ["float32", "float16", "bfloat16", "int8", *QUANTIZED]
+
+
+@dataclass
+class MemoryMatrix:
+    shape: tuple
+    form: object
+    rows: object
+    groups: object = None
+
+    def group_index(self):
+        return self.groups
+
+    def read(self, start, stop):
+        assert (start, stop) == (0, self.shape[0])
+        return self.rows
+
+
+def random_factor(rng, form, outputs, groups):
+    """The factor as it is stored, and its value for each (output, group)."""
+    base = rng.uniform(-0.02, 0.02, (outputs, -(-groups // form.span))).astype(form.dtype)
+    multiplier = rng.integers(-128, 128, (outputs, groups), np.int8) if form.has_multiplier else None
+    values = base.astype(float).repeat(form.span, axis=1)[:, :groups]
+    return Factor(base, multiplier), values if multiplier is None else values * multiplier
+
+
+def random_matrix(name, shape):
+    """The packed matrix, and the weights that it stands for."""
+    rng = np.random.default_rng(1)
+    if form := QUANTIZED.get(name):
+        groups = np.arange(shape[1], dtype=np.int32) // form.group_size
+        if name == "shuffled groups":
+            rng.shuffle(groups)
+        codes = rng.integers(0, 1 << form.bits, shape, np.uint8)
+        scale, scales = random_factor(rng, form.scale, shape[0], groups.max() + 1)
+        offset, offsets = random_factor(rng, form.offset, *scales.shape) if form.offset else (None, 0 * scales)
+        values = scales[:, groups] * (codes.astype(float) - form.zero) - offsets[:, groups]
+        matrix = MemoryMatrix(shape, form, QuantizedRows(codes, scale, offset), groups if "shuffled" in name else None)
+    else:
+        dtype, rows = "bfloat16" if name == "int8" else name, rng.standard_normal(shape, np.float32)
+        rows = (rows.view(np.uint32) >> 16).astype(np.uint16) if dtype == "bfloat16" else rows.astype(dtype)
+        matrix, values = MemoryMatrix(shape, dtype, rows), to_float32(rows).astype(float)
+    weights = Weights([matrix], keep_floats=name != "int8")
+    weights.load(1, lambda done, total: None)
+    return weights[matrix], values
+
+
+def buffer_of(values):
+    buffer = kernels.Buffer(*values.shape)
+    buffer.array()[:] = values
+    return buffer
+
+
+def multiply(packed, outputs, inputs, threads=2, bias=(), start=None, **steps):
+    out = buffer_of(np.full((len(inputs), outputs), np.nan) if start is None else start)
+    source = kernels.LinearInput(
+        buffer_of(inputs), order=() if packed.order is None else packed.order.tolist(), **steps
+    )
+    linear = kernels.Linear(source, [kernels.Projection(packed.native, out, bias, start is not None)])
+    linear.apply(kernels.ThreadPool(threads), 0, len(inputs))
+    return out.array()
+
+
+def assert_close(actual, inputs, weights, share):
+    """Within a share of the size that each sum would have with random signs."""
+    assert (abs(actual - inputs @ weights.T) <= share * np.sqrt(inputs**2 @ weights.T**2)).all()
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("name", FORMS)
+def test_products_match_numpy(name, shape):
+    packed, weights = random_matrix(name, shape)
+    # Every block holds the extreme code, so rounding to 8 bits is exact and only the rotation loses anything.
+    inputs = np.random.default_rng(2).choice([-127.0, 127.0, 127.0, -127.0, 0.0], (13, shape[1])) * 0.25
+    assert_close(multiply(packed, shape[0], inputs), inputs, weights, 0.05 if name == "int8" else 1e-5)
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(name):
+    packed, weights = random_matrix(name, (95, 257))
+    inputs = np.random.default_rng(2).standard_normal((41, 257))
+    together = multiply(packed, 95, inputs, threads=3)
+    assert_close(together, inputs, weights, 0.05)
+    for count in range(1, 9):
+        np.testing.assert_array_equal(multiply(packed, 95, inputs[-count:], threads=1), together[-count:])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_codes_do_not_saturate(bits, sign):
+    codes, scale = np.full((32, 64), (1 << bits) - 1, np.uint8), Factor(np.ones((32, 2), np.float32))
+    matrix = MemoryMatrix((32, 64), QuantizedForm(bits, 0, 32, FULL), QuantizedRows(codes, scale))
+    weights = Weights([matrix], keep_floats=False)
+    weights.load(1, lambda done, total: None)
+    assert (multiply(weights[matrix], 32, np.full((7, 64), sign * 127)) == sign * 127 * 64 * ((1 << bits) - 1)).all()
+
+
+def test_gate_norm_bias_and_residual_are_applied():
+    rng = np.random.default_rng(3)
+    packed, weights = random_matrix("float32", (33, 70))
+    up, gate, start = rng.standard_normal((5, 70)), 4 * rng.standard_normal((5, 70)), rng.standard_normal((5, 33))
+    gate[0, :2] = -300, 300
+    norm, bias = rng.uniform(0.5, 2, 70), rng.standard_normal(33)
+    x = up * gate / (1 + np.exp(-gate))
+    x = x / np.sqrt((x**2).mean(1, keepdims=True) + 0.1) * norm
+    steps = {"gate": buffer_of(gate), "norm_weight": norm.tolist(), "norm_eps": 0.1}
+    actual = multiply(packed, 33, up, bias=bias.tolist(), start=start, **steps)
+    np.testing.assert_allclose(actual, x @ weights.T + bias + start, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMS if name not in ("shuffled groups", "4-bit groups of 24")])
+def test_embedding_rows_come_back_out_of_the_packed_matrix(name):
+    packed, weights = random_matrix(name, (95, 257))
+    out, batch, tokens = kernels.Buffer(5, 257), kernels.Batch(), [94, 0, 31, 32, 0]
+    batch.add(tokens, 0, [0], 0)
+    kernels.Program([kernels.Embed(packed.native, out)]).run(kernels.ThreadPool(2), batch)
+    error = np.linalg.norm(out.array() - weights[tokens]) / np.linalg.norm(weights[tokens])
+    assert error < (0.01 if name == "int8" else 1e-6)  # steps of 3 sigma / 127 leave 0.7%
+
+
+def test_wrong_shapes_and_indices_are_refused():
+    packed, _ = random_matrix("q4_0", (33, 64))
+    matrix, pool, source, out = packed.native, kernels.ThreadPool(1), kernels.Buffer(4, 64), kernels.Buffer(4, 33)
+    linear = kernels.Linear(kernels.LinearInput(source), [kernels.Projection(matrix, out)])
+    batch = kernels.Batch()
+    batch.add([33], 0, [0], 0)
+    for message, call in [
+        ("too few rows", lambda: linear.apply(pool, 1, 4)),
+        ("not in the matrix", lambda: matrix.write_codes(32, np.zeros((2, 64), np.uint8))),
+        ("not in the matrix", lambda: matrix.write_codes(-1, np.zeros((2, 64), np.uint8))),
+        ("wrong width", lambda: matrix.write_codes(0, np.zeros((2, 63), np.uint8))),
+        ("wrong type", lambda: matrix.write_factor(False, 0, np.zeros((2, 2), np.float32), None)),
+        ("no such factor", lambda: matrix.write_factor(True, 0, np.zeros((2, 2), np.float16), None)),
+        ("does not hold", lambda: matrix.write_floats(0, np.zeros((2, 64), np.float32))),
+        ("input's width", lambda: kernels.Linear(kernels.LinearInput(out), [kernels.Projection(matrix, out)])),
+        ("output's width", lambda: kernels.Linear(kernels.LinearInput(source), [kernels.Projection(matrix, source)])),
+        (
+            "not there",
+            lambda: kernels.Linear(kernels.LinearInput(source, order=[64] * 64), [kernels.Projection(matrix, out)]),
+        ),
+        ("vocabulary", lambda: kernels.Program([kernels.Embed(matrix, source)]).run(pool, batch)),
+        ("arena is full", lambda: kernels.Matrix(packed.layout, kernels.Arena(64))),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()

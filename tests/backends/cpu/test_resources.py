@@ -1,0 +1,92 @@
+import os
+
+import pytest
+
+from headrace.backends.cpu.memory_plan import WORKING_BYTES, plan_kv_pages
+from headrace.backends.cpu.resources import free_memory, usable_cores
+from headrace.config import EngineConfig
+from headrace.errors import ConfigError
+
+GIB, MIB = 1 << 30, 1 << 20
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """A host with 16 cores and 60 GiB free, and these files."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
+
+    def write(files):
+        for name, text in {"proc/meminfo": f"MemTotal: 1 kB\nMemAvailable: {60 * MIB} kB\n", **files}.items():
+            path = tmp_path / name.replace("@", "sys/fs/cgroup/")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f"{text}\n" if name != "proc/meminfo" else text)
+        return tmp_path
+
+    return write
+
+
+@pytest.mark.parametrize(
+    "files,cores",
+    [
+        ({}, 16),
+        ({"@cpu.max": "max 100000"}, 16),
+        ({"@cpu.max": "200000 100000"}, 2),
+        ({"@cpu.max": "50000 100000"}, 1),
+        ({"@cpu.max": "6400000 100000"}, 16),
+        ({"proc/self/cgroup": "0::/pod/app", "@pod/cpu.max": "300000 100000", "@pod/app/cpu.max": "max 100000"}, 3),
+        (
+            {"proc/self/cgroup": "2:cpu,cpuacct:/x", "@cpu/cpu.cfs_quota_us": 400000, "@cpu/cpu.cfs_period_us": 100000},
+            4,
+        ),
+        ({"proc/self/cgroup": "2:cpu:/", "@cpu/cpu.cfs_quota_us": -1, "@cpu/cpu.cfs_period_us": 100000}, 16),
+        (
+            {f"sys/devices/system/cpu/cpu{n}/topology/thread_siblings_list": f"{n % 8},{n % 8 + 8}" for n in range(16)},
+            8,
+        ),
+    ],
+)
+def test_threads_are_the_physical_cores_within_the_quota(machine, files, cores):
+    assert usable_cores(machine(files)) == cores
+
+
+@pytest.mark.parametrize(
+    "files,gibibytes",
+    [
+        ({"@memory.max": "max"}, 60),
+        ({"@memory.max": 8 * GIB, "@memory.current": 7 * GIB, "@memory.stat": f"anon 1\ninactive_file {6 * GIB}"}, 7),
+        ({"@memory.max": 100 * GIB, "@memory.current": GIB}, 60),
+        (
+            {
+                "proc/self/cgroup": "4:memory:/job",
+                "@memory/job/memory.limit_in_bytes": 4 * GIB,
+                "@memory/job/memory.usage_in_bytes": 2 * GIB,
+                "@memory/job/memory.stat": f"total_inactive_file {GIB}",
+            },
+            3,
+        ),
+    ],
+)
+def test_free_memory_respects_the_limit_and_counts_page_cache_as_free(machine, files, gibibytes):
+    assert free_memory(machine(files)) == gibibytes * GIB
+
+
+def pages(free, sequence_pages=100, **settings):
+    """For 1 GiB of weights and pages of 1 MiB."""
+    return plan_kv_pages(EngineConfig(model="m", **settings), GIB, MIB, sequence_pages, free + GIB + WORKING_BYTES)
+
+
+def test_the_default_kv_cache_is_4_gib_or_one_sequence_within_half_of_what_is_free():
+    assert pages(60 * GIB) == 4096
+    assert pages(60 * GIB, sequence_pages=5000) == 5000
+    assert pages(2 * GIB, sequence_pages=5000) == 1024
+    assert pages(2 * GIB, sequence_pages=1500, max_model_len=24000) == 1500
+    assert pages(2 * GIB, kv_cache_memory_bytes=10 * MIB) == 10
+
+
+def test_what_cannot_fit_is_refused_with_both_numbers():
+    with pytest.raises(ConfigError, match=r"needs 1\.3 GiB of memory, but 768 MiB is free: drop --quantization none"):
+        pages(-GIB // 2, quantization="none")
+    with pytest.raises(ConfigError, match=r"is 3\.0 GiB, but only 2\.0 GiB is free"):
+        pages(2 * GIB, kv_cache_memory_bytes=3 * GIB)
+    with pytest.raises(ConfigError, match="one page"):
+        pages(2 * GIB, kv_cache_memory_bytes=5)

@@ -1,0 +1,93 @@
+"""Random arrivals, aborts and steps on a cache that is far too small."""
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from headrace.engine.messages import Abort
+from tests.support.ledger import ledger_engine, next_token, request
+
+MAX_LENGTH = 24
+
+
+class EngineMachine(RuleBasedStateMachine):
+    @initialize(
+        pages=st.integers(6, 20), step_tokens=st.integers(1, 16), sequences=st.integers(1, 8), caching=st.booleans()
+    )
+    def start(self, pages, step_tokens, sequences, caching):
+        self.engine, _ = ledger_engine(
+            pages, 4, step_tokens, max_num_seqs=sequences, enable_prefix_caching=caching, max_model_len=MAX_LENGTH
+        )
+        self.caching = caching
+        self.requests = []
+        self.open = {}  # (request, choice): its tokens so far
+        self.texts = [[]]  # every sequence seen, for later prompts to start from
+
+    @rule(
+        data=st.data(),
+        tail=st.lists(st.integers(0, 2), min_size=1, max_size=9),
+        max_tokens=st.integers(1, 12),
+        n=st.integers(1, 3),
+        salt=st.sampled_from([None, None, "a"]),
+        priority=st.integers(0, 1),
+        prompt_logprobs=st.sampled_from([None, None, None, 0]),
+    )
+    def add(self, data, tail, max_tokens, n, salt, priority, prompt_logprobs):
+        text = self.texts[-1 - data.draw(st.integers(0, len(self.texts) - 1))]
+        prompt = (text[: len(text) - data.draw(st.integers(0, len(text)))] + tail)[: MAX_LENGTH - 1]
+        number = len(self.requests)
+        self.requests.append(
+            request(number, prompt, max_tokens, (), salt, priority, n=n, prompt_logprobs=prompt_logprobs)
+        )
+        self.engine.add(self.requests[-1])
+        self.open |= {(number, choice): list(prompt) for choice in range(n)}
+        self.texts.append(prompt)
+
+    @precondition(lambda self: self.open)
+    @rule(data=st.data(), whole=st.booleans())
+    def abort(self, data, whole):
+        number, choice = data.draw(st.sampled_from(sorted(self.open)))
+        self.engine.abort(Abort(number, None if whole else choice))
+        self.open = {
+            key: text for key, text in self.open.items() if key[0] != number or not (whole or key[1] == choice)
+        }
+
+    @precondition(lambda self: self.open)
+    @rule(count=st.integers(1, 6))
+    def step(self, count):
+        for _ in range(count):
+            if self.engine.idle:
+                break
+            for update in self.engine.step():
+                self.check(update)
+            self.every_page_is_accounted_for()
+
+    def check(self, update):
+        spec, text = self.requests[update.request], self.open[update.request, update.choice]
+        if len(text) == len(spec.prompt):
+            others = [each for each in self.requests if each is not spec and each.cache_salt == spec.cache_salt]
+            assert 0 <= update.cached_tokens < (len(text) if self.caching and others else 1)
+            if update.choice == 0 and spec.params.prompt_logprobs is not None:
+                assert [-each.logprob for each in update.prompt_logprobs] == list(range(1, len(text)))
+        for token in update.tokens:
+            assert token == next_token(text)
+            text.append(token)
+        is_full = len(text) == min(len(spec.prompt) + spec.params.max_tokens, MAX_LENGTH)
+        assert update.finish_reason == ("length" if is_full else None)
+        if is_full:
+            self.texts.append(self.open.pop((update.request, update.choice)))
+
+    @invariant()
+    def every_page_is_accounted_for(self):
+        self.engine.cache.check_invariants(self.engine.scheduler.running)
+        stats = self.engine.stats()
+        assert stats.running + stats.waiting == len(self.open)
+
+    def teardown(self):
+        if hasattr(self, "engine"):
+            self.step(2 * MAX_LENGTH * MAX_LENGTH * len(self.open))
+            assert self.engine.idle and not self.open and self.engine.stats().used_pages == 0
+
+
+TestEngineMachine = EngineMachine.TestCase
+TestEngineMachine.settings = settings(max_examples=300, stateful_step_count=40)
