@@ -28,6 +28,15 @@ class CompletionOutput(msgspec.Struct):
     stop_reason: str | int | None = None  # the stop string or id that matched; None for the model's own
 
 
+class RequestMetrics(msgspec.Struct, gc=False):
+    """Moments on the clock of `time.monotonic`, each None until it has come. All outputs of a request share one."""
+
+    arrival_time: float
+    first_scheduled_time: float | None = None  # known from the first token on
+    first_token_time: float | None = None
+    finished_time: float | None = None
+
+
 class RequestOutput(msgspec.Struct):
     request_id: str
     prompt: str | None
@@ -36,3 +45,4 @@ class RequestOutput(msgspec.Struct):
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    metrics: RequestMetrics

@@ -1,6 +1,7 @@
 """What the engine may expect of any back end, checked through `step` alone against transformers."""
 
 from collections import Counter
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -47,7 +48,7 @@ def assert_scores(drawn, tokens, start):
     np.testing.assert_allclose([each.logprobs.logprob for each in drawn], expected, atol=TOLERANCE)
 
 
-def draw_many(backend, params, seeds, history=PROMPT, prompt_length=len(PROMPT), **fields):
+def draw_many(backend, params, seeds, history=PROMPT, prompt_length=None, **fields):
     """The token after `history`, once for each seed."""
     last, size = len(history) - 1, backend.info.page_size
     assert last < size
@@ -56,7 +57,12 @@ def draw_many(backend, params, seeds, history=PROMPT, prompt_length=len(PROMPT),
     for first in range(0, len(seeds), 100):
         batch = list(enumerate(seeds[first : first + 100], 1))
         chunks = [
-            Chunk(history[last:], last, [page], [Draw(params, seed, history, last + 1, prompt_length, **fields)])
+            Chunk(
+                history[last:],
+                last,
+                [page],
+                [Draw(params, seed, history, last + 1, prompt_length or last + 1, **fields)],
+            )
             for page, seed in batch
         ]
         drawn += backend.step([PageCopy(0, page) for page, _ in batch], chunks)
@@ -71,7 +77,7 @@ def draw_one(backend, params, **fields):
 def test_a_sequence_scores_the_same_however_it_is_cut(backend, cuts):
     pages = pages_from(backend, 3, TOKENS)[::-1]
     drawn = []
-    for start, end in zip(cuts, cuts[1:], strict=False):
+    for start, end in pairwise(cuts):
         drawn += backend.step([], [scoring(TOKENS, start, end, pages)])
     assert_scores(drawn, TOKENS, 0)
 

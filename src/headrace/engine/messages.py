@@ -68,6 +68,7 @@ class Update(msgspec.Struct, array_like=True, omit_defaults=True):
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None  # one for each of `tokens`
     cached_tokens: int | None = None  # on a choice's first update; the same for all choices of a request
+    queued_seconds: float | None = None  # likewise: from when the engine read the request until it began on it
     prompt_logprobs: list[TokenLogprobs] | None = None  # on choice 0's first update; from the prompt's second token
     error: str | None = None
 

@@ -123,8 +123,7 @@ class Scheduler:
         self.running[sequence.table] = sequence
         if copy := cache.attach(sequence.table, sequence.tokens, match):
             batch.copies.append(copy)
-        if sequence.request.cached_tokens is None:
-            sequence.request.cached_tokens = match.length
+        sequence.request.start(match.length)
         return True
 
     def _add_chunk(self, batch: Batch, sequence: Sequence, count: int) -> None:

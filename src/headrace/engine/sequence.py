@@ -1,6 +1,7 @@
 """One choice of one request: its tokens, what to draw next, and when it ends."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from hashlib import blake2b
 
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, Drawn, TokenLogprobs
@@ -15,7 +16,14 @@ class Request:
     spec: Add
     seed: int
     max_length: int  # prompt and output together
-    cached_tokens: int | None = None  # settled when the first choice starts, so that the others do not count
+    arrived: float = field(default_factory=time.monotonic)
+    cached_tokens: int | None = None
+    queued_seconds: float | None = None
+
+    def start(self, cached_tokens: int) -> None:
+        """Only the first choice to start counts, and only its first time."""
+        if self.cached_tokens is None:
+            self.cached_tokens, self.queued_seconds = cached_tokens, time.monotonic() - self.arrived
 
 
 class Sequence:
@@ -63,7 +71,7 @@ class Sequence:
                 self._prompt_logprobs.append(logprobs)
                 continue
             if len(self.tokens) == self._prompt_length:
-                update.cached_tokens = self.request.cached_tokens
+                update.cached_tokens, update.queued_seconds = self.request.cached_tokens, self.request.queued_seconds
                 update.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
             self.tokens.append(token)
             update.tokens.append(token)

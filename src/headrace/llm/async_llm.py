@@ -11,6 +11,7 @@ from headrace.config import EngineConfig
 from headrace.engine.messages import Add, Start, Stats
 from headrace.errors import ConfigError, EngineDeadError
 from headrace.llm.dispatcher import Dispatcher
+from headrace.llm.holdback import Holdback
 from headrace.llm.mailbox import Mailbox
 from headrace.llm.params import fit_params, sampling_defaults
 from headrace.llm.process import EngineProcess
@@ -42,6 +43,7 @@ class AsyncLLM:
             self._process.socket.close()
             raise
         self._dispatcher = Dispatcher(self._process)
+        self._holdback = Holdback()
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
@@ -86,7 +88,7 @@ class AsyncLLM:
         stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos_ids)}
         dispatcher = self._dispatcher
         message = Add(dispatcher.next_number(), prompt.token_ids, params, sorted(stop_ids), prompt.cache_salt, priority)
-        mailbox = Mailbox(request_id, prompt, params, self.vocabulary, dispatcher.abort)
+        mailbox = Mailbox(request_id, prompt, params, self.vocabulary, dispatcher.abort, self._holdback)
         dispatcher.add(message, mailbox)
         return mailbox
 

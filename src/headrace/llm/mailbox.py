@@ -1,13 +1,15 @@
 """Where a request's output waits for its reader."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from headrace.engine.messages import Update
 from headrace.errors import GenerationError, HeadraceError
 from headrace.llm.choice import Choice, position_logprobs
+from headrace.llm.holdback import Holdback
 from headrace.llm.prompts import Prompt
-from headrace.outputs import PositionLogprobs, RequestOutput
+from headrace.outputs import PositionLogprobs, RequestMetrics, RequestOutput
 from headrace.sampling import RequestOutputKind, SamplingParams
 from headrace.text.vocabulary import Vocabulary
 
@@ -25,10 +27,14 @@ class Mailbox:
         params: SamplingParams,
         vocabulary: Vocabulary,
         abort: Callable[[str], None],
+        holdback: Holdback | None = None,
     ) -> None:
         self.request_id = request_id
         self.unfinished = params.n  # choices
         self.bell = asyncio.Event()  # rung when there is something to read
+        self.metrics = RequestMetrics(time.monotonic())
+        self._holdback = holdback
+        self._has_rung = False
         self._prompt = prompt
         self._kind = params.output_kind
         self._vocabulary = vocabulary
@@ -64,6 +70,7 @@ class Mailbox:
             [choice.take() for choice in self._choices if everything or choice.has_news],
             not self.unfinished,
             self._cached_tokens,
+            self.metrics,
         )
 
     async def __aiter__(self) -> AsyncIterator[RequestOutput]:
@@ -86,8 +93,10 @@ class Mailbox:
         if update.finish_reason == "error":
             self.fail(GenerationError(update.error))
             return False
-        if update.cached_tokens is not None:
+        if update.cached_tokens is not None and self.metrics.first_token_time is None:
             self._cached_tokens = update.cached_tokens
+            self.metrics.first_scheduled_time = self.metrics.arrival_time + (update.queued_seconds or 0)
+            self.metrics.first_token_time = time.monotonic()
         if self._awaits_prompt_logprobs and update.choice == 0:
             scored = zip(self._prompt.token_ids[1:], update.prompt_logprobs or (), strict=True)
             self._prompt_logprobs = [None, *(position_logprobs(*pair, self._vocabulary) for pair in scored)]
@@ -114,8 +123,15 @@ class Mailbox:
         self._ring()
 
     def _ring(self) -> None:
+        """The first output and the last are never held."""
         self._readable = True
-        self.bell.set()
+        if not self.unfinished:
+            self.metrics.finished_time = time.monotonic()
+        if self._holdback and self._has_rung and self.unfinished:
+            self._holdback.deliver(self.bell.set)
+        else:
+            self._has_rung = True
+            self.bell.set()
 
 
 async def merge(mailboxes: Sequence[Mailbox]) -> AsyncIterator[tuple[int, RequestOutput]]:

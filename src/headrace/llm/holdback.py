@@ -1,0 +1,39 @@
+"""Merges the tokens of busy streams, so that the cost of delivery does not grow with the engine's speed."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+WINDOW_SECONDS = 0.05  # the longest that anything is held
+BUSY = 25  # deliveries in a window, from all streams together; up to this many go out at once
+
+
+class Holdback:
+    def __init__(self) -> None:
+        self._window_end = 0.0
+        self._count = 0
+        self._busy = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._held: dict[Callable[[], None], None] = {}
+
+    def deliver(self, wake: Callable[[], None]) -> None:
+        """Call `wake` now or, under load, once when the window ends."""
+        now = time.monotonic()
+        if now >= self._window_end:
+            self._busy = self._count > BUSY and now < self._window_end + WINDOW_SECONDS
+            self._window_end, self._count = now + WINDOW_SECONDS, 0
+            self._release()
+        self._count += 1
+        if not self._busy and self._count <= BUSY:
+            wake()
+            return
+        if not self._held:
+            self._timer = asyncio.get_running_loop().call_later(self._window_end - now, self._release)
+        self._held[wake] = None
+
+    def _release(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        held, self._held = self._held, {}
+        for wake in held:
+            wake()

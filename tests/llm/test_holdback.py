@@ -1,0 +1,43 @@
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from headrace.llm import holdback
+from headrace.llm.holdback import BUSY, WINDOW_SECONDS, Holdback
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=100.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(holdback, "time", clock)
+    return clock
+
+
+async def test_a_light_load_is_delivered_at_once(clock):
+    gate, woken = Holdback(), []
+    for count in range(1, 200):
+        clock.now += 2 * WINDOW_SECONDS / BUSY
+        gate.deliver(lambda: woken.append(1))
+        assert len(woken) == count
+
+
+async def test_a_busy_stream_is_woken_once_a_window_even_if_nothing_more_comes(clock):
+    gate, woken, bell = Holdback(), [], asyncio.Event()
+
+    def wake():
+        woken.append(clock.now)
+        bell.set()
+
+    for expected in (BUSY + 1, 1, 1):
+        woken.clear()
+        for _ in range(100):
+            gate.deliver(wake)
+        bell.clear()
+        await bell.wait()
+        assert len(woken) == expected
+        clock.now += 1.1 * WINDOW_SECONDS
+
+    clock.now += 2 * WINDOW_SECONDS  # the load has passed
+    gate.deliver(wake)
+    assert woken[-1] == clock.now
