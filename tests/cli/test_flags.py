@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.cli.main import build_parser
+from headrace.cli.main import parse_arguments
 from headrace.cli.model_flags import read_template
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
@@ -8,7 +8,7 @@ from headrace.text.chat_template import ChatTemplate
 
 
 def parse(*flags):
-    return build_parser().parse_args(["serve", "model", *flags])
+    return parse_arguments(["serve", "model", *flags])
 
 
 def test_every_setting_of_the_engine_has_a_flag():

@@ -5,35 +5,45 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from headrace import __version__
-from headrace.cli import chat, serve
 from headrace.errors import HeadraceError
 
-_COMMANDS = {"serve": serve, "chat": chat}  # each has a docstring, `add_arguments` and `run`
+# Each is a module of this package, with `add_arguments` and `run`. Only the chosen one is imported.
+_COMMANDS = {
+    "serve": "Serve a model over HTTP.",
+    "chat": "Chat with a model in the terminal.",
+    "bench": "Measure a server under load.",
+    "doctor": "Find out why a server is slow.",
+    "collect-env": "Describe this machine, for a bug report.",
+    "triton-backend": "Install headrace as a back end of Triton Inference Server.",
+}
 
 
-def build_parser() -> argparse.ArgumentParser:
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="headrace", description="An LLM inference server.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"headrace {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-    return parser
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in argv[:1]:
+            module = import_module(f"headrace.cli.{name.replace('-', '_')}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(argv)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("headrace").setLevel(logging.INFO)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the kernels
     try:
-        args.run(args)
+        args = parse_arguments(sys.argv[1:] if argv is None else argv)
+        status: int | None = args.run(args)
     except HeadraceError as error:
         print(f"headrace: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status or 0
