@@ -35,6 +35,11 @@ class Draw:
     banned: Sequence[int] = ()
     allowed: bytes | None = None  # bit i % 8 of byte i // 8 is set if token i may be chosen
 
+    @property
+    def reads_history(self) -> bool:
+        params = self.params
+        return params.repetition_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
+
 
 class Drawn(NamedTuple):
     token: int

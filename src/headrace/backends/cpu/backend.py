@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+from headrace.backends.costs import relative_costs
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.memory_plan import plan_kv_pages
 from headrace.backends.cpu.program import LOGIT_ROWS, ModelProgram
@@ -16,7 +17,6 @@ from headrace.backends.cpu.weights import Weights
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
 from headrace.config import EngineConfig
 from headrace.models.load import load_model
-from headrace.models.ops import Model
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,7 +43,7 @@ class CpuBackend:
         self.program = ModelProgram(model, weights, self._cache, step_tokens)
         self._vocabulary = min(tokenizer_size, model.head.weight.shape[0])
         self._seconds: dict[str, float] = defaultdict(float)
-        attention_cost, draw_cost = _relative_costs(model)
+        attention_cost, draw_cost = relative_costs(model)
         self.info = BackendInfo(
             description=f"weights {weights.describe()}; {instruction_set}; threads: {threads}",
             context_length=model.context_length,
@@ -77,10 +77,3 @@ class CpuBackend:
         result = call(*args, **kwargs)
         self._seconds[name] += time.perf_counter() - began
         return result
-
-
-def _relative_costs(model: Model) -> tuple[float, float]:
-    projections = sum(math.prod(linear.weight.shape) for block in model.blocks for linear in block.linears)
-    # Scores and values, in 16 bits where the projections have 8.
-    attention = sum(2 * 2 * block.heads * block.head_size for block in model.attentions)
-    return attention / projections, math.prod(model.head.weight.shape) / projections

@@ -14,7 +14,7 @@ def to_native(draw: Draw, vocabulary: int) -> kernels.Draw:
         return native
     if params.logit_bias:
         native.bias = list(params.logit_bias.items())
-    if params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty:
+    if draw.reads_history:
         native.history = draw.history[: draw.position]
         native.prompt_length = draw.prompt_length
         native.repetition_penalty = params.repetition_penalty
