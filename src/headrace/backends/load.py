@@ -1,21 +1,82 @@
-"""Finds the back end that a configuration names."""
+"""Finds the back end that a configuration names, or that suits this machine. Imports only the one that it finds."""
 
+import ctypes
+import logging
 from collections.abc import Callable
+from importlib.util import find_spec
 from pkgutil import resolve_name
+
+from msgspec.structs import replace
 
 from headrace.backends.interface import Backend, Progress
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 BackendFactory = Callable[[EngineConfig, str, int, Progress], Backend]
 
-_CPU = "headrace.backends.cpu.backend:CpuBackend"
-_BY_NAME = {"auto": _CPU, "cpu": _CPU}
+BACKENDS = ("auto", "cpu", "torch")
+DEVICES = ("auto", "cpu", "cuda")
 
 
 def load_backend(config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> Backend:
     """`config.backend` is one of our names, or `module:factory` for a back end from elsewhere."""
-    if config.backend not in _BY_NAME and ":" not in config.backend:
-        raise ConfigError(f"backend must be one of {', '.join(_BY_NAME)}, not {config.backend!r}")
-    factory: BackendFactory = resolve_name(_BY_NAME.get(config.backend, config.backend))
+    if ":" in config.backend:
+        name = config.backend
+    elif (config := settle_backend(config)).backend == "cpu":
+        name = "headrace.backends.cpu.backend:CpuBackend"
+    elif config.tensor_parallel_size == 1:
+        name = "headrace.backends.cuda.backend:load_alone"
+    else:
+        name = "headrace.backends.cuda.ranks:Ranks"
+    factory: BackendFactory = resolve_name(name)
     return factory(config, model_path, tokenizer_size, progress)
+
+
+def settle_backend(config: EngineConfig) -> EngineConfig:
+    """The same settings, with a `backend` and a `device` that are installed and are not "auto"."""
+    _validate(config)
+    backend, device = config.backend, config.device
+    has_gpu_flags = config.tensor_parallel_size > 1 or config.gpu_memory_utilization is not None
+    if device == "auto":
+        # Ranks also run on the CPU, but only where the back end is asked for by name.
+        wants_gpu = has_gpu_flags if backend == "auto" else config.gpu_memory_utilization is not None
+        device = "cuda" if backend != "cpu" and (wants_gpu or visible_gpus()) else "cpu"
+    if backend == "auto":
+        backend = "torch" if device == "cuda" else "cpu"
+
+    if backend == "torch":
+        _require_extra(device)
+    elif device == "cuda":
+        raise ConfigError("the cpu back end cannot run on device cuda")
+    elif has_gpu_flags:
+        logger.warning("the cpu back end ignores tensor_parallel_size and gpu_memory_utilization")
+    return replace(config, backend=backend, device=device)
+
+
+def visible_gpus() -> int:
+    """Asks NVIDIA's driver, which applies CUDA_VISIBLE_DEVICES and needs no PyTorch."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    return count.value if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
+
+
+def _validate(config: EngineConfig) -> None:
+    for name, value, choices in (("backend", config.backend, BACKENDS), ("device", config.device, DEVICES)):
+        if value not in choices:
+            raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    if config.tensor_parallel_size < 1:
+        raise ConfigError(f"tensor_parallel_size must be at least 1, not {config.tensor_parallel_size}")
+    if config.gpu_memory_utilization is not None and not 0 < config.gpu_memory_utilization <= 1:
+        raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {config.gpu_memory_utilization}")
+
+
+def _require_extra(device: str) -> None:
+    needed = ("torch", "triton") if device == "cuda" else ("torch",)
+    if missing := [package for package in needed if find_spec(package) is None]:
+        user, otherwise = ("a GPU", ", or pass --device cpu") if device == "cuda" else ("the torch back end", "")
+        raise ConfigError(f"{user} needs {' and '.join(missing)}: run `pip install 'headrace[gpu]'`{otherwise}")

@@ -1,0 +1,119 @@
+"""Loads one rank's share of a model onto its device, and runs its steps."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import distributed
+
+from headrace.backends.costs import relative_costs
+from headrace.backends.cpu.memory_plan import plan_kv_pages
+from headrace.backends.cpu.resources import free_memory
+from headrace.backends.cuda.batch import PAGE_SIZE
+from headrace.backends.cuda.device import choose_dtype, claim_device, gpu_memory
+from headrace.backends.cuda.memory_plan import worst_step
+from headrace.backends.cuda.runner import Runner
+from headrace.backends.cuda.sampler import Sample
+from headrace.backends.cuda.sharding import Rank
+from headrace.backends.cuda.transformer import Transformer
+from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
+from headrace.config import EngineConfig
+from headrace.errors import ConfigError
+from headrace.models.load import load_model
+from headrace.models.ops import Model
+
+DEFAULT_STEP_TOKENS = 2048
+LOGIT_ROWS = 256  # sampled at a time; a row can take several megabytes while it is sorted
+UNPROVEN = "this back end has not yet run on a GPU"
+
+
+def load_alone(config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> "TorchBackend":
+    device = claim_device(config, Rank())
+    return TorchBackend(config, load_model(Path(model_path)), tokenizer_size, progress, device, Rank())
+
+
+class TorchBackend:
+    """With several ranks, each must be given the same steps, and only rank 0 answers the draws."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        model: Model,
+        tokenizer_size: int,
+        progress: Progress,
+        device: torch.device,
+        rank: Rank,
+    ) -> None:
+        self._device, self._rank = device, rank
+        self._vocabulary = min(tokenizer_size, model.head.weight.shape[0])
+        step_tokens = config.max_num_batched_tokens or max(DEFAULT_STEP_TOKENS, config.max_num_seqs)
+        try:
+            page_count = self._load(config, model, step_tokens, progress)
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                f"{config.model} does not fit: raise tensor_parallel_size, or lower max_num_batched_tokens. "
+                + " ".join(str(error).split())
+            ) from None
+        attention_cost, draw_cost = relative_costs(model)
+        self.info = BackendInfo(
+            description=self._describe(),
+            context_length=model.context_length,
+            page_size=PAGE_SIZE,
+            page_count=page_count,
+            max_step_tokens=step_tokens,
+            attention_cost=attention_cost,
+            draw_cost=draw_cost,
+        )
+
+    def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
+        hidden = self._runner.run(copies, chunks)
+        draws = [draw for chunk in chunks for draw in chunk.draws]
+        samples = []
+        for first in range(0, len(draws), LOGIT_ROWS):
+            logits = self.transformer.logits(hidden[first : first + LOGIT_ROWS])
+            if self._rank.number == 0:
+                samples.append(Sample(logits[:, : self._vocabulary], draws[first : first + LOGIT_ROWS]))
+        if self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # the step's only wait; with no draws too, as steps are timed
+        return [drawn for sample in samples for drawn in sample.read()]
+
+    def _load(self, config: EngineConfig, model: Model, step_tokens: int, progress: Progress) -> int:
+        """Returns the number of KV pages. What is sure not to fit is refused before anything is read."""
+        dtype = choose_dtype(config, model, self._device)
+        outline = Transformer(model, self._rank, dtype, torch.device("meta"))
+        weight_bytes, page_bytes = outline.weights.bytes, outline.page_bytes
+        sequence_pages = -(-(config.max_model_len or model.context_length) // PAGE_SIZE)
+        streams = min(config.max_num_seqs, step_tokens)
+        gpu = gpu_memory(self._device)
+        if gpu:
+            page_count = gpu.kv_pages(config, weight_bytes, 0, page_bytes)
+        else:
+            free = free_memory() // self._rank.ranks
+            page_count = plan_kv_pages(config, weight_bytes, page_bytes, sequence_pages, free)
+
+        self.transformer = Transformer(model, self._rank, dtype, self._device)
+        self.transformer.weights.load(progress)
+        if gpu:
+            # Rehearse with one page. PyTorch keeps what it has taken, so what is free afterwards shows the peak,
+            # along with what NCCL, cuBLAS and the graphs hold.
+            self._runner = Runner(self.transformer, 1, streams, sequence_pages)
+            self.step([], [worst_step(step_tokens, config.max_logprobs)])
+            step_bytes = max(gpu.free - torch.cuda.mem_get_info(self._device)[0] - weight_bytes, 0)
+            page_count = gpu.kv_pages(config, weight_bytes, step_bytes, page_bytes)
+            del self._runner
+            torch.cuda.empty_cache()
+
+        page_count = self._least_over_ranks(page_count)
+        self._runner = Runner(self.transformer, page_count, streams, sequence_pages)
+        return page_count
+
+    def _least_over_ranks(self, count: int) -> int:
+        least = torch.tensor(count, device=self._device)
+        if self._rank.ranks > 1:
+            distributed.all_reduce(least, distributed.ReduceOp.MIN)
+        return int(least)
+
+    def _describe(self) -> str:
+        place = torch.cuda.get_device_name() if self._device.type == "cuda" else "the CPU"
+        each = f" on each of {self._rank.ranks} ranks" if self._rank.ranks > 1 else ""
+        return f"weights {self.transformer.weights.describe()}{each}; PyTorch on {place} ({UNPROVEN})"

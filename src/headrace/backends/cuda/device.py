@@ -1,0 +1,67 @@
+"""Choosing a device and a type for it, and moving data there without waiting."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from headrace.backends.cpu.resources import usable_cores
+from headrace.backends.cuda.memory_plan import GpuMemory
+from headrace.backends.cuda.sharding import Rank
+from headrace.config import EngineConfig
+from headrace.errors import ConfigError
+from headrace.models.ops import Model
+
+LEAST_CAPABILITY = (8, 0)
+
+
+def claim_device(config: EngineConfig, rank: Rank) -> torch.device:
+    """Make the rank's device this process's current one."""
+    torch.set_num_threads(config.threads or max(usable_cores() // rank.ranks, 1))
+    if config.device == "cpu":
+        return torch.device("cpu")
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if count == 0:
+        raise ConfigError(
+            f"PyTorch {torch.__version__} finds no GPU: check that it is a CUDA build, the driver, "
+            "and CUDA_VISIBLE_DEVICES, or pass --device cpu"
+        )
+    if count < rank.ranks:
+        raise ConfigError(f"tensor_parallel_size is {rank.ranks}, but the number of visible GPUs is {count}")
+    device = torch.device("cuda", rank.number)
+    if (capability := torch.cuda.get_device_capability(device)) < LEAST_CAPABILITY:
+        raise ConfigError(
+            f"{torch.cuda.get_device_name(device)} has compute capability {capability[0]}.{capability[1]}, "
+            f"but the kernels need {LEAST_CAPABILITY[0]}.{LEAST_CAPABILITY[1]}: pass --device cpu"
+        )
+    torch.cuda.set_device(device)
+    return device
+
+
+def choose_dtype(config: EngineConfig, model: Model, device: torch.device) -> torch.dtype:
+    """Of activations, the KV cache and float matrices. Unless one is asked for, no stored weight is rounded."""
+    if config.quantization == "int8":
+        raise ConfigError("quantization int8 is only for the cpu back end: use a quantised checkpoint")
+    name: str = config.dtype
+    if name == "auto":
+        stored = {matrix.form for matrix in model.matrices if isinstance(matrix.form, str)} or {"float16"}
+        name = stored.pop() if len(stored) == 1 and device.type != "cpu" else "float32"
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def gpu_memory(device: torch.device) -> GpuMemory | None:
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    return GpuMemory(*torch.cuda.mem_get_info(device))
+
+
+def staged(values: ArrayLike, dtype: type[np.generic], device: torch.device) -> Tensor:
+    """On the host, in memory that `device` can copy from while the host goes on."""
+    tensor = torch.from_numpy(np.asarray(values, dtype))
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(values: ArrayLike, dtype: type[np.generic], device: torch.device) -> Tensor:
+    return staged(values, dtype, device).to(device, non_blocking=True)

@@ -1,0 +1,63 @@
+"""Decides whether a model fits in its share of a GPU, and how large its KV cache is there."""
+
+from dataclasses import dataclass
+
+from headrace.backends.cpu.memory_plan import size_text
+from headrace.backends.cuda.batch import PAGE_SIZE
+from headrace.backends.interface import Chunk, Draw
+from headrace.config import EngineConfig
+from headrace.errors import ConfigError
+from headrace.sampling import SamplingParams
+
+DEFAULT_UTILIZATION = 0.9
+MARGIN_BYTES = 1 << 30  # for the CUDA context, which is there before anything can be measured, and for fragmentation
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    """One GPU's, before loading."""
+
+    free: int
+    total: int
+
+    def kv_pages(self, config: EngineConfig, weight_bytes: int, step_bytes: int, page_bytes: int) -> int:
+        """What the weights and a step leave. With `step_bytes` at 0, this refuses early what can never fit."""
+        budget, source = self._budget(config)
+        least = -(-(config.max_model_len or 1) // PAGE_SIZE) * page_bytes
+        wanted = config.kv_cache_memory_bytes
+        if wanted is not None and wanted < page_bytes:
+            raise ConfigError(f"kv_cache_memory_bytes is {wanted}, but one page of this model takes {page_bytes}")
+        working = step_bytes + MARGIN_BYTES
+        spare = budget - weight_bytes - working
+        if spare < (kv_bytes := wanted or least):
+            raise ConfigError(
+                f"{config.model} needs at least {size_text(weight_bytes + working + kv_bytes)} on each GPU "
+                f"(weights {size_text(weight_bytes)}, working memory {size_text(working)}, "
+                f"KV cache {size_text(kv_bytes)}), but {source} {size_text(budget)} of {size_text(self.total)}: "
+                "raise gpu_memory_utilization or tensor_parallel_size, or lower "
+                f"{'kv_cache_memory_bytes' if wanted else 'max_model_len'}"
+            )
+        return (wanted or spare) // page_bytes
+
+    def _budget(self, config: EngineConfig) -> tuple[int, str]:
+        share = config.gpu_memory_utilization or DEFAULT_UTILIZATION
+        budget = int(share * self.total)
+        if config.gpu_memory_utilization is None:
+            if config.kv_cache_memory_bytes or budget > self.free:
+                return self.free, "what is free is"
+        elif budget > self.free + MARGIN_BYTES // 2:  # our own context is not free either
+            raise ConfigError(
+                f"gpu_memory_utilization {share} asks for {size_text(budget)} of {size_text(self.total)}, "
+                f"but only {size_text(self.free)} is free: lower it, or stop what else is using the GPU"
+            )
+        return budget, f"gpu_memory_utilization {share} allows"
+
+
+def worst_step(tokens: int, logprobs: int) -> Chunk:
+    """The step that needs the most memory: a full one, with the costliest draw at every token. It uses only page 0."""
+    params = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2.0, logit_bias={0: 1.0})
+    draws = [
+        Draw(params, seed=0, history=[0], position=position, prompt_length=1, logprobs=logprobs, allowed=b"\xff")
+        for position in range(1, tokens + 1)
+    ]
+    return Chunk([0] * tokens, 0, [0] * -(-tokens // PAGE_SIZE), draws)

@@ -1,0 +1,134 @@
+"""Runs one rank's share of a model's coarse operations."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, distributed
+from torch.nn import functional
+
+from headrace.backends.cuda.batch import PAGE_SIZE, Batch, tile_rows
+from headrace.backends.cuda.kernels import Norm, kernels_for
+from headrace.backends.cuda.sharding import Rank, shard
+from headrace.backends.cuda.weights import PackedWeight, Weight, Weights
+from headrace.errors import CheckpointError
+from headrace.models.ops import Attention, GatedMlp, Linear, Model, RmsNorm, Rope
+
+
+@dataclass(frozen=True)
+class _Attention:
+    norm: Norm
+    qkv: list[Weight]
+    output: list[Weight]
+    query_norm: Norm | None
+    key_norm: Norm | None
+    rope: Rope
+    window: int | None
+
+
+@dataclass(frozen=True)
+class _Mlp:
+    norm: Norm
+    gate_up: list[Weight]
+    down: list[Weight]
+
+
+class Transformer:
+    """Its matrices are allocated, and empty until `weights.load`. Every rank must make the same calls."""
+
+    def __init__(self, whole: Model, rank: Rank, dtype: torch.dtype, device: torch.device) -> None:
+        model = shard(whole, rank)
+        self.weights = weights = Weights(dtype, device)
+        self.hidden_size = model.embedding.shape[1]
+        self._rank = rank
+        self._kernels = kernels_for(device)
+        self._vocabulary = whole.embedding.shape[0]
+
+        (self._head,) = weights.allocate(model.head)
+        tied = model.head.weight is model.embedding
+        (self._embedding,) = [self._head] if tied else weights.allocate(Linear(model.embedding))
+        if isinstance(self._embedding, PackedWeight) and self._embedding.order is not None:
+            raise CheckpointError("the embedding is quantised in groups that this back end cannot look rows up in")
+        self._blocks = [self._place(block) for block in model.blocks]
+        self._final_norm = self._norm(model.final_norm)
+        ropes = {block.rope for block in model.attentions}
+        self._frequencies = {rope: torch.tensor(rope.frequencies, device=device) for rope in ropes}
+
+        attention = model.attentions[0]
+        self.tile_rows = tile_rows(attention.heads, attention.kv_heads)
+        self._layers = len(model.attentions)
+        self._page_shape = (attention.kv_heads, PAGE_SIZE, attention.head_size)
+        self.page_bytes = self._layers * 2 * attention.kv_heads * PAGE_SIZE * attention.head_size * dtype.itemsize
+
+    def new_cache(self, pages: int) -> Tensor:
+        """[layers, 2, pages, kv heads, PAGE_SIZE, head size]."""
+        shape = (self._layers, 2, pages, *self._page_shape)
+        return torch.empty(shape, dtype=self.weights.dtype, device=self.weights.device)
+
+    def run(self, batch: Batch, cache: Tensor) -> Tensor:
+        """Write the batch's keys and values to `cache`, and return its last hidden states, normalised."""
+        kernels, layers = self._kernels, iter(cache)
+        turns = {rope: self._turns(rope, batch.positions) for rope in self._frequencies}
+        delta = self._sum_over_ranks(self._embed(batch.tokens))
+        residual = torch.zeros_like(delta, dtype=torch.float32)
+        for block in self._blocks:
+            x = kernels.add_norm(residual, delta, block.norm)
+            if isinstance(block, _Attention):
+                layer, qkv = next(layers), self._project(x, block.qkv)
+                x = kernels.rotate_and_store(qkv, turns[block.rope], block.query_norm, block.key_norm, layer, batch)
+                delta = self._project(kernels.attend(x, layer, batch, block.window), block.output)
+            else:
+                delta = self._project(kernels.gated_silu(self._project(x, block.gate_up)), block.down)
+            delta = self._sum_over_ranks(delta)
+        return kernels.add_norm(residual, delta, self._final_norm)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, the whole vocabulary]."""
+        own, ranks = self._project(hidden, [self._head]), self._rank.ranks
+        if ranks == 1:
+            return own
+        own = functional.pad(own, (0, -(-self._vocabulary // ranks) - own.shape[1]))
+        shares = [torch.empty_like(own) for _ in range(ranks)]
+        distributed.all_gather(shares, own)
+        return torch.cat(shares, dim=1)[:, : self._vocabulary]
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        """Zeros for the tokens that other ranks hold."""
+        share = self._rank.share(self._vocabulary)
+        own = tokens.clamp(share.start, share.stop - 1)
+        rows = self._embedding.rows(own - share.start)[:, : self.hidden_size].to(self.weights.dtype)
+        return torch.where((own == tokens)[:, None], rows, 0)
+
+    def _turns(self, rope: Rope, positions: Tensor) -> Tensor:
+        angles = positions[:, None] * self._frequencies[rope]
+        return torch.cat((angles.cos(), angles.sin()), dim=1) * rope.gain
+
+    def _project(self, x: Tensor, weights: list[Weight]) -> Tensor:
+        products = [
+            self._kernels.packed_product(x, weight)
+            if isinstance(weight, PackedWeight)
+            else functional.linear(x, weight.values, weight.bias)
+            for weight in weights
+        ]
+        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
+
+    def _sum_over_ranks(self, x: Tensor) -> Tensor:
+        if self._rank.ranks > 1:
+            distributed.all_reduce(x)
+        return x
+
+    def _place(self, block: Attention | GatedMlp) -> _Attention | _Mlp:
+        allocate = self.weights.allocate
+        if isinstance(block, GatedMlp):
+            return _Mlp(self._norm(block.norm), allocate(block.gate, block.up), allocate(block.down))
+        return _Attention(
+            norm=self._norm(block.norm),
+            qkv=allocate(block.query, block.key, block.value),
+            output=allocate(block.output),
+            query_norm=self._norm(block.query_norm) if block.query_norm else None,
+            key_norm=self._norm(block.key_norm) if block.key_norm else None,
+            rope=block.rope,
+            window=block.window,
+        )
+
+    def _norm(self, norm: RmsNorm) -> Norm:
+        return Norm(torch.tensor(norm.weight, device=self.weights.device), norm.eps)

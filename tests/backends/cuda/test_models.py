@@ -1,0 +1,116 @@
+"""Whole models against transformers: within a tolerance, as sums are taken in other orders."""
+
+from functools import partial
+
+import pytest
+import torch
+import transformers
+
+from headrace.backends.cuda.device import choose_dtype
+from headrace.checkpoints.locate import locate
+from headrace.config import EngineConfig
+from headrace.errors import ConfigError
+from headrace.models.load import load_model
+from tests.models.test_against_transformers import SMOLLM2, TOKENS, VARIANTS
+from tests.support.gguf_models import write_gguf
+from tests.support.quantized_models import (
+    pack_gptq,
+    round_to_groups,
+    write_awq,
+    write_compressed_tensors,
+    write_gptq,
+    write_packed,
+)
+from tests.support.tiny_models import reference_logits, tiny_model
+from tests.support.torch_backend import error_in_logits, step_logprobs, torch_backend
+
+TOLERANCE = {"float32": 3e-5, "float16": 5e-3, "bfloat16": 4e-2}  # relative, in the logits
+
+
+def assert_matches(path, reference, device, dtype="float32", tokens=TOKENS, **settings):
+    expected = reference_logits(reference, tokens)
+    logprobs = step_logprobs(torch_backend(path, device, dtype=dtype, **settings), tokens, expected.shape[1])
+    assert error_in_logits(logprobs, expected) < TOLERANCE[dtype]
+
+
+def write_mixed(folder, model):
+    """Keys stay floats between packed queries and values, so the three cannot be stacked."""
+
+    def pack(name, weight):
+        rounded = round_to_groups(weight, 4, 32, symmetric=True)
+        return None if name.endswith(("k_proj", "up_proj")) else (rounded, pack_gptq(rounded))
+
+    return write_packed(folder, model, pack, {"quant_method": "gptq", "bits": 4, "group_size": 32})
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_architecture_matches(tmp_path, device, variant):
+    architecture, config = VARIANTS[variant]
+    reference = tiny_model(architecture, **config)
+    reference.save_pretrained(tmp_path)
+    assert_matches(tmp_path, reference, device)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("write", [lambda folder, model: model.save_pretrained(folder), write_gptq], ids=["", "gptq"])
+def test_16_bit_activations_match(tmp_path, device, dtype, write):
+    reference = tiny_model("qwen2").to(getattr(torch, dtype)).float()
+    write(tmp_path, reference)
+    assert_matches(tmp_path, reference, device, dtype)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        pytest.param(partial(write_gptq, group_size=128), id="gptq"),
+        pytest.param(partial(write_gptq, group_size=64, sym=False, desc_act=True), id="gptq desc_act"),
+        pytest.param(partial(write_gptq, group_size=-1, version=2), id="gptq by row"),
+        pytest.param(partial(write_gptq, group_size=8, sym=False), id="gptq groups of 8"),
+        pytest.param(partial(write_gptq, group_size=48, desc_act=True), id="gptq short last group"),
+        pytest.param(partial(write_gptq, bits=8, sym=False), id="gptq 8 bits"),
+        pytest.param(write_mixed, id="partly packed"),
+        pytest.param(partial(write_awq, group_size=128), id="awq"),
+        pytest.param(partial(write_compressed_tensors, preset="W4A16", scale_dtype=torch.bfloat16), id="w4a16"),
+        pytest.param(partial(write_compressed_tensors, preset="W8A8"), id="w8a8"),
+    ],
+)
+def test_quantised_safetensors_match(tmp_path, device, write):
+    reference = tiny_model("qwen2")
+    assert_matches(write(tmp_path, reference), reference, device)
+
+
+@pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0", "Q5_1", "Q4_K", "Q6_K"])
+def test_gguf_matches(tmp_path, device, kind):
+    reference = tiny_model("llama", hidden_size=256, head_dim=64, tie_word_embeddings=True)
+    assert_matches(write_gguf(tmp_path / "model.gguf", reference, kind), reference, device)
+
+
+@pytest.mark.full
+def test_smollm2_matches():
+    folder = locate(SMOLLM2)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    assert_matches(folder, reference, "cpu", tokens=TOKENS[:40])
+
+
+def test_4_bit_weights_stay_packed(tmp_path):
+    backend = torch_backend(write_gptq(tmp_path, tiny_model("qwen2"), group_size=128))
+    projections, floats = 2 * 128 * (128 + 64 + 64 + 128 + 3 * 256), 2 * 320 * 128
+    assert backend.transformer.weights.bytes == projections // 2 + projections // 128 * 2 + floats * 4
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16, torch.bfloat16])
+def test_no_weight_is_rounded_unasked(tmp_path, stored):
+    tiny_model().to(stored).save_pretrained(tmp_path)
+    choose = partial(choose_dtype, EngineConfig(model=""), load_model(tmp_path))
+    assert (choose(torch.device("cuda")), choose(torch.device("cpu"))) == (stored, torch.float32)
+
+
+def test_int8_is_refused(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="int8 is only for the cpu back end"):
+        torch_backend(tmp_path, quantization="int8")
+
+
+def test_the_start_up_line_says_that_no_gpu_has_run_it(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    assert "has not yet run on a GPU" in torch_backend(tmp_path).info.description
