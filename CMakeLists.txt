@@ -13,7 +13,7 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 # Each instruction set gets a whole module, so that no code built for one can be linked into another's path.
 function(add_kernels name)
   set(module _kernels_${name})
-  nanobind_add_module(${module} NOMINSIZE NB_DOMAIN headrace_${name} ${sources})
+  nanobind_add_module(${module} NOMINSIZE NOSTRIP NB_DOMAIN headrace_${name} ${sources})
   target_include_directories(${module} PRIVATE csrc)
   target_compile_definitions(${module} PRIVATE HEADRACE_MODULE=${module} HEADRACE_SIMD_HEADER="simd/${name}.h")
   # A fused multiply-add that the compiler chose could differ between tile shapes, and so between batches.

@@ -123,6 +123,7 @@ void bind_attention(nb::module_& m) {
   nb::class_<KvCache>(m, "KvCache")
       .def(nb::init<int, int, int, int>())
       .def_static("page_bytes", &KvCache::page_bytes)
+      .def("touch", &KvCache::touch, WithoutGil())
       .def("copy_pages", &KvCache::copy_pages, WithoutGil());
   nb::class_<RopeAngles, Op>(m, "RopeAngles").def(nb::init<std::vector<float>, float, BufferPtr>());
   nb::class_<RotaryHeads>(m, "RotaryHeads")

@@ -30,6 +30,18 @@ void KvCache::check(const Batch& batch) const {
   }
 }
 
+void KvCache::touch(ThreadPool& pool, int count) {
+  require(count >= 0 && count <= pages_, "the KV cache has fewer pages");
+  if (count * page_bytes_ <= touched_bytes_) return;
+  constexpr int kSmallPage = 4 << 10;
+  const int tasks = round_up(ceil_div(count * page_bytes_ - touched_bytes_, kHugePage), std::min(pool.size(), 4));
+  pool.run(tasks, [&](int task, Scratch&) {
+    const size_t begin = touched_bytes_ + size_t(task) * kHugePage, end = std::min(begin + kHugePage, memory_.size());
+    for (size_t at = begin; at < end; at += kSmallPage) memory_.data()[at] = 0;
+  });
+  touched_bytes_ += size_t(tasks) * kHugePage;
+}
+
 void KvCache::copy_pages(ThreadPool& pool, const std::vector<std::pair<int, int>>& copies) {
   for (const auto& [source, target] : copies) {
     require(std::min(source, target) >= 0 && std::max(source, target) < pages_,

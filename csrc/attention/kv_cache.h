@@ -54,12 +54,16 @@ class KvCache {
   // Checks that each row's page table reaches its position, with pages that exist.
   void check(const Batch& batch) const;
 
+  // Faults in the pages below `count` on all threads, rather than on one while the others wait for its task.
+  // Call it before a page is first written, or never.
+  void touch(ThreadPool& pool, int count);
+
   // Copies (source, target) pages as if one after the other.
   void copy_pages(ThreadPool& pool, const std::vector<std::pair<int, int>>& copies);
 
  private:
   int pages_, layers_, heads_, head_size_;
-  size_t page_bytes_;
+  size_t page_bytes_, touched_bytes_ = 0;
   Mapping memory_;
 };
 

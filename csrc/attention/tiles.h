@@ -8,6 +8,7 @@ namespace headrace {
 
 constexpr int kQueryTile = 6;
 constexpr int kColumnTile = kRegisters >= 32 && kLanes == 16 ? 4 : 2;  // in vectors
+constexpr int kRun = kPageSize;  // channels of keys, or positions of values, in one unrolled run
 constexpr int kBlockVectors = kBlockSize / kLanes;
 constexpr float kUnseen = -1e30f;       // a score below all others
 constexpr float kWeightBits = 11.999f;  // kBlockSize * 2^this * kValueRange fits in 31 bits
@@ -34,14 +35,12 @@ struct KvBlock {
   KvRecord records[kBlockPages];
 };
 
-// dots[r][c] += the product of row r, `pairs` pairs of int16, with the vectors at columns[c] + pair * stride.
+// dots[r][c] += the product of kRun values of row r with the vectors of pairs at columns[c] + pair * stride.
 // With Prefetch, the matching addresses from `ahead` are fetched meanwhile.
 template <bool Prefetch, int Rows, int Columns>
-HEADRACE_INLINE void dot_tile(I32 (&dots)[Rows][Columns], const int16_t* rows, int row_stride,
-                              const int16_t* const (&columns)[Columns], const int16_t* const (&ahead)[Columns],
-                              int stride, int pairs) {
-#pragma GCC unroll 2
-  for (int pair = 0; pair < pairs; ++pair) {
+HEADRACE_INLINE void dot_run(I32 (&dots)[Rows][Columns], const int16_t* rows, int row_stride,
+                             const int16_t* (&columns)[Columns], const int16_t* (&ahead)[Columns], ptrdiff_t stride) {
+  unroll<kRun / 2>(HEADRACE_LAMBDA(auto pair) {
     I32 vectors[Columns];
     unroll<Columns>(HEADRACE_LAMBDA(auto c) {
       vectors[c] = load<I32>(columns[c] + pair * stride);
@@ -51,7 +50,7 @@ HEADRACE_INLINE void dot_tile(I32 (&dots)[Rows][Columns], const int16_t* rows, i
       const I32 x = splat(load<int32_t>(rows + r * row_stride + 2 * pair));
       unroll<Columns>(HEADRACE_LAMBDA(auto c) { dots[r][c] = dot_pairs(dots[r][c], vectors[c], x); });
     });
-  }
+  });
 }
 
 // A score includes log2 of its value's scale, so that the weight it gives applies to the value's integers.
@@ -61,14 +60,16 @@ HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, c
   for (int first = 0; first < kBlockVectors; first += kColumnTile) {
     const auto page = HEADRACE_LAMBDA(int c) { return (first + c) * kLanes / kPageSize; };
     const auto slot = HEADRACE_LAMBDA(int c) { return (first + c) * kLanes % kPageSize; };
-    const int16_t *keys[kColumnTile], *ahead[kColumnTile];
-    unroll<kColumnTile>(HEADRACE_LAMBDA(auto c) {
-      keys[c] = block.records[page(c)].keys() + 2 * slot(c);
-      ahead[c] = next.records[page(c)].keys() + 2 * slot(c);
-    });
-    I32 dots[Rows][kColumnTile] = {};
-    if (page(0) < block.page_count)
-      dot_tile<Prefetch>(dots, queries.codes, queries.width, keys, ahead, 2 * kPageSize, queries.width / 2);
+    I32 dots[Rows][kColumnTile];
+    clear(dots);
+    for (int channel = 0; channel < (page(0) < block.page_count ? queries.width : 0); channel += kRun) {
+      const int16_t *keys[kColumnTile], *ahead[kColumnTile];
+      unroll<kColumnTile>(HEADRACE_LAMBDA(auto c) {
+        keys[c] = block.records[page(c)].keys() + channel * kPageSize + 2 * slot(c);
+        ahead[c] = next.records[page(c)].keys() + channel * kPageSize + 2 * slot(c);
+      });
+      dot_run<Prefetch>(dots, queries.codes + channel, queries.width, keys, ahead, 2 * kPageSize);
+    }
     unroll<kColumnTile>(HEADRACE_LAMBDA(auto c) {
       const KvRecord::Scales& scales = block.records[page(c)].scales();
       const F32 key_scale = load<F32>(scales.key + slot(c)), value_log2 = load<F32>(scales.value_log2 + slot(c));
@@ -87,7 +88,7 @@ HEADRACE_INLINE float weigh_block(const F32 (&scores)[kBlockVectors], const KvBl
   const auto if_seen = HEADRACE_LAMBDA(int v, F32 x, float otherwise) {
     if constexpr (!Masked) return x;
     const I32 slots = lane_indices() + v * kLanes;
-    return (slots >= first) & (slots <= last) ? x : splat(otherwise);
+    return ((slots >= first) & (slots <= last)) ? x : splat(otherwise);
   };
   F32 peak = if_seen(0, scores[0], kUnseen);
   unroll<kBlockVectors - 1>(HEADRACE_LAMBDA(auto v) { peak = max(peak, if_seen(v + 1, scores[v + 1], kUnseen)); });
@@ -107,14 +108,15 @@ HEADRACE_INLINE float weigh_block(const F32 (&scores)[kBlockVectors], const KvBl
 template <int Rows, int Columns, bool Prefetch>
 HEADRACE_INLINE void add_values(const Queries& queries, const KvBlock& block, const KvBlock& next, int channel,
                                 const int16_t* weights, const float* keep, const float* gain) {
-  I32 dots[Rows][Columns] = {};
+  I32 dots[Rows][Columns];
+  clear(dots);
   for (int page = 0; page < block.page_count; ++page) {
     const int16_t *values[Columns], *ahead[Columns];
     unroll<Columns>(HEADRACE_LAMBDA(auto c) {
       values[c] = block.records[page].values(queries.width) + 2 * (channel + c * kLanes);
       ahead[c] = next.records[page].values(queries.width) + 2 * (channel + c * kLanes);
     });
-    dot_tile<Prefetch>(dots, weights + page * kPageSize, kBlockSize, values, ahead, 2 * queries.width, kPageSize / 2);
+    dot_run<Prefetch>(dots, weights + page * kPageSize, kBlockSize, values, ahead, 2 * queries.width);
   }
   unroll<Rows>(HEADRACE_LAMBDA(auto r) {
     unroll<Columns>(HEADRACE_LAMBDA(auto c) {

@@ -38,7 +38,7 @@ struct QuantizedBlock {
       sums = (I32)((U32)sums + (U32)rounded);
       if constexpr (kWide) {
         const I32 place = lane_indices() & 3;
-        store_int16(codes + i, (place == 1) | (place == 2) ? swap_lanes<3>(rounded) : rounded);
+        store_int16(codes + i, ((place == 1) | (place == 2)) ? swap_lanes<3>(rounded) : rounded);
       } else {
         store_int8(codes + i, rounded);
       }

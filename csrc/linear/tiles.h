@@ -53,7 +53,8 @@ HEADRACE_INLINE void write_tile(const Tile tile, const F32 (&sums)[Rows][kTileVe
 
 template <int Rows, Storage Type>
 void multiply_floats(Tile& tile, const FloatBlock* inputs) {
-  F32 sums[Rows][kTileVectors] = {};
+  F32 sums[Rows][kTileVectors];
+  clear(sums);
   const uint8_t* weights = tile.weights;
   Prefetcher prefetcher = tile.prefetcher;
   for (int block = 0; block < tile.blocks; ++block, inputs += kTileRows) {
@@ -80,7 +81,7 @@ HEADRACE_INLINE void dot_block(const uint8_t* weights, const Block* inputs, I32 
   for_each_sum<Rows>(HEADRACE_LAMBDA(auto r, auto v) {
     dots[r][v] = kNibbles ? begin_nibbles(splat(inputs[r].correction)) : splat(inputs[r].correction);
   });
-#pragma GCC unroll 4
+#pragma GCC unroll 16
   for (int word = 0; word < kWords; ++word) {
     unroll<kParts>(HEADRACE_LAMBDA(auto part) {
       I32 w[kTileVectors];
@@ -111,7 +112,8 @@ HEADRACE_INLINE void dot_block(const uint8_t* weights, const Block* inputs, I32 
 template <int Rows, bool HasOffsets, typename Block>
 void multiply_quantized(Tile& tile, const Block* inputs) {
   constexpr bool kRotated = Block::kSize == kRotation;
-  F32 sums[Rows][kTileVectors] = {};
+  F32 sums[Rows][kTileVectors];
+  clear(sums);
   const uint8_t* weights = tile.weights;
   Prefetcher prefetcher = tile.prefetcher;
   for (int block = 0; block < tile.blocks; ++block) {

@@ -9,6 +9,8 @@
 
 namespace headrace {
 
+constexpr int kHugePage = 2 << 20;
+
 class Mapping {
  public:
   Mapping(size_t size, bool huge_pages);

@@ -100,7 +100,7 @@ int choose_at_random(Row row, float peak, const Draw& draw, Row weights) {
   const float to_bits = kLog2E / draw.temperature, least = std::max(draw.min_p, kLeastWeight);
   for (size_t i = 0; i < row.size(); i += kLanes) {
     const F32 logit = load<F32>(&row[i]), weight = exp2((logit - peak) * to_bits);
-    store(&weights[i], (logit >= cutoff) & (weight >= least) ? weight : F32{});
+    store(&weights[i], ((logit >= cutoff) & (weight >= least)) ? weight : F32{});
   }
 
   // top_p without sorting: a token is in the nucleus if those above it weigh less than top_p. If the drawn one is

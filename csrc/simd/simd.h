@@ -35,6 +35,12 @@ HEADRACE_INLINE void unroll(Body&& body) {
 }
 #define HEADRACE_LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
 
+// Element by element: after `= {}`, GCC keeps an array in memory.
+template <typename Vector, int Rows, int Columns>
+HEADRACE_INLINE void clear(Vector (&tile)[Rows][Columns]) {
+  unroll<Rows * Columns>(HEADRACE_LAMBDA(auto i) { tile[i / Columns][i % Columns] = Vector{}; });
+}
+
 // Calls body(n) with `count`, from 1 to Max, as a compile-time constant.
 template <int Max, typename Body>
 HEADRACE_INLINE void with_constant(int count, Body&& body) {

@@ -39,7 +39,7 @@ class Mailbox:
         self._kind = params.output_kind
         self._vocabulary = vocabulary
         self._abort = abort
-        self._choices = [Choice(index, params, prompt.token_ids, vocabulary) for index in range(params.n)]
+        self.choices = [Choice(index, params, prompt.token_ids, vocabulary) for index in range(params.n)]
         self._cached_tokens = 0
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None
         self._awaits_prompt_logprobs = params.prompt_logprobs is not None
@@ -67,7 +67,7 @@ class Mailbox:
             self._prompt.text,
             self._prompt.token_ids,
             self._prompt_logprobs,
-            [choice.take() for choice in self._choices if everything or choice.has_news],
+            [choice.take() for choice in self.choices if everything or choice.has_news],
             not self.unfinished,
             self._cached_tokens,
             self.metrics,
@@ -87,7 +87,7 @@ class Mailbox:
 
     def put(self, update: Update) -> bool:
         """Take in what a step added. True if a stop string ended a choice that the engine still runs."""
-        choice = self._choices[update.choice]
+        choice = self.choices[update.choice]
         if choice.finish_reason:  # the engine has yet to see the abort
             return False
         if update.finish_reason == "error":
@@ -111,7 +111,7 @@ class Mailbox:
         return choice.finish_reason is not None and update.finish_reason is None
 
     def put_abort(self) -> None:
-        for choice in self._choices:
+        for choice in self.choices:
             if not choice.finish_reason:
                 choice.finish("abort")
         self.unfinished = 0

@@ -55,6 +55,8 @@ class CpuBackend:
         )
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
+        highest_page = max([max(chunk.pages) for chunk in chunks] + [copy.target for copy in copies], default=0)
+        self._timed("page_faults", self._cache.touch, self.pool, highest_page + 1)
         self._timed("copy_pages", self._cache.copy_pages, self.pool, copies)
         self.program.run(self.pool, chunks)
         draws = [draw for chunk in chunks for draw in chunk.draws]

@@ -1,0 +1,146 @@
+"""Each kernel's speed as a share of the machine's peak: arithmetic or memory, whichever bounds it.
+
+Weights and pages are too many for any cache, as in a real step. Times include rounding the activations.
+HEADRACE_ISA chooses the instruction set. Needs a C++ compiler.
+"""
+
+import argparse
+import json
+import platform
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from headrace.backends.cpu import kernels
+from headrace.backends.cpu.resources import usable_cores
+
+ROOT = Path(__file__).parents[1]
+WORKING_SET = 200 << 20
+MATRICES = {"135M up": (3072, 576), "135M down": (576, 1536), "1.7B up": (8192, 2048), "1.7B down": (2048, 8192)}
+ARITHMETIC = {"int8": "int8", "q8_0": "int8", "q4_0": "int4", "bfloat16": "float32"}
+HEADS = {"9/3 x 64": (9, 3, 64), "32/32 x 64": (32, 32, 64), "28/4 x 128": (28, 4, 128)}
+BATCHES = {  # sequences, tokens of each, context, how much of it they share
+    "decode 1": (1, 1, 354, 0),
+    "decode 64": (64, 1, 354, 0),
+    "decode 8k": (1, 1, 8000, 0),
+    "shared": (16, 6, 777, 736),
+    "prefill": (1, 96, 777, 0),
+    "prefill 8k": (1, 48, 8000, 0),
+}
+
+
+def measure_peak(instruction_set, threads):
+    native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
+    sources = [ROOT / "benchmarks/peak.cpp", ROOT / "csrc/runtime/memory.cpp"]
+    flags = ["-std=c++20", "-O2", native, "-pthread", f'-DHEADRACE_SIMD_HEADER="simd/{instruction_set}.h"']
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["c++", *flags, "-I", ROOT / "csrc", *sources, "-o", f"{folder}/peak"], check=True)
+        return json.loads(subprocess.check_output([f"{folder}/peak", str(threads)]))
+
+
+def best_seconds(ops, pool, batch):
+    """For one of the operations."""
+    program, times = kernels.Program(ops), []
+    for _ in range(5):
+        began = time.perf_counter()
+        program.run(pool, batch)
+        times.append(time.perf_counter() - began)
+    return min(times) / len(ops)
+
+
+def report(name, seconds, multiply_adds, rate, read, peak):
+    arithmetic, memory = multiply_adds / rate / seconds, read / peak["bytes"] / seconds
+    bound = "arithmetic" if arithmetic > memory else "memory"
+    speeds = f"{multiply_adds / seconds / 1e9:6.0f} GMAC/s {read / seconds / 1e9:5.1f} GB/s"
+    print(f"{name:36}{seconds * 1e6:9.1f} us {speeds} {max(arithmetic, memory):5.0%} of {bound}", flush=True)
+
+
+def random_buffer(rows, width):
+    buffer = kernels.Buffer(rows, width)
+    buffer.array()[:] = np.random.default_rng(0).standard_normal((rows, width))
+    return buffer
+
+
+def matrix_copies(kind, shape):
+    if kind in ("int8", "bfloat16"):
+        layout = kernels.MatrixLayout(*shape, kernels.Storage["rotated8" if kind == "int8" else kind])
+    else:
+        bits = int(kind[1])
+        layout = kernels.MatrixLayout(*shape, bits, 1 << bits - 1, 32, kernels.FactorLayout(True, 1, False), None)
+    count = WORKING_SET // layout.bytes()
+    arena, codes = kernels.Arena(count * layout.bytes()), np.random.default_rng(0).integers(0, 16, shape, np.uint8)
+    matrices = [kernels.Matrix(layout, arena) for _ in range(count)]
+    floats, scales = codes + np.uint16(0x3F00), np.ones((shape[0], shape[1] // 32), np.float16)
+    for matrix in matrices:
+        if kind in ("int8", "bfloat16"):
+            matrix.write_floats(0, floats)
+        else:
+            matrix.write_codes(0, codes)
+            matrix.write_factor(False, 0, scales, None)
+    return matrices, layout.bytes()
+
+
+def time_products(kind, row_counts, pool, peak):
+    for name, (outputs, inputs) in MATRICES.items():
+        matrices, size = matrix_copies(kind, (outputs, inputs))
+        source, out = (
+            kernels.LinearInput(random_buffer(max(row_counts), inputs)),
+            kernels.Buffer(max(row_counts), outputs),
+        )
+        ops = [kernels.Linear(source, [kernels.Projection(matrix, out)]) for matrix in matrices]
+        for rows in row_counts:
+            batch = kernels.Batch()
+            batch.add([0] * rows, 0, [], 0)
+            seconds = best_seconds(ops, pool, batch)
+            report(f"{kind} {name}, {rows} rows", seconds, rows * outputs * inputs, peak[ARITHMETIC[kind]], size, peak)
+
+
+def time_attention(name, pool, peak):
+    heads, kv_heads, size = HEADS[name]
+    for batch_name, (sequences, tokens, context, shared) in BATCHES.items():
+        common, own = shared // kernels.PAGE_SIZE, -(-(context - shared) // kernels.PAGE_SIZE)
+        pages = common + sequences * own
+        read = pages * kernels.KvCache.page_bytes(1, kv_heads, size)
+        layers = min(max(WORKING_SET // read, 1), 300)
+        cache, rows = kernels.KvCache(pages, layers, kv_heads, size), max(pages, sequences * tokens)
+        angles, keys, queries = (random_buffer(rows, width * size) for width in (1, kv_heads, heads))
+
+        fill = kernels.Batch()
+        for page in range(pages):
+            fill.add([0], 0, [page], 0)
+        stores = [kernels.StoreKv(cache, layer, kernels.RotaryHeads(keys, angles), keys) for layer in range(layers)]
+        kernels.Program(stores).run(pool, fill)
+
+        batch, out = kernels.Batch(), kernels.Buffer(rows, heads * size)
+        for first in range(common, pages, own):
+            batch.add([0] * tokens, context - tokens, [*range(common), *range(first, first + own)], 0)
+        ops = [kernels.Attend(cache, layer, kernels.RotaryHeads(queries, angles), out, 0) for layer in range(layers)]
+        multiply_adds = sequences * tokens * (context - (tokens - 1) / 2) * 2 * heads * size
+        report(
+            f"attention {name}, {batch_name}", best_seconds(ops, pool, batch), multiply_adds, peak["int16"], read, peak
+        )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help=f"of {', '.join(ARITHMETIC)} and attention; default: all")
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 6, 18, 64, 240])
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    args = parser.parse_args()
+
+    instruction_set = kernels.select()
+    peak, pool = measure_peak(instruction_set, args.threads), kernels.ThreadPool(args.threads)
+    print(instruction_set, "peak, in billions a second:", {name: round(rate / 1e9) for name, rate in peak.items()})
+    for kind in args.kinds or [*ARITHMETIC, "attention"]:
+        if kind == "attention":
+            for name in HEADS:
+                time_attention(name, pool, peak)
+        else:
+            time_products(kind, args.rows, pool, peak)
+
+
+if __name__ == "__main__":
+    main()
