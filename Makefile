@@ -1,0 +1,51 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := $(CURDIR)/.venv/bin
+CXX_SOURCES := $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h')
+INSTALL := $(BIN)/pip install --quiet
+export PATH := $(BIN):$(PATH)
+
+.PHONY: serve test lint format test-full test-gpu
+
+serve: .venv/built
+	$(BIN)/headrace serve $(MODEL) $(ARGS)
+
+test: .venv/test-tools
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/test-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: .venv/test-tools
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+test-full: test
+	$(BIN)/pytest -m full -rs
+	tools/test_kernels.sh address
+	tools/test_kernels.sh thread
+	tools/test_kernels.sh neon
+
+test-gpu: .venv/test-tools
+	$(BIN)/pytest -m gpu
+	$(BIN)/python benchmarks/gpu.py
+
+.venv/build-tools:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --upgrade pip scikit-build-core nanobind cmake ninja
+	touch $@
+
+# Without isolation, the build folder stays valid and only what changed is compiled again.
+.venv/built: .venv/build-tools pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_SOURCES))
+	@echo "Compiling the kernels and installing headrace into .venv; the first time takes a few minutes."
+	$(INSTALL) --no-build-isolation --editable .
+	touch $@
+
+.venv/test-tools: pyproject.toml | .venv/built
+	$(INSTALL) --no-build-isolation --editable '.[test,lint]'
+	touch $@
