@@ -1,5 +1,7 @@
 """Drives the PyTorch back end directly, with no engine."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from headrace.backends.interface import Chunk, Draw
@@ -11,7 +13,8 @@ GREEDY = SamplingParams(temperature=0)
 
 
 def torch_backend(path, device="cpu", **settings):
-    defaults = {"backend": "torch", "device": device, "threads": 1, "kv_cache_memory_bytes": 1 << 24, "max_num_seqs": 8}
+    defaults = {"backend": "torch", "device": device, "threads": 1, "kv_cache_memory_bytes": 1 << 24}
+    defaults["max_num_batched_tokens"] = 128  # fewer graphs to capture
     return load_backend(EngineConfig(model=str(path), **defaults | settings), str(path), 1 << 30, lambda *_: None)
 
 
@@ -19,7 +22,7 @@ def step_logprobs(backend, tokens, vocabulary, streamed=3):
     """[tokens, vocabulary]. The first tokens are a prompt in two chunks, and the last `streamed` come one by one."""
     pages = list(range(-(-len(tokens) // backend.info.page_size)))[::-1]
     cuts, rows = [0, len(tokens) // 3, *range(len(tokens) - streamed, len(tokens) + 1)], []
-    for start, end in zip(cuts, cuts[1:], strict=False):
+    for start, end in pairwise(cuts):
         positions = range(start + 1, end + 1)
         draws = [Draw(GREEDY, 0, tokens, at, len(tokens), logprobs=0, candidates=range(vocabulary)) for at in positions]
         rows += [

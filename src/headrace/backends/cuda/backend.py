@@ -82,8 +82,7 @@ class TorchBackend:
         dtype = choose_dtype(config, model, self._device)
         outline = Transformer(model, self._rank, dtype, torch.device("meta"))
         weight_bytes, page_bytes = outline.weights.bytes, outline.page_bytes
-        sequence_pages = -(-(config.max_model_len or model.context_length) // PAGE_SIZE)
-        streams = min(config.max_num_seqs, step_tokens)
+        sequence_pages = -(-min(config.max_model_len or model.context_length, model.context_length) // PAGE_SIZE)
         gpu = gpu_memory(self._device)
         if gpu:
             page_count = gpu.kv_pages(config, weight_bytes, 0, page_bytes)
@@ -96,7 +95,7 @@ class TorchBackend:
         if gpu:
             # Rehearse with one page. PyTorch keeps what it has taken, so what is free afterwards shows the peak,
             # along with what NCCL, cuBLAS and the graphs hold.
-            self._runner = Runner(self.transformer, 1, streams, sequence_pages)
+            self._runner = Runner(self.transformer, 1, step_tokens, sequence_pages)
             self.step([], [worst_step(step_tokens, config.max_logprobs)])
             step_bytes = max(gpu.free - torch.cuda.mem_get_info(self._device)[0] - weight_bytes, 0)
             page_count = gpu.kv_pages(config, weight_bytes, step_bytes, page_bytes)
@@ -104,7 +103,7 @@ class TorchBackend:
             torch.cuda.empty_cache()
 
         page_count = self._least_over_ranks(page_count)
-        self._runner = Runner(self.transformer, page_count, streams, sequence_pages)
+        self._runner = Runner(self.transformer, page_count, step_tokens, sequence_pages)
         return page_count
 
     def _least_over_ranks(self, count: int) -> int:

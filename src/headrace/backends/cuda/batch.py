@@ -64,7 +64,7 @@ def max_parts(rows: int) -> int:
 
 
 def plan_step(chunks: Sequence[Chunk], rows_per_tile: int, padded_rows: int | None = None) -> Plan:
-    """With `padded_rows`, chunks must be of one token, and the plan's `rows` and `tiles` depend on that alone."""
+    """With `padded_rows`, the plan's `rows` and `tiles` depend on that alone, as a captured graph needs."""
     rows = padded_rows or sum(len(chunk.tokens) for chunk in chunks)
     cuts = _max_cuts(rows)
     tokens: list[int] = []

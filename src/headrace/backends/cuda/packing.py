@@ -30,7 +30,7 @@ class Packing:
     def pack_codes(self, codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """4-bit codes go two to a byte, the first in the low half. Padding meets activations of zero."""
         codes = codes.take(self.order, axis=1)
-        return codes if self.form.bits == 8 else codes[:, 0::2] | codes[:, 1::2] << 4
+        return codes if self.form.bits == 8 else codes[:, 0::2] | codes[:, 1::2] << np.uint8(4)
 
     def pack_factor(self, factor: Factor, form: FactorForm) -> NDArray[Any]:
         """[runs, rows], without rounding."""

@@ -1,4 +1,4 @@
-"""A model with its KV cache. Steps of streams alone replay a CUDA graph; the others launch kernel by kernel."""
+"""A model with its KV cache. Small steps, which launching would dominate, replay a CUDA graph."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -14,17 +14,17 @@ from headrace.backends.cuda.device import staged, upload
 from headrace.backends.cuda.transformer import Transformer
 from headrace.backends.interface import Chunk, PageCopy
 
-GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)  # a step is padded to the next of these
+GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # a step is padded to the next of these
 
 
 class Runner:
-    def __init__(self, transformer: Transformer, page_count: int, max_streams: int, sequence_pages: int) -> None:
+    def __init__(self, transformer: Transformer, page_count: int, step_tokens: int, sequence_pages: int) -> None:
         self._transformer = transformer
         self._device = device = transformer.weights.device
         self._cache = transformer.new_cache(page_count)
 
         # A graph reads and writes fixed addresses. All of them share these two buffers, and their working memory.
-        self._sizes = GRAPH_ROWS[: bisect_left(GRAPH_ROWS, max_streams) + 1]
+        self._sizes = GRAPH_ROWS[: bisect_left(GRAPH_ROWS, step_tokens) + 1]
         blanks = {rows: plan_step([], transformer.tile_rows, rows) for rows in reversed(self._sizes)}
         longest = max(len(blank.indices) + rows * sequence_pages for rows, blank in blanks.items())
         self._indices = torch.empty(longest, dtype=torch.int32, device=device)
@@ -40,10 +40,8 @@ class Runner:
         """The last hidden state of the token that each draw reads. Does not wait for the device."""
         for source, target in copies:
             self._cache[:, :, target] = self._cache[:, :, source]
-        if not chunks:
-            return self._hidden[:0]
-        if len(chunks) <= self._sizes[-1] and all(len(chunk.tokens) == 1 for chunk in chunks):
-            plan = plan_step(chunks, self._transformer.tile_rows, self._sizes[bisect_left(self._sizes, len(chunks))])
+        if (rows := sum(len(chunk.tokens) for chunk in chunks)) <= self._sizes[-1]:
+            plan = plan_step(chunks, self._transformer.tile_rows, self._sizes[bisect_left(self._sizes, rows)])
             self._fill(plan.indices)
             self._replays[plan.rows]()
             hidden = self._hidden

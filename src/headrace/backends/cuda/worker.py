@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from torch import distributed
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from headrace.backends.cuda.backend import TorchBackend
 from headrace.backends.cuda.device import claim_device
@@ -50,6 +51,6 @@ def _join(rendezvous: socket.socket, rank: Rank, device: torch.device) -> None:
     with rendezvous:
         host, port = rendezvous.getsockname()
         listener = rendezvous.detach() if rank.number == 0 else None  # given only a port, it listens on every address
-    store = distributed.TCPStore(host, port, rank.ranks, rank.number == 0, TIMEOUT, master_listen_fd=listener)
+    store = TCPStore(host, port, rank.ranks, rank.number == 0, TIMEOUT, master_listen_fd=listener)
     library = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(library, timeout=TIMEOUT, world_size=rank.ranks, rank=rank.number, store=store)

@@ -1,0 +1,98 @@
+"""How much of a GPU the KV cache gets."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks.gpu import GPTQ_INT4, QWEN2_7B, RandomCheckpoint
+from headrace.backends.cuda import backend
+from headrace.backends.cuda.batch import PAGE_SIZE
+from headrace.backends.cuda.memory_plan import GpuMemory
+from headrace.backends.cuda.sharding import Rank
+from headrace.backends.cuda.transformer import Transformer
+from headrace.config import EngineConfig
+from headrace.errors import ConfigError
+from headrace.models.llama import build_llama
+from tests.support.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
+from tests.support.torch_backend import error_in_logits, step_logprobs, torch_backend
+
+MIB, GIB = 1 << 20, 1 << 30
+QWEN2_72B = QWEN2_7B | {
+    "hidden_size": 8192,
+    "intermediate_size": 29696,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+}
+
+
+def pages(free=80, **settings):
+    """Of 1 MiB, on a card of 80 GiB, beside 10 GiB of weights and a step of 2 GiB."""
+    return GpuMemory(int(free * GIB), 80 * GIB).kv_pages(EngineConfig(model="m", **settings), 10 * GIB, 2 * GIB, MIB)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gibibytes"),
+    [
+        ({"gpu_memory_utilization": 0.6}, 48 - 13),
+        ({"gpu_memory_utilization": 1.0, "free": 79.5}, 80 - 13),
+        ({}, 72 - 13),
+        ({"free": 30}, 30 - 13),
+        ({"kv_cache_memory_bytes": 65 * GIB}, 65),
+    ],
+)
+def test_the_cache_gets_what_weights_a_step_and_the_margin_leave(settings, gibibytes):
+    assert pages(**settings) == gibibytes * 1024
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"gpu_memory_utilization": 0.2, "max_model_len": 4096 * PAGE_SIZE},
+            r"m needs at least 17.0 GiB on each GPU \(weights 10.0 GiB, working memory 3.0 GiB, KV cache 4.0 GiB\), "
+            "but gpu_memory_utilization 0.2 allows 16.0 GiB of 80.0 GiB",
+        ),
+        ({"gpu_memory_utilization": 0.6, "free": 40}, "asks for 48.0 GiB of 80.0 GiB, but only 40.0 GiB is free"),
+        ({"kv_cache_memory_bytes": 70 * GIB}, "needs at least 83.0 GiB .* lower kv_cache_memory_bytes"),
+        ({"kv_cache_memory_bytes": 5}, "one page of this model takes 1048576"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_numbers(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        pages(**settings)
+
+
+def test_loading_rehearses_the_worst_step_and_gives_the_cache_what_is_left(monkeypatch, tmp_path):
+    """The path that a GPU takes, on the CPU, with a made-up card from which the rehearsal takes 1 GiB."""
+    free, step = [4 * GIB], backend.TorchBackend.step
+
+    def costly_step(self, copies, chunks):
+        if len(chunks[0].draws) == 600:
+            free[0] = 3 * GIB
+        return step(self, copies, chunks)
+
+    monkeypatch.setattr(backend.TorchBackend, "step", costly_step)
+    monkeypatch.setattr(backend, "gpu_memory", lambda device: GpuMemory(free[0], 4 * GIB))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free[0], 4 * GIB))
+    reference, tokens = tiny_model(), list(range(40))
+    reference.save_pretrained(tmp_path)
+    share = 0.5 + 1 / 256
+    loaded = torch_backend(
+        tmp_path, kv_cache_memory_bytes=None, gpu_memory_utilization=share, max_num_batched_tokens=600
+    )
+    assert loaded.info.page_count == 16 * MIB // loaded.transformer.page_bytes
+    assert error_in_logits(step_logprobs(loaded, tokens, VOCAB_SIZE), reference_logits(reference, tokens)) < 3e-5
+
+
+def test_the_manual_s_worked_example_is_what_the_code_calculates():
+    manual = (Path(__file__).parents[3] / "docs/scaling.md").read_text()
+    model = build_llama(RandomCheckpoint(QWEN2_72B, GPTQ_INT4))
+    rank = Transformer(model, Rank(0, 4), torch.float16, torch.device("meta"))
+    assert f"**{rank.weights.bytes / GIB:.2f} GiB**" in manual
+    assert f"**{rank.page_bytes // PAGE_SIZE // 1024} KiB**" in manual
+    config = EngineConfig(model="", max_model_len=10000, gpu_memory_utilization=0.6)
+    for total in (24, 40, 48, 80):
+        count = GpuMemory(total * GIB, total * GIB).kv_pages(config, rank.weights.bytes, 2 * GIB, rank.page_bytes)
+        assert f"| {count * rank.page_bytes / GIB:.1f} GiB | {count * PAGE_SIZE:,} | {count // 313} |" in manual

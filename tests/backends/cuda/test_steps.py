@@ -1,0 +1,82 @@
+"""Steps that replay graphs on a GPU, steps that are too large to, and the benchmark that times steps."""
+
+import re
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks import gpu as benchmark
+from headrace.backends.cuda.backend import TorchBackend
+from headrace.backends.cuda.device import claim_device
+from headrace.backends.cuda.memory_plan import worst_step
+from headrace.backends.cuda.runner import GRAPH_ROWS
+from headrace.backends.cuda.sharding import Rank
+from headrace.backends.interface import NO_TOKEN, Chunk, Draw, PageCopy
+from headrace.config import EngineConfig
+from headrace.models.llama import build_llama
+from tests.support.tiny_models import DEFAULTS, VOCAB_SIZE, reference_logits, tiny_model, write_tiny_model
+from tests.support.torch_backend import GREEDY, error_in_logits, step_logprobs, torch_backend
+
+
+def test_streams_match_transformers_as_their_number_moves_among_padded_sizes(tmp_path, device):
+    backend, reference = torch_backend(write_tiny_model(tmp_path), device), tiny_model()
+    prefix = np.random.default_rng(0).integers(VOCAB_SIZE, size=64).tolist()
+    backend.step([], [Chunk(prefix, 0, [0, 1], [])])  # padding must leave page 0 alone
+    sequences = [[*prefix, first] for first in range(9)]
+    for count in (9, 8, 1, 5, 3, 2, 9):
+        chunks = [
+            Chunk(tokens[-1:], len(tokens) - 1, [0, 1, 20 - index], [Draw(GREEDY, 0, tokens, len(tokens), 0, 0)])
+            for index, tokens in enumerate(sequences[:count])
+        ]
+        for tokens, drawn in zip(sequences[:count], backend.step([], chunks), strict=True):
+            expected = torch.tensor(reference_logits(reference, tokens)[-1]).log_softmax(0).max()
+            assert drawn.logprobs.logprob == pytest.approx(float(expected), abs=1e-4)
+            tokens.append(drawn.token)
+
+
+def test_a_step_that_is_too_large_for_a_graph_matches_transformers(tmp_path, device):
+    backend = torch_backend(write_tiny_model(tmp_path), device, max_num_batched_tokens=2048)
+    tokens = np.random.default_rng(0).integers(VOCAB_SIZE, size=2 * GRAPH_ROWS[-1]).tolist()
+    assert error_in_logits(step_logprobs(backend, tokens, VOCAB_SIZE), reference_logits(tiny_model(), tokens)) < 1e-4
+
+
+def test_the_benchmark_reports_each_step(device, capsys):
+    config = DEFAULTS | {"model_type": "qwen2"}
+    steps = {"streams": benchmark.Step(3, 64, 5, 1), "prompt": benchmark.Step(1, 0, 0, 40)}
+    for form in benchmark.FORMS.values():
+        model = build_llama(benchmark.RandomCheckpoint(config, form))
+        benchmark.report(model, steps, torch.device(device), (1e9, 1e9), repeats=1)
+    assert len(re.findall(r"^(streams|prompt) +[\d.]+ +\d+ +[\d.]+% +[\d.]+%$", capsys.readouterr().out, re.M)) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 600], ids=["graph", "large"])
+def test_a_step_waits_for_the_gpu_once(tmp_path, tokens):
+    backend = torch_backend(write_tiny_model(tmp_path), "cuda", max_num_batched_tokens=tokens)
+    step = ([PageCopy(0, 1)], [worst_step(tokens, 5)])
+    backend.step(*step)
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as waits:
+            warnings.simplefilter("always")
+            backend.step(*step)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("synchronizing" in str(wait.message) for wait in waits) == 1
+
+
+@pytest.mark.gpu
+def test_a_7b_model_fills_its_share_of_the_gpu_and_its_worst_step_stays_within_it():
+    config = EngineConfig(model="random", device="cuda", gpu_memory_utilization=0.8)
+    device, model = (
+        claim_device(config, Rank()),
+        build_llama(benchmark.RandomCheckpoint(benchmark.QWEN2_7B, benchmark.GPTQ_INT4)),
+    )
+    torch.cuda.empty_cache()
+    before, total = torch.cuda.mem_get_info()
+    backend = TorchBackend(config, model, 1 << 30, lambda *_: None, device, Rank())
+    drawn = backend.step([], [worst_step(backend.info.max_step_tokens, 20)])
+    assert NO_TOKEN not in {each.token for each in drawn}
+    assert 0.8 * total - (2 << 30) < before - torch.cuda.mem_get_info()[0] <= 0.8 * total
