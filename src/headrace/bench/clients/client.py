@@ -1,0 +1,108 @@
+"""What every protocol's client has in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import aiohttp
+import msgspec
+
+from headrace.bench.job import Job, Outcome
+
+_LONGEST_LINE_BYTES = 1 << 22
+
+
+class ReplyError(Exception):
+    """A request has failed. Failures with equal messages are counted together."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A server, and how to ask it."""
+
+    url: str
+    backend: str = "openai"
+    model: str = ""
+    label: str = ""
+    endpoint: str = ""  # or else the back end's own
+    headers: Mapping[str, str] = field(default_factory=dict)
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # under vLLM's names
+    extra_body: Mapping[str, Any] = field(default_factory=dict)
+    timeout: float = 600.0  # seconds of silence
+
+
+class Client(ABC):
+    """Made and closed on the loop that uses it. Its methods raise ReplyError, whatever went wrong on the wire."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    @abstractmethod
+    async def models(self) -> list[str]: ...
+
+    @abstractmethod
+    async def send(self, job: Job, outcome: Outcome) -> None:
+        """Return when the reply is complete, with its text and counts in `outcome`."""
+
+    @abstractmethod
+    async def aclose(self) -> None: ...
+
+
+class HttpClient(Client):
+    default_endpoint: ClassVar[str]
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        # No limit, or the pool would cap the concurrency. No reuse, since a server may close a connection as we send.
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(sock_connect=target.timeout, sock_read=target.timeout),
+            headers=target.headers,
+            read_bufsize=_LONGEST_LINE_BYTES,
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def _ask(self, method: str, path: str) -> Any:
+        return decode(b"".join([line async for line in self._lines(method, path)]))
+
+    def _post(self, body: dict[str, Any]) -> AsyncIterator[bytes]:
+        path = self.target.endpoint or self.default_endpoint.format(model=self.target.model)
+        return self._lines("POST", path, body)
+
+    async def _lines(self, method: str, path: str, body: object = None) -> AsyncIterator[bytes]:
+        try:
+            async with self._session.request(method, self.target.url + path, json=body) as reply:
+                if reply.status != 200:
+                    raise ReplyError(f"HTTP {reply.status}: {_brief(await reply.read()) or reply.reason}")
+                async for line in reply.content:
+                    yield line
+        except aiohttp.ServerTimeoutError:
+            raise ReplyError(f"the server was silent for {self.target.timeout:g} s (see --timeout)") from None
+        except aiohttp.ClientPayloadError:
+            raise ReplyError("the connection broke before the reply was complete") from None
+        except aiohttp.ClientError as error:
+            raise ReplyError(_brief(str(error).encode()) or type(error).__name__) from None
+
+
+def decode(data: bytes) -> Any:
+    """A reply or one event of it. Every protocol here reports a failure under the key "error"."""
+    try:
+        value = msgspec.json.decode(data)
+    except msgspec.DecodeError:
+        raise ReplyError(f"the reply is not JSON: {_brief(data)}") from None
+    if isinstance(value, dict) and value.get("error"):
+        raise ReplyError(f"the server reported an error: {_brief(data)}")
+    return value
+
+
+def _brief(data: bytes) -> str:
+    text = data.decode(errors="replace")
+    try:
+        error = msgspec.json.decode(data)["error"]
+        text = str(error["message"] if isinstance(error, dict) else error)
+    except (msgspec.DecodeError, LookupError, TypeError):
+        pass
+    return " ".join(text.split())[:200]

@@ -1,0 +1,58 @@
+"""OpenAI's completions and chat, as server-sent events."""
+
+from typing import Any
+
+from headrace.bench.clients.client import HttpClient, ReplyError, decode
+from headrace.bench.job import Job, Outcome
+
+
+class CompletionsClient(HttpClient):
+    default_endpoint = "/v1/completions"
+
+    async def models(self) -> list[str]:
+        return [model["id"] for model in (await self._ask("GET", "/v1/models"))["data"]]
+
+    async def send(self, job: Job, outcome: Outcome) -> None:
+        body = {
+            "model": self.target.model,
+            **self._prompt(job),
+            "max_tokens": job.max_tokens,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **self.target.sampling,
+            **self.target.extra_body,
+        }
+        complete = False
+        async for line in self._post(body):
+            if not line.startswith(b"data:"):
+                continue
+            if line[5:].strip() == b"[DONE]":
+                complete = True
+                continue
+            event = decode(line[5:])
+            for choice in event.get("choices") or ():
+                outcome.add_text(self._text(choice))
+                complete = complete or bool(choice.get("finish_reason"))
+            if usage := event.get("usage"):
+                outcome.prompt_tokens = usage.get("prompt_tokens") or 0
+                outcome.output_tokens = usage.get("completion_tokens") or 0
+                outcome.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        if not complete:
+            raise ReplyError("the stream ended with neither a finish reason nor [DONE]")
+
+    def _prompt(self, job: Job) -> dict[str, Any]:
+        return {"prompt": job.text}
+
+    def _text(self, choice: dict[str, Any]) -> str | None:
+        return choice.get("text")
+
+
+class ChatClient(CompletionsClient):
+    default_endpoint = "/v1/chat/completions"
+
+    def _prompt(self, job: Job) -> dict[str, Any]:
+        return {"messages": job.messages}
+
+    def _text(self, choice: dict[str, Any]) -> str | None:
+        delta: dict[str, str] = choice.get("delta") or {}
+        return delta.get("content") or delta.get("reasoning") or delta.get("reasoning_content")

@@ -1,0 +1,1 @@
+"""Where jobs come from: people's files, and shapes that need none."""

@@ -1,0 +1,65 @@
+"""One request to send, and what came of it."""
+
+import time
+from dataclasses import dataclass, field, replace
+
+from headrace.errors import HeadraceError
+
+
+class BenchError(HeadraceError):
+    """A benchmark cannot run: its data is unreadable, or its server cannot be reached."""
+
+
+@dataclass(frozen=True)
+class Job:
+    messages: list[dict[str, str]]
+    max_tokens: int
+
+    @classmethod
+    def of(cls, user: str, max_tokens: int, system: str = "") -> "Job":
+        return cls([{"role": "user", "content": user}], max_tokens).under(system)
+
+    @property
+    def text(self) -> str:
+        """The prompt for a route that has no chat template."""
+        return "\n\n".join(message["content"] for message in self.messages)
+
+    def under(self, system: str) -> "Job":
+        return replace(self, messages=[{"role": "system", "content": system}, *self.messages]) if system else self
+
+    def opening_with(self, tag: str) -> "Job":
+        first, *rest = self.messages
+        return replace(self, messages=[first | {"content": tag + first["content"]}, *rest])
+
+
+@dataclass
+class Outcome:
+    """A client fills it in as the reply arrives. Times are on the clock of `time.perf_counter`."""
+
+    sent: float = field(default_factory=time.perf_counter)
+    ended: float = 0.0
+    arrivals: list[float] = field(default_factory=list)  # of the chunks that held text
+    pieces: list[str] = field(default_factory=list)
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int | None = None
+    estimated: bool = False  # the server gave no counts
+    error: str = ""
+
+    def add_text(self, text: str | None) -> None:
+        if text:
+            self.arrivals.append(time.perf_counter())
+            self.pieces.append(text)
+
+    @property
+    def ttft(self) -> float:
+        """Tokens that show no text, such as special ones, are seen only when the reply ends."""
+        return (self.arrivals[0] if self.arrivals else self.ended) - self.sent
+
+    @property
+    def e2el(self) -> float:
+        return (self.arrivals[-1] if self.arrivals else self.ended) - self.sent
+
+    @property
+    def tpot(self) -> float | None:
+        return (self.e2el - self.ttft) / (self.output_tokens - 1) if self.output_tokens > 1 else None

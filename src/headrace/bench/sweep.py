@@ -1,0 +1,143 @@
+"""Runs the same jobs at each load against each server, and keeps what the findings need."""
+
+import math
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from statistics import mean
+
+from headrace.bench.clients.client import Target
+from headrace.bench.clients.connect import connect
+from headrace.bench.data.tokens import CHARACTERS_PER_TOKEN, CountTokens, estimate_tokens
+from headrace.bench.figures import Figures, summarize
+from headrace.bench.job import BenchError, Job, Outcome
+from headrace.bench.load import Load, attempt, run_load
+from headrace.bench.scrape import Snapshot, scrape
+from headrace.findings.evidence import Counters, Evidence, Point, Probe
+from headrace.findings.prefixes import PrefixSample, PrefixSurvey
+
+_PROBES = 5
+_SURVEYED_PROMPTS = 100
+_SHORTEST_RUN_CHARACTERS = 64 * CHARACTERS_PER_TOKEN
+
+
+@dataclass(frozen=True)
+class Level:
+    load: Load
+    outcomes: list[Outcome]
+    figures: Figures
+    counters: Counters | None  # the server's own, over this level
+    prefixes: list[PrefixSample]
+
+
+@dataclass
+class Series:
+    """All that has been measured on one server."""
+
+    target: Target
+    levels: list[Level] = field(default_factory=list)
+    probe: Probe | None = None
+
+    @property
+    def served(self) -> list[Level]:
+        """The levels in which any request succeeded, lightest first."""
+        served = [level for level in self.levels if level.figures["completed"]]
+        return sorted(served, key=lambda level: level.load.max_concurrency or math.inf)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    jobs: Sequence[Job]
+    seed: int = 0
+    warmups: int = 0
+    keep_cache: bool = False
+    percentiles: Sequence[float] = (99,)
+    goodput_ms: Mapping[str, float] = field(default_factory=dict)
+    count_tokens: CountTokens = estimate_tokens
+
+    async def measure(self, target: Target, load: Load, on_done: Callable[[Outcome], object]) -> Level:
+        jobs = self.jobs if self.keep_cache else _unseen(self.jobs)
+        async with connect(target) as client:
+            if self.warmups:
+                await run_load(client, [jobs[0]] * self.warmups, Load(load.max_concurrency), self.seed)
+            before = await _snapshot(target)
+            outcomes = await run_load(client, jobs, load, self.seed, on_done)
+            after = before and await _snapshot(target)
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            self._estimate_missing_counts(job, outcome)
+        figures = _settings(target, load, len(jobs)) | summarize(outcomes, self.percentiles, self.goodput_ms)
+        if before and after:
+            return Level(load, outcomes, figures, after.counters_since(before), after.prefixes_since(before))
+        return Level(load, outcomes, figures, None, [])
+
+    async def probe(self, target: Target) -> Probe | None:
+        """Times a few prompts one at a time, with one token of answer."""
+        jobs = _unseen([replace(job, max_tokens=1) for job in self.jobs[:_PROBES]])
+        async with connect(target) as client:
+            cold, *warm = outcomes = [await attempt(client, job) for job in jobs]
+        if not warm or any(outcome.error for outcome in outcomes):
+            return None
+        return Probe(cold.ttft, mean(outcome.ttft for outcome in warm))
+
+    def evidence(self, series: Series) -> Evidence:
+        """The server's counters and the prompts are taken from the heaviest level that it served."""
+        heaviest = series.served[-1]
+        points = {point.clients: point for point in map(_point, series.served)}
+        evidence = Evidence(heaviest.counters, heaviest.prefixes, "token", list(points.values()), series.probe)
+        if heaviest.prefixes:
+            return evidence
+        return replace(evidence, prefixes=self._survey(heaviest), prefix_unit="character")
+
+    def _survey(self, level: Level) -> list[PrefixSample]:
+        survey, samples, counters = PrefixSurvey(_SHORTEST_RUN_CHARACTERS), [], level.counters
+        overall = None
+        if counters and counters.cached_tokens is not None and counters.prompt_tokens:
+            overall = counters.cached_tokens / counters.prompt_tokens
+        for job, outcome in zip(self.jobs[:_SURVEYED_PROMPTS], level.outcomes, strict=False):
+            if not outcome.error:
+                cached = overall if outcome.cached_tokens is None else outcome.cached_tokens / outcome.prompt_tokens
+                length = len(job.text)
+                samples.append(survey.sample(job.text, length, None if cached is None else int(cached * length)))
+        return samples
+
+    def _estimate_missing_counts(self, job: Job, outcome: Outcome) -> None:
+        if not outcome.error and not (outcome.prompt_tokens and outcome.output_tokens):
+            outcome.estimated = True
+            outcome.prompt_tokens = outcome.prompt_tokens or self.count_tokens(job.text)
+            outcome.output_tokens = outcome.output_tokens or max(
+                self.count_tokens("".join(outcome.pieces)), len(outcome.pieces)
+            )
+
+
+def _unseen(jobs: Sequence[Job]) -> list[Job]:
+    """One new number before them all: they share what they shared, and nothing with what any server has cached."""
+    tag = f"{100_000 + secrets.randbelow(900_000)}. "
+    return [job.opening_with(tag) for job in jobs]
+
+
+async def _snapshot(target: Target) -> Snapshot | None:
+    if target.backend != "triton-grpc":
+        with suppress(BenchError):
+            return await scrape(target.url, target.headers)
+    return None
+
+
+def _settings(target: Target, load: Load, prompts: int) -> Figures:
+    return {
+        "date": datetime.now().strftime("%Y%m%d-%H%M%S"),
+        "backend": target.backend,
+        "label": target.label,
+        "model_id": target.model,
+        "num_prompts": prompts,
+        "request_rate": load.request_rate if load.request_rate < math.inf else "inf",
+        "burstiness": load.burstiness if load.burstiness < math.inf else "inf",
+        "max_concurrency": load.max_concurrency,
+    }
+
+
+def _point(level: Level) -> Point:
+    figures = level.figures
+    seconds = figures["median_ttft_ms"] / 1000, figures["median_e2el_ms"] / 1000
+    return Point(figures["max_concurrent_requests"], figures["request_throughput"], *seconds)

@@ -1,0 +1,50 @@
+"""Find out why a server is slow."""
+
+import argparse
+import asyncio
+import os
+
+from headrace.bench.clients.address import base_url, bearer
+from headrace.bench.scrape import Snapshot, scrape
+from headrace.bench.tables import findings_text
+from headrace.findings.diagnose import diagnose
+from headrace.findings.evidence import Evidence
+
+_FEWEST_REQUESTS = 5
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("url", nargs="?", default="http://127.0.0.1:8000", metavar="URL", help="default: %(default)s")
+    add("--seconds", type=float, metavar="S", help="judge the next S seconds, and not all since the server's start")
+    add("--api-key", metavar="KEY", help="default: $OPENAI_API_KEY")
+
+
+def run(args: argparse.Namespace) -> None:
+    headers = bearer(args.api_key or os.environ.get("OPENAI_API_KEY"))
+    before, after = asyncio.run(_watch(base_url(args.url), headers, args.seconds))
+    counters = after.counters_since(before)
+    period = f"in {args.seconds:g} s" if args.seconds else "since the server started"
+    if not counters or counters.requests < _FEWEST_REQUESTS:
+        requests = counters.requests if counters else 0
+        print(f"{requests:.0f} requests {period} are too few to judge by. `headrace bench` can send some.")
+        return
+    print(
+        f"{counters.requests:,.0f} requests {period}: {counters.prompt_tokens:,.0f} tokens in "
+        f"({(counters.cached_tokens or 0) / (counters.prompt_tokens or 1):.0%} cached) and "
+        f"{counters.generation_tokens:,.0f} out.\n"
+    )
+    prefixes = after.prefixes_since(before)
+    print(findings_text(diagnose(Evidence(counters, prefixes))))
+    if after.diagnostics is None:
+        print("Prefixes were not examined: only headrace samples them, and one that has a key needs --api-key.")
+    elif len(prefixes) < _FEWEST_REQUESTS:
+        print("Too few prompts were sampled to judge their prefixes; those with a cache_salt never are.")
+
+
+async def _watch(url: str, headers: dict[str, str], seconds: float | None) -> tuple[Snapshot, Snapshot]:
+    first = await scrape(url, headers)
+    if not seconds:
+        return Snapshot(), first
+    await asyncio.sleep(seconds)
+    return first, await scrape(url, headers)

@@ -1,0 +1,1 @@
+"""From measurements to plain words: what bounds a server, and what to change."""

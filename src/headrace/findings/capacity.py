@@ -1,0 +1,109 @@
+"""Rules about what a server runs out of."""
+
+from headrace.findings.evidence import Evidence, Finding
+
+_MOST = 0.6  # of the time
+_LONG_QUEUE = 0.25  # of a request's latency
+_MANY_PREEMPTIONS = 0.05  # for each request
+_NEAR_BEST = 0.85  # of the best throughput; repeated runs differ by about this much
+
+
+def bound(evidence: Evidence) -> Finding:
+    share, counters = evidence.prompt_share, evidence.counters
+    if share is None:
+        detail = "The server does not say where its time goes, and no prompt was timed alone."
+        advice = "A sweep with `headrace bench` measures it."
+        return Finding("doubt", "bound", "It is not clear whether prompts or generation bound it.", detail, advice)
+    if counters and counters.step_seconds:
+        computed = (counters.prompt_tokens - (counters.cached_tokens or 0)) / counters.requests
+        detail = (
+            f"About {share:.0%} of the model's time goes to prompts and {1 - share:.0%} to generation. A request has "
+            f"{counters.prompt_tokens / counters.requests:,.0f} tokens in, of which {computed:,.0f} are computed, "
+            f"and {counters.generation_tokens / counters.requests:,.0f} out."
+        )
+    else:
+        assert evidence.probe is not None
+        detail = (
+            f"Alone, a prompt takes {evidence.probe.warm * 1e3:,.0f} ms: at the best rate, {share:.0%} of the time."
+        )
+        if share < _MOST and not _is_saturated(evidence):  # the rest may be idleness as well as generation
+            advice = "Sweep --max-concurrency until throughput stops growing."
+            return Finding("doubt", "bound", "It is not clear whether prompts or generation bound it.", detail, advice)
+    if share >= _MOST:
+        advice = "Shorten the part of the prompt that varies, or add compute."
+        return Finding("fact", "bound", "It is bound by prompts.", detail, advice)
+    if share <= 1 - _MOST:
+        advice = "Shorten the answers, use smaller weights, or add compute."
+        return Finding("fact", "bound", "It is bound by generation.", detail, advice)
+    return Finding("fact", "bound", "Prompts and generation take about equal time.", detail)
+
+
+def kv_cache(evidence: Evidence) -> Finding | None:
+    if not (counters := evidence.counters):
+        return None
+    short = _shortage(evidence) == "kv_cache"
+    if not short and counters.preemptions < _MANY_PREEMPTIONS * counters.requests:
+        return None
+    length = (counters.prompt_tokens + counters.generation_tokens) / counters.requests
+    detail = (
+        f"{counters.requests:,.0f} requests were preempted {counters.preemptions:,.0f} times, and spent "
+        f"{counters.queue_seconds / counters.latency_seconds:.0%} of their time in the queue."
+    )
+    if capacity := counters.kv_capacity_tokens:
+        detail += f" The cache holds {capacity:,} tokens, and a request has {length:,.0f}."
+    advice = "Raise --kv-cache-memory-bytes or, on a GPU, --gpu-memory-utilization."
+    return Finding("problem", "kv-cache", "The KV cache is too small.", detail, advice)
+
+
+def queue(evidence: Evidence) -> Finding | None:
+    if not (counters := evidence.counters) or (cause := _shortage(evidence)) in (None, "kv_cache"):
+        return None
+    detail = (
+        f"A request waits {counters.queue_seconds / counters.requests:.2f} s of its "
+        f"{counters.latency_seconds / counters.requests:.2f} s before any work on it begins."
+    )
+    if cause == "max_num_seqs":
+        detail += f" Only {counters.max_num_seqs} may run at once."
+        return Finding("problem", "queue", "Requests wait in the queue for a place.", detail, "Raise --max-num-seqs.")
+    if cause == "compute":
+        advice = "No setting holds them back. For less waiting, send fewer at once or add compute."
+        return Finding("fact", "queue", "Requests wait in the queue while the model is fully busy.", detail, advice)
+    advice = "The server does not say why. If its KV cache has room, try a higher --max-num-seqs."
+    return Finding("doubt", "queue", "Requests wait in the queue.", detail, advice)
+
+
+def knee(evidence: Evidence) -> Finding | None:
+    if len(sweep := evidence.sweep) < 2:
+        return None
+    first, last, best = sweep[0], sweep[-1], max(point.requests_per_second for point in sweep)
+    turn = next(point for point in sweep if point.requests_per_second >= _NEAR_BEST * best)
+    since = first if turn is last else turn
+    detail = (
+        f"From {since.clients} to {last.clients} clients, throughput goes from {since.requests_per_second:.2f} to "
+        f"{last.requests_per_second:.2f} requests/s, the first token's wait from {since.first_token_seconds:.2f} to "
+        f"{last.first_token_seconds:.2f} s, and latency from {since.latency_seconds:.2f} to "
+        f"{last.latency_seconds:.2f} s."
+    )
+    if turn is last:
+        advice = "Sweep further to find where it stops."
+        return Finding("fact", "knee", f"Throughput still grows at {last.clients} clients.", detail, advice)
+    headline = f"Past {turn.clients} clients, only latency grows."
+    if last.requests_per_second < _NEAR_BEST**2 * best:
+        headline = f"Past {turn.clients} clients, throughput falls and latency grows."
+    elif turn is first:
+        headline = f"Throughput is flat: past {turn.clients} clients, only latency grows."
+    return Finding("fact", "knee", headline, detail, f"Keep to about {turn.clients} requests at once on each server.")
+
+
+def _is_saturated(evidence: Evidence) -> bool:
+    rates = [point.requests_per_second for point in evidence.sweep]
+    return any(rate >= _NEAR_BEST * max(rates) for rate in rates[:-1])
+
+
+def _shortage(evidence: Evidence) -> str | None:
+    """Why the queue is long, or None if it is not."""
+    counters = evidence.counters
+    if not counters or counters.queue_seconds <= _LONG_QUEUE * counters.latency_seconds:
+        return None
+    causes = counters.shortage_seconds
+    return max(causes, key=causes.__getitem__) if any(causes.values()) else "unknown"

@@ -1,0 +1,88 @@
+"""A recorder's figures under vLLM's names, and ours where vLLM has none."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from headrace.metrics.histogram import Histogram
+from headrace.metrics.recorder import Recorder
+
+_FINISH_REASONS = ("stop", "length", "abort", "error")
+
+
+class EngineCollector(Collector):
+    def __init__(self, recorder: Recorder, model_name: str) -> None:
+        self._recorder = recorder
+        self._labels = {"model_name": model_name, "engine": "0"}
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._gauges()
+        yield from self._counters()
+        histograms = self._recorder.histograms
+        for name, histogram in histograms.items():
+            yield self._histogram(f"vllm:{name}", histogram)
+        yield self._histogram("vllm:time_per_output_token_seconds", histograms["inter_token_latency_seconds"])  # old
+
+    def _gauges(self) -> Iterator[Metric]:
+        recorder, stats = self._recorder, self._recorder.stats
+        yield self._gauge("vllm:num_requests_running", "Sequences that hold KV cache.", stats.running)
+        yield self._gauge("vllm:num_requests_waiting", "Sequences in the queue.", stats.waiting)
+        for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):  # the second is for old dashboards
+            yield self._gauge(name, "The share of the KV cache that running sequences hold.", recorder.kv_usage)
+        yield self._gauge("headrace:max_num_seqs", "Most sequences that run at once.", recorder.config.max_num_seqs)
+        yield self._gauge(
+            "vllm:cache_config_info",
+            "The KV cache's settings.",
+            1,
+            block_size="1",  # prefixes match to the token
+            num_gpu_blocks=str(recorder.info.kv_capacity_tokens),
+            enable_prefix_caching=str(recorder.config.enable_prefix_caching),
+        )
+
+    def _counters(self) -> Iterator[Metric]:
+        stats, totals = self._recorder.stats, self._recorder.totals
+        queries = totals.prompt_tokens if self._recorder.config.enable_prefix_caching else 0
+        yield self._counter("vllm:prompt_tokens", "Tokens in prompts, cached or not.", totals.prompt_tokens)
+        yield self._counter("vllm:prompt_tokens_cached", "Prompt tokens that were not computed.", totals.cached_tokens)
+        yield self._counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", queries)
+        yield self._counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals.cached_tokens)
+        yield self._counter("vllm:generation_tokens", "Tokens generated.", totals.generation_tokens)
+        yield self._counter("vllm:num_preemptions", "Sequences sent back to the queue.", stats.preemptions)
+        finished = {reason: totals.finished[reason] for reason in _FINISH_REASONS}
+        yield self._counters_by("finished_reason", "vllm:request_success", "Choices that have ended.", finished)
+        parts = {
+            "prompt": totals.prompt_seconds,
+            "generation": totals.generation_seconds,
+            "scheduling": stats.engine_seconds,
+            "delivery": totals.delivery_seconds,
+        }
+        yield self._counters_by("part", "headrace:step_seconds", "Where the time of the steps went.", parts)
+        shortages = totals.shortage_seconds
+        yield self._counters_by("of", "headrace:shortage_seconds", "Time with a queue, by what was short.", shortages)
+
+    def _gauge(self, name: str, description: str, value: float, **labels: str) -> Metric:
+        labels |= self._labels
+        family = GaugeMetricFamily(name, description, labels=list(labels))
+        family.add_metric(list(labels.values()), value)
+        return family
+
+    def _counter(self, name: str, description: str, value: float) -> Metric:
+        family = CounterMetricFamily(name, description, labels=list(self._labels))
+        family.add_metric(list(self._labels.values()), value)
+        return family
+
+    def _counters_by(self, label: str, name: str, description: str, values: Mapping[str, float]) -> Metric:
+        family = CounterMetricFamily(name, description, labels=[*self._labels, label])
+        for key, value in values.items():
+            family.add_metric([*self._labels.values(), key], value)
+        return family
+
+    def _histogram(self, name: str, histogram: Histogram) -> Metric:
+        bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
+        family = HistogramMetricFamily(name, histogram.description, labels=list(self._labels))
+        family.add_metric(list(self._labels.values()), buckets, histogram.sum)
+        return family

@@ -1,0 +1,123 @@
+"""Counts what the dispatcher sees, once a step and twice a request. Nothing here runs for each token."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from headrace.config import EngineConfig
+from headrace.engine.messages import Add, Ready, Stats
+from headrace.metrics.histogram import Histogram, one_two_five
+from headrace.metrics.sampler import PrefixSampler
+from headrace.outputs import RequestMetrics
+
+SHORTAGES = ("max_num_seqs", "kv_cache", "compute")
+
+
+@dataclass(slots=True)
+class Totals:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generation_tokens: int = 0
+    finished: Counter[str] = field(default_factory=Counter)  # choices, by reason
+
+    # The back end's time, divided by the rows of each step, and the front's time to hand the steps out.
+    prompt_seconds: float = 0.0
+    generation_seconds: float = 0.0
+    delivery_seconds: float = 0.0
+
+    # The time of the steps that left requests waiting, by what was short.
+    shortage_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(SHORTAGES, 0.0))
+
+
+class Recorder:
+    def __init__(self, config: EngineConfig, info: Ready) -> None:
+        self.config = config
+        self.info = info
+        self.stats = Stats()
+        self.totals = Totals()
+        self.prefixes = PrefixSampler()
+        self.after_step: Callable[[float], None] | None = None  # is given the time
+        self._last_step = 0.0
+        self._last_uncached = 0
+
+        lengths = one_two_five(info.max_model_len)
+        self.histograms = {
+            "time_to_first_token_seconds": Histogram("From a request's arrival to its first token."),
+            "inter_token_latency_seconds": Histogram("From one token of a stream to the next."),
+            "request_time_per_output_token_seconds": Histogram("A request's mean time a token, after its first."),
+            "e2e_request_latency_seconds": Histogram("From a request's arrival to its end."),
+            "request_queue_time_seconds": Histogram("From a request's arrival until the engine began on it."),
+            "request_prefill_time_seconds": Histogram("From when the engine began on a request to its first token."),
+            "request_decode_time_seconds": Histogram("From a request's first token to its end."),
+            "request_inference_time_seconds": Histogram("From when the engine began on a request to its end."),
+            "request_prompt_tokens": Histogram("Tokens in a request's prompt.", lengths),
+            "request_generation_tokens": Histogram("Tokens in all choices of a request.", lengths),
+            "request_max_num_generation_tokens": Histogram("Tokens in a request's longest choice.", lengths),
+            "request_params_n": Histogram("Choices in a request.", one_two_five(20)),
+            "iteration_tokens_total": Histogram("Tokens computed in a step.", [2**power for power in range(15)]),
+        }
+
+    @property
+    def kv_usage(self) -> float:
+        return self.stats.used_pages / (self.stats.total_pages or 1)
+
+    def first_token(self, request: Add, cached_tokens: int, times: RequestMetrics) -> None:
+        assert times.first_scheduled_time is not None and times.first_token_time is not None
+        self.totals.prompt_tokens += len(request.prompt)
+        self.totals.cached_tokens += cached_tokens
+        self._last_uncached = len(request.prompt) - cached_tokens
+        self._observe(
+            time_to_first_token_seconds=times.first_token_time - times.arrival_time,
+            request_queue_time_seconds=times.first_scheduled_time - times.arrival_time,
+            request_prefill_time_seconds=times.first_token_time - times.first_scheduled_time,
+            request_prompt_tokens=len(request.prompt),
+        )
+        self.prefixes.offer(request, cached_tokens, times.first_token_time)
+
+    def finish(self, reasons: Sequence[str], lengths: Sequence[int], times: RequestMetrics) -> None:
+        """There is a reason and a length for each choice. A request that gave no token has no times to count."""
+        self.totals.finished.update(reasons)
+        if times.first_scheduled_time is None or times.first_token_time is None or times.finished_time is None:
+            return
+        decoding, longest = times.finished_time - times.first_token_time, max(lengths)
+        self._observe(
+            e2e_request_latency_seconds=times.finished_time - times.arrival_time,
+            request_inference_time_seconds=times.finished_time - times.first_scheduled_time,
+            request_decode_time_seconds=decoding,
+            request_generation_tokens=sum(lengths),
+            request_max_num_generation_tokens=longest,
+            request_params_n=len(lengths),
+        )
+        if longest > 1:
+            self._observe(request_time_per_output_token_seconds=decoding / (longest - 1))
+
+    def step(self, stats: Stats, tokens: int, streams: int, arrived: float) -> None:
+        """A step, read at `arrived`, has been handed out. `streams` of its choices had had a token before."""
+        before, self.stats, totals = self.stats, stats, self.totals
+        totals.generation_tokens += tokens
+        if rows := stats.computed_tokens - before.computed_tokens:
+            seconds = stats.backend_seconds - before.backend_seconds
+            totals.generation_seconds += seconds * streams / rows
+            totals.prompt_seconds += seconds * (rows - streams) / rows
+            self.histograms["iteration_tokens_total"].observe(rows)
+            self.histograms["inter_token_latency_seconds"].observe(arrived - self._last_step, streams)
+            if stats.waiting:
+                totals.shortage_seconds[self._shortage(before)] += seconds
+        self._last_step = arrived
+        now = time.monotonic()
+        totals.delivery_seconds += now - arrived
+        if self.after_step:
+            self.after_step(now)
+
+    def _shortage(self, before: Stats) -> str:
+        """What keeps requests waiting. Some may have left in this step, so the state before it counts too."""
+        if max(before.running, self.stats.running) >= self.config.max_num_seqs:
+            return "max_num_seqs"
+        free_share = 1 - max(before.used_pages, self.stats.used_pages) / self.stats.total_pages
+        capacity = self.info.kv_capacity_tokens
+        return "kv_cache" if free_share < 0.05 + self._last_uncached / capacity else "compute"
+
+    def _observe(self, **values: float) -> None:
+        for name, value in values.items():
+            self.histograms[name].observe(value)
