@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from headrace.errors import HeadraceError, InvalidRequestError
     from headrace.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
+    from headrace.llm.classifier import Classification
     from headrace.llm.llm import LLM
     from headrace.outputs import CompletionOutput, RequestOutput
-    from headrace.sampling import RequestOutputKind, SamplingParams
+    from headrace.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 
@@ -17,12 +18,14 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "Classification",
     "CompletionOutput",
     "HeadraceError",
     "InvalidRequestError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "StructuredOutputsParams",
 ]
 
 _HOMES = ("errors", "sampling", "outputs", "llm.async_llm", "llm.llm")  # lightest first

@@ -1,6 +1,6 @@
 """The settings of an engine, under vLLM's names."""
 
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -18,6 +18,14 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     revision: str | None = None
     download_dir: str | None = None
+    tokenizer: str | None = None
+
+    generation_config: str = "auto"  # or "vllm" for no defaults, or a folder that has a generation_config.json
+    override_generation_config: dict[str, Any] | None = None
+    default_chat_template_kwargs: dict[str, Any] | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    pin_prompt: list[str] | None = None  # the texts of system prompts
 
     dtype: Dtype = "auto"
     quantization: str | None = None
@@ -44,6 +52,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise ConfigError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if self.pin_prompt and not self.enable_prefix_caching:
+            raise ConfigError("pin_prompt needs prefix caching")
 
     @property
     def keeps_floats(self) -> bool:

@@ -2,12 +2,14 @@
 
 import enum
 import reprlib
+from typing import Any
 
 import msgspec
 
 from headrace.errors import InvalidRequestError
 
 MAX_CHOICES = 128
+MAX_CANDIDATES = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 _INT32_MAX = 2**31 - 1
@@ -19,6 +21,36 @@ class RequestOutputKind(enum.Enum):
     CUMULATIVE = 0
     DELTA = 1
     FINAL_ONLY = 2
+
+
+class StructuredOutputsParams(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A constraint on the output: exactly one of the first six."""
+
+    json: str | dict[str, Any] | None = None  # a JSON schema
+    json_object: bool | None = None
+    choice: list[str] | None = None
+    regex: str | None = None
+    grammar: str | None = None  # GBNF or Lark
+    structural_tag: str | dict[str, Any] | None = None
+
+    whitespace_pattern: str | None = None  # what may stand between JSON tokens, in place of the fixed layout
+    disable_any_whitespace: bool | None = None
+
+    @property
+    def kind(self) -> str:
+        kinds = self.__struct_fields__[:6]
+        given = [name for name in kinds if getattr(self, name) not in (None, False)]
+        if len(given) != 1:
+            raise _wrong("structured_outputs", f"exactly one of {', '.join(kinds)}", given)
+        return given[0]
+
+    def validate(self) -> None:
+        try:
+            msgspec.convert(msgspec.structs.asdict(self), StructuredOutputsParams)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise InvalidRequestError(f"structured_outputs is wrong: {error}", "structured_outputs") from None
+        if self.kind == "choice" and not (self.choice and all(self.choice)):
+            raise _wrong("structured_outputs.choice", "a list of one or more strings, none of them empty", self.choice)
 
 
 class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -34,6 +66,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     max_tokens: int | None = 16
     min_tokens: int = 0
@@ -42,6 +75,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     ignore_eos: bool = False
 
     logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None  # report these, in place of the most likely
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
@@ -75,6 +109,16 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
             _check_type(name, getattr(self, name), bool)
         _check_type("output_kind", self.output_kind, RequestOutputKind)
         self._validate_stops()
+        if self.structured_outputs is not None:
+            _check_type("structured_outputs", self.structured_outputs, StructuredOutputsParams)
+            self.structured_outputs.validate()
+        for name in ("stop_token_ids", "logprob_token_ids"):
+            if (tokens := getattr(self, name)) is not None:
+                _check_type(name, tokens, list)
+                for token in tokens:
+                    check_integer(name, token, 0)
+        if len(self.logprob_token_ids or ()) > MAX_CANDIDATES:
+            raise _wrong("logprob_token_ids", f"a list of at most {MAX_CANDIDATES}", self.logprob_token_ids)
         if self.logit_bias is not None:
             _check_type("logit_bias", self.logit_bias, dict)
             for token, bias in self.logit_bias.items():
@@ -82,10 +126,6 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
                 _check_number("logit_bias", bias, -100, 100)
 
     def _validate_stops(self) -> None:
-        if self.stop_token_ids is not None:
-            _check_type("stop_token_ids", self.stop_token_ids, list)
-            for token in self.stop_token_ids:
-                check_integer("stop_token_ids", token, 0)
         if self.stop is None:
             return
         if not isinstance(self.stop, str | list) or len(self.stop_strings) > MAX_STOP_STRINGS:

@@ -38,10 +38,14 @@ WRONG_ON_BOTH = [
     ("cache_salt", "\udc00"),
     ("stream", "yes"),
     ("stream_options", {"include_usage": True}),
-    ("response_format", {"type": "json_object"}),
-    ("structured_outputs", {"choice": ["a"]}),
-    ("guided_regex", "a+"),
-    ("truncate_prompt_tokens", 5),
+    ("response_format", {"type": "json_schema"}),
+    ("response_format", {"type": "yaml"}),
+    ("structured_outputs", {"choice": []}),
+    ("structured_outputs", {"choice": ["a"], "regex": "a"}),
+    ("structured_outputs", {}),
+    ("allowed_token_ids", [5]),
+    ("logprob_token_ids", [10**6]),
+    ("truncate_prompt_tokens", 0),
     ("best_of", 2),
 ]
 WRONG = [
@@ -55,7 +59,8 @@ WRONG = [
     (CHAT, "max_completion_tokens", 0),
     (CHAT, "top_logprobs", 2),
     (CHAT, "continue_final_message", True),
-    (CHAT, "tools", [{"type": "function", "function": {"name": "add"}}]),
+    (CHAT, "tools", [{"type": "function", "function": {"name": "add"}}]),  # the template knows no calls
+    (CHAT, "tools", [{"type": "web_search"}]),
     (CHAT, "tool_choice", "required"),
     (COMPLETIONS, "logprobs", 21),
     (COMPLETIONS, "suffix", "the end"),

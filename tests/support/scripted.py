@@ -36,6 +36,10 @@ class ScriptedModel:
         """A piece is one token: its id, text or bytes. After the pieces, `end` repeats for ever."""
         self._write("script.json", {"tokens": [*map(self.id, [*pieces, end])], "step_seconds": step_seconds})
 
+    def spell_out(self, text, **options):
+        """Say a text in the tokens that the tokenizer gives it."""
+        self.say(*self.tokenizer.encode(text, add_special_tokens=False).ids, **options)
+
     def say_for_ever(self):
         """Slowly enough that a request which fills the context outlasts any test's patience."""
         self.say(end="ok", step_seconds=0.01)
@@ -79,8 +83,16 @@ class ScriptedBackend:
         token = draw.given
         if token is None:
             token = tokens[min(draw.position - draw.prompt_length, len(tokens) - 1)]
+            if draw.allowed is not None:  # the script if it may, or else the lowest of the most favoured ids
+                allowed = [each for each in range(self._size) if draw.allowed[each // 8] >> each % 8 & 1]
+                bias = draw.params.logit_bias or {}
+                token = max(allowed, key=lambda each: (bias.get(each, 0), each == token))
         if draw.logprobs is None:
             return Drawn(token)
-        top_ids = [(token + rank) % self._size for rank in range(draw.logprobs)]
-        top_logprobs = [RIVAL_LOGPROB * rank or CHOSEN_LOGPROB for rank in range(draw.logprobs)]
+        if draw.candidates:
+            top_ids = list(draw.candidates)
+            top_logprobs = [CHOSEN_LOGPROB if each == token else RIVAL_LOGPROB for each in top_ids]
+        else:
+            top_ids = [(token + rank) % self._size for rank in range(draw.logprobs)]
+            top_logprobs = [RIVAL_LOGPROB * rank or CHOSEN_LOGPROB for rank in range(draw.logprobs)]
         return Drawn(token, TokenLogprobs(CHOSEN_LOGPROB, 1, top_ids, top_logprobs))

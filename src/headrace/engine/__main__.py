@@ -10,8 +10,11 @@ import sys
 from headrace.backends.load import load_backend
 from headrace.engine.channel import Channel
 from headrace.engine.engine import Engine
-from headrace.engine.messages import Abort, Add, Failed, Loading, Ready, Start, Step, ToEngine
+from headrace.engine.grammar import GrammarCompiler
+from headrace.engine.messages import Abort, Add, Failed, Loading, Ready, Start, Step, ToEngine, UseTokenizer
 from headrace.errors import HeadraceError
+
+COMPILER_POLL_MILLISECONDS = 1
 
 
 def start(channel: Channel, message: Start) -> Engine:
@@ -19,7 +22,7 @@ def start(channel: Channel, message: Start) -> Engine:
         channel.send(Loading(done_bytes, total_bytes))
 
     backend = load_backend(message.config, message.model_path, message.tokenizer_size, report)
-    engine = Engine(message.config, backend)
+    engine = Engine(message.config, backend, message.pinned)
     gc.freeze()
     channel.send(
         Ready(engine.max_model_len, backend.info.page_count * backend.info.page_size, backend.info.description)
@@ -28,15 +31,26 @@ def start(channel: Channel, message: Start) -> Engine:
 
 
 def serve(channel: Channel, engine: Engine, messages: list[ToEngine]) -> None:
+    compiler = GrammarCompiler()
     while True:
         for message in messages:
-            if isinstance(message, Add):
-                engine.add(message)
-            elif isinstance(message, Abort):
-                engine.abort(message)
-        if messages or not engine.idle:
-            channel.send(Step([] if engine.idle else engine.step(), engine.stats()))
-        messages = channel.wait() if engine.idle else channel.receive()
+            match message:
+                case Add(grammar=None):
+                    engine.add(message)
+                case Add():
+                    compiler.add(message)
+                case Abort():
+                    compiler.abort(message.request)
+                    engine.abort(message)
+                case UseTokenizer():
+                    compiler.start(message)
+        updates = compiler.hand_over(engine.add) if compiler.pending else []
+        if messages or updates or not engine.idle:
+            channel.send(Step(updates if engine.idle else updates + engine.step(), engine.stats()))
+        if engine.idle:
+            messages = channel.wait(COMPILER_POLL_MILLISECONDS if compiler.pending else None)
+        else:
+            messages = channel.receive()
 
 
 def main() -> None:

@@ -30,12 +30,13 @@ class Channel:
             raise ConnectionError("the front closed the socket")
         return messages
 
-    def wait(self) -> list[ToEngine]:
-        """Sleep until there is a message."""
+    def wait(self, milliseconds: int | None = None) -> list[ToEngine]:
+        """Sleep until there is a message, or for that long at most."""
         poller = select.poll()
         while not (messages := self.receive()):
             poller.register(self._socket, select.POLLIN | (select.POLLOUT if self._unsent else 0))
-            poller.poll()
+            if not poller.poll(milliseconds):
+                break
             self._flush()
         return messages
 

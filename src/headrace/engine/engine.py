@@ -2,9 +2,11 @@
 
 import random
 import time
+from collections.abc import Iterable
 from itertools import count, islice
+from typing import TYPE_CHECKING
 
-from headrace.backends.interface import Backend, BackendInfo
+from headrace.backends.interface import Backend
 from headrace.config import EngineConfig
 from headrace.engine.messages import Abort, Add, Stats, Update
 from headrace.engine.pacer import Pacer
@@ -12,12 +14,15 @@ from headrace.engine.prefix_cache import PrefixCache
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Request, Sequence
 from headrace.errors import ConfigError
+from headrace.sampling import SamplingParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Engine:
-    def __init__(self, config: EngineConfig, backend: Backend) -> None:
-        info = backend.info
-        self.max_model_len = _max_model_len(config.max_model_len, info)
+    def __init__(self, config: EngineConfig, backend: Backend, pinned: Iterable[list[int]] = ()) -> None:
+        self._info = info = backend.info
         self.cache = PrefixCache(info.page_count, info.page_size, config.enable_prefix_caching)
         self._backend = backend
         self._pacer = Pacer(info)
@@ -26,19 +31,22 @@ class Engine:
         self._arrivals = count()
         self._seeds = random.Random(config.seed)
         self._stats = Stats(total_pages=info.page_count)
+        for tokens in pinned:
+            self._pin(tokens)
+        self.max_model_len = self._max_model_len(config.max_model_len)
 
     @property
     def idle(self) -> bool:
         return not self._choices
 
-    def add(self, spec: Add) -> None:
+    def add(self, spec: Add, grammar: "LLMatcher | None" = None) -> None:
         params = spec.params
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
         assert seed is not None and params.max_tokens is not None
         request = Request(spec, seed, min(len(spec.prompt) + params.max_tokens, self.max_model_len))
         choices = self._choices[spec.request] = {}
         for choice in range(params.n):
-            choices[choice] = Sequence(request, choice, next(self._arrivals))
+            choices[choice] = Sequence(request, choice, next(self._arrivals), grammar and grammar.deep_copy())
             self.scheduler.add(choices[choice])
 
     def abort(self, abort: Abort) -> None:
@@ -74,7 +82,7 @@ class Engine:
     def stats(self) -> Stats:
         stats = self._stats
         stats.running, stats.waiting = len(self.scheduler.running), len(self.scheduler.waiting)
-        stats.used_pages = self.cache.page_count - self.cache.available
+        stats.used_pages = self.cache.capacity - self.cache.available
         stats.preemptions = self.scheduler.preemptions
         return stats
 
@@ -85,17 +93,26 @@ class Engine:
         if not self._choices[request]:
             del self._choices[request]
 
+    def _pin(self, tokens: list[int]) -> None:
+        self.max_model_len = self._max_model_len(None)
+        if len(tokens) < self.max_model_len:
+            self.add(Add(-1, tokens, SamplingParams(max_tokens=1, seed=0), []))
+            while not self.idle:
+                self.step()
+            self.cache.pin(tokens)
+        if len(tokens) >= self._max_model_len(None):
+            raise ConfigError(f"a pinned prompt of {len(tokens)} tokens leaves no room in the context or the KV cache")
 
-def _max_model_len(wanted: int | None, info: BackendInfo) -> int:
-    """The longest sequence to accept. One of that length must fit alone, or preemption could not make room for it."""
-    capacity = info.page_count * info.page_size
-    if wanted is None:
-        return min(info.context_length, capacity)
-    if wanted > info.context_length:
-        raise ConfigError(f"max_model_len is {wanted}, but the model has only {info.context_length} positions")
-    if wanted > capacity:
-        raise ConfigError(
-            f"max_model_len is {wanted}, but the KV cache holds only {capacity} tokens: "
-            "lower it, or raise kv_cache_memory_bytes"
-        )
-    return wanted
+    def _max_model_len(self, wanted: int | None) -> int:
+        """The longest sequence to accept. It must fit alone, or preemption could not make room for it."""
+        positions, capacity = self._info.context_length, self.cache.capacity * self._info.page_size
+        if wanted is None:
+            return min(positions, capacity)
+        if wanted > positions:
+            raise ConfigError(f"max_model_len is {wanted}, but the model has only {positions} positions")
+        if wanted > capacity:
+            raise ConfigError(
+                f"max_model_len is {wanted}, but the KV cache holds only {capacity} tokens: "
+                "lower it, or raise kv_cache_memory_bytes"
+            )
+        return wanted

@@ -23,6 +23,15 @@ class Start(Message):
     config: EngineConfig
     model_path: str  # a local folder or file: the front has done any download
     tokenizer_size: int  # ids from here up are padding in the output layer, and are never sampled
+    pinned: list[list[int]] = []  # prefixes to compute now and keep for good
+
+
+class UseTokenizer(Message):
+    """Comes once, before the first request that has a grammar."""
+
+    json: str
+    size: int
+    eos_ids: list[int]
 
 
 class Add(Message):
@@ -34,6 +43,7 @@ class Add(Message):
     stop_ids: list[int]  # `stop_token_ids`, and the model's own unless `ignore_eos`
     cache_salt: str | None = None
     priority: int = 0
+    grammar: str | None = None  # in llguidance's form
 
 
 class Abort(Message):
@@ -60,7 +70,7 @@ class Failed(Message):
 
 
 class Update(msgspec.Struct, array_like=True, omit_defaults=True):
-    """What one step added to one choice. A stop id is included in `tokens`; an error comes with no token."""
+    """A drawn token, after any that a grammar forced. A stop id is included; an error comes with no token."""
 
     request: int
     choice: int
@@ -78,7 +88,7 @@ class Stats(msgspec.Struct, array_like=True):
 
     running: int = 0
     waiting: int = 0
-    used_pages: int = 0  # held by running sequences; pages that are only cached count as free
+    used_pages: int = 0  # held by running sequences; pages that are only cached or pinned count as free
     total_pages: int = 0
     steps: int = 0
     computed_tokens: int = 0
@@ -94,5 +104,5 @@ class Step(Message):
     stats: Stats
 
 
-ToEngine = Start | Add | Abort
+ToEngine = Start | UseTokenizer | Add | Abort
 FromEngine = Loading | Ready | Failed | Step

@@ -52,6 +52,7 @@ class PrefixCache:
         self.page_size = page_size
         self._enabled = enabled
         self._roots: dict[str | None, Node] = {}
+        self._pinned: set[Node] = set()  # each counts as one holder
         self._free: list[int] = []
         self._untouched = 0  # pages from here up were never used, and so cost no memory
         # Least recently used first. Paths are released from the leaf up, so the first is always a leaf.
@@ -59,8 +60,21 @@ class PrefixCache:
 
     @property
     def available(self) -> int:
-        """Pages that no sequence holds."""
+        """Pages that are neither pinned nor held by a sequence."""
         return len(self._free) + self.page_count - self._untouched + len(self._evictable)
+
+    @property
+    def capacity(self) -> int:
+        """Pages that are not pinned."""
+        return self.page_count - len(self._pinned)
+
+    def pin(self, tokens: list[int]) -> None:
+        """Never evict the pages of this prefix, which has just been computed."""
+        match = self.match(tokens, len(tokens), None, Match())
+        for node in set(_path_up(match.partial or match.shared)) - self._pinned:
+            del self._evictable[node]
+            node.holders += 1
+            self._pinned.add(node)
 
     def match(self, tokens: list[int], limit: int, salt: str | None, earlier: Match) -> Match:
         """Find the longest cached prefix of `tokens[:limit]`, going on from an earlier match of the same tokens."""
@@ -94,7 +108,7 @@ class PrefixCache:
             node.holders += 1
             table.nodes.append(node)
             table.pages.append(node.page)
-        if match.partial in self._evictable:
+        if match.partial and match.partial in self._evictable:
             self._evictable.move_to_end(match.partial)
 
         size, first_own = self.page_size, len(table.nodes)
@@ -144,7 +158,7 @@ class PrefixCache:
 
     def check_invariants(self, tables: Iterable[PageTable]) -> None:
         """Assert that the tree, the free list and these tables (all that there are) account for every page once."""
-        holders = Counter(node for table in tables for node in table.nodes)
+        holders = Counter(node for table in tables for node in table.nodes) + Counter(self._pinned)
         age = {node: index for index, node in enumerate(self._evictable)}
         pages, parents = list(self._free), list(self._roots.values())
         assert all(root.children for root in parents)

@@ -1,7 +1,8 @@
 """Chooses the tokens of each step.
 
 There are no phases: a sequence has tokens and a count of those computed. Streams, which lack one token, go first.
-What is left of the step goes to the sequences with the least uncached work.
+What is left of the step goes to the sequences with the least uncached work: prompts, and streams whose grammar
+has just forced some tokens.
 """
 
 from bisect import insort
@@ -57,11 +58,11 @@ class Scheduler:
 
     def _add_streams(self, batch: Batch) -> None:
         for sequence in sorted(self.running.values(), key=_order):
-            if sequence.uncomputed == 1 and self._make_room(sequence):
+            if self._make_room(sequence) and sequence.uncomputed == 1:
                 self._add_chunk(batch, sequence, 1)
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Find a page for the sequence's newest token by preempting later sequences, or else this one."""
+        """Find pages for the sequence's newest tokens by preempting later sequences, or else this one."""
         cache, length = self._cache, len(sequence.tokens)
         while sequence.table in self.running:
             if cache.pages_to_extend(sequence.table, length) <= cache.available:

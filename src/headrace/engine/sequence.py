@@ -3,10 +3,15 @@
 import time
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import takewhile
+from typing import TYPE_CHECKING
 
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, Drawn, TokenLogprobs
 from headrace.engine.messages import Add, FinishReason, Update
 from headrace.engine.prefix_cache import Match, PageTable
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 @dataclass(slots=True, eq=False)
@@ -27,7 +32,7 @@ class Request:
 
 
 class Sequence:
-    def __init__(self, request: Request, choice: int, arrival: int) -> None:
+    def __init__(self, request: Request, choice: int, arrival: int, grammar: "LLMatcher | None") -> None:
         spec = request.spec
         self.request = request
         self.choice = choice
@@ -42,6 +47,12 @@ class Sequence:
         self._seed = int.from_bytes(blake2b(b"%d %d" % (request.seed, choice), digest_size=8).digest(), "little")
         scores_prompt = choice == 0 and spec.params.prompt_logprobs is not None
         self._prompt_logprobs: list[TokenLogprobs] | None = [] if scores_prompt else None
+        self._logprobs: list[TokenLogprobs] = []  # of the output that has yet to be reported
+        self._reported = self._prompt_length
+        self._next_draw = 1 if scores_prompt else self._prompt_length  # draws of tokens that we have only score them
+        self._grammar = grammar
+        if grammar is not None:
+            self._append_forced(grammar)
 
     @property
     def uncomputed(self) -> int:
@@ -50,43 +61,72 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """How many leading tokens may come from the cache: those whose logits nobody is waiting for."""
-        return len(self.tokens) - 1 if self._prompt_logprobs is None else len(self._prompt_logprobs)
+        return self._next_draw - 1
 
     def next_chunk(self, count: int) -> Chunk:
         start = self.table.computed
         end = start + count
-        draws = [self._draw(position) for position in range(self.reusable + 1, end + 1)]
+        draws = [self._draw(position) for position in range(self._next_draw, end + 1)]
         return Chunk(self.tokens[start:end], start, self.table.pages, draws)
 
     def accept(self, drawn: list[Drawn]) -> Update | None:
         """Take in the answers to a chunk's draws. There is nothing to report until a new token is among them."""
-        update = Update(self.request.spec.request, self.choice, [])
         for token, logprobs in drawn:
             if token == NO_TOKEN:
-                update.finish_reason = "error"
-                update.error = "the model's logits are not finite, or the request forbids every token"
-                return update
-            if self.reusable < len(self.tokens) - 1:
-                assert self._prompt_logprobs is not None and logprobs is not None
-                self._prompt_logprobs.append(logprobs)
-                continue
-            if len(self.tokens) == self._prompt_length:
-                update.cached_tokens, update.queued_seconds = self.request.cached_tokens, self.request.queued_seconds
-                update.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
-            self.tokens.append(token)
-            update.tokens.append(token)
-            update.logprobs = None if logprobs is None else [logprobs]
-            update.finish_reason = self._finish_reason()
-        return update if update.tokens else None
+                return self._fail("the model's logits are not finite, or the request forbids every token")
+            if logprobs is not None:
+                scores = self._prompt_logprobs if self._next_draw < self._prompt_length else self._logprobs
+                assert scores is not None
+                scores.append(logprobs)
+            self._next_draw += 1
+            if self._next_draw > len(self.tokens):
+                return self._append(token)
+        return None
+
+    def _append(self, token: int) -> Update:
+        request, tokens, grammar = self.request, self.tokens, self._grammar
+        if grammar is not None and grammar.is_error():
+            return self._fail(f"the grammar failed: {grammar.get_error()}")
+        tokens.append(token)
+        update = Update(request.spec.request, self.choice, tokens[self._reported :], self._finish_reason())
+        if self._logprobs:
+            update.logprobs, self._logprobs = self._logprobs, []
+        if self._reported == self._prompt_length:
+            update.cached_tokens, update.queued_seconds = request.cached_tokens, request.queued_seconds
+            update.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+        self._reported = len(tokens)
+        if grammar is not None and update.finish_reason is None:
+            grammar.consume_token(token)
+            self._append_forced(grammar)
+        return update
+
+    def _append_forced(self, grammar: "LLMatcher") -> None:
+        """Add the tokens that must come next, to be computed as one chunk. The one that ends us is always drawn."""
+        room = self.request.max_length - len(self.tokens) - 1
+        forced = list(takewhile(lambda token: token not in self._stop_ids, grammar.compute_ff_tokens()[:room]))
+        grammar.consume_tokens(forced)
+        if self._params.logprobs is None and self._next_draw == len(self.tokens):
+            self._next_draw += len(forced)
+        self.tokens += forced
 
     def _draw(self, position: int) -> Draw:
         params = self._params
         draw = Draw(params, self._seed, self.tokens, position, self._prompt_length, params.logprobs)
         if position < self._prompt_length:
-            draw.given, draw.logprobs = self.tokens[position], params.prompt_logprobs
-        elif position - self._prompt_length < params.min_tokens:
+            draw.logprobs = params.prompt_logprobs
+        elif params.logprob_token_ids:
+            draw.candidates = params.logprob_token_ids
+        if position < len(self.tokens):
+            draw.given = self.tokens[position]
+            return draw
+        if (grammar := self._grammar) is not None:
+            draw.allowed = grammar.compute_bitmask()
+        if position - self._prompt_length < params.min_tokens and not (grammar and grammar.is_stopped()):
             draw.banned = self.request.spec.stop_ids
         return draw
+
+    def _fail(self, error: str) -> Update:
+        return Update(self.request.spec.request, self.choice, [], "error", error=error)
 
     def _finish_reason(self) -> FinishReason | None:
         if self.tokens[-1] in self._stop_ids:

@@ -1,5 +1,6 @@
 """The engine as seen from an event loop."""
 
+import asyncio
 import sys
 import weakref
 from collections.abc import AsyncGenerator, Iterable
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from headrace.config import EngineConfig
-from headrace.engine.messages import Add, Start, Stats
+from headrace.engine.messages import Add, Start, Stats, UseTokenizer
 from headrace.errors import ConfigError, EngineDeadError
 from headrace.llm.dispatcher import Dispatcher
 from headrace.llm.holdback import Holdback
@@ -16,11 +17,13 @@ from headrace.llm.mailbox import Mailbox
 from headrace.llm.params import fit_params, sampling_defaults
 from headrace.llm.process import EngineProcess
 from headrace.llm.progress import progress_bar
-from headrace.llm.prompts import PromptBuilder, PromptLike
+from headrace.llm.prompts import Prompt, PromptBuilder, PromptLike
+from headrace.metrics.recorder import Recorder
 from headrace.outputs import RequestOutput
-from headrace.sampling import SamplingParams, check_integer
-from headrace.text.chat_template import ChatTemplate
+from headrace.sampling import SamplingParams, StructuredOutputsParams, check_integer
+from headrace.text.chat_format import ChatFormat
 from headrace.text.encoder import Encoder
+from headrace.text.grammar import build_grammar
 from headrace.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -42,8 +45,10 @@ class AsyncLLM:
             self._process.stop()
             self._process.socket.close()
             raise
-        self._dispatcher = Dispatcher(self._process)
+        self.metrics = Recorder(self.config, self.info)
+        self._dispatcher = Dispatcher(self._process, self.metrics)
         self._holdback = Holdback()
+        self._engine_has_tokenizer = False
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
@@ -52,22 +57,28 @@ class AsyncLLM:
     def _load(self, chat_template: str | None) -> None:
         # Imported late, so that the engine's process is starting meanwhile.
         from headrace.checkpoints.locate import locate
-        from headrace.checkpoints.text_assets import load_text_assets
+        from headrace.llm.model_text import load_model_text
 
         path = locate(self.config.model, self.config.revision, self.config.download_dir)
-        assets = load_text_assets(path)
+        assets = load_model_text(path, self.config, chat_template)
         self._tokenizer = assets.tokenizer
         self.vocabulary = Vocabulary(assets.tokenizer)
-        self._eos_ids = {token for token in assets.eos_token_ids if 0 <= token < self.vocabulary.size}
+        self.eos_ids = sorted(token for token in assets.eos_token_ids if 0 <= token < self.vocabulary.size)
         self.sampling_defaults = sampling_defaults(assets.generation_defaults)
-        source = chat_template or assets.chat_templates.get("default")
-        template = ChatTemplate(source, assets.special_tokens) if source else None
-        if template and chat_template:
-            template.check()
+        encoder, templates = Encoder(assets.tokenizer), assets.chat_templates
+        self.special_tokens = assets.special_tokens
+        chat = ChatFormat(templates, assets.special_tokens, self.config) if templates.get("default") else None
+        if chat and chat_template:
+            chat.template.check()
+        pinned = [
+            encoder.encode(chat.system_prefix(text), add_special_tokens=False) if chat else encoder.encode(text)
+            for text in self.config.pin_prompt or ()
+        ]
 
         with progress_bar("Loading", shown=sys.stderr is not None and sys.stderr.isatty()) as progress:
-            self.info = self._process.load(Start(self.config, str(path), self.vocabulary.size), progress)
-        self.prompts = PromptBuilder(Encoder(assets.tokenizer), template, self.vocabulary.size, self.info.max_model_len)
+            start = Start(self.config, str(path), self.vocabulary.size, [ids for ids in pinned if ids])
+            self.info = self._process.load(start, progress)
+        self.prompts = PromptBuilder(encoder, chat, self.vocabulary.size, self.info.max_model_len)
 
     @property
     def stats(self) -> Stats:
@@ -84,13 +95,31 @@ class AsyncLLM:
         check_integer("priority", priority, -(2**31))
         prompt = await self.prompts.build(prompt)
         room = self.info.max_model_len - len(prompt.token_ids)
-        params = fit_params(params, room, self.vocabulary.size, self.config.max_logprobs)
-        stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self._eos_ids)}
+        fitted = fit_params(params, room, self.vocabulary.size, self.config.max_logprobs)
+        grammar = await self._grammar(prompt, params.structured_outputs)
+        if any(self.vocabulary.added_ids.get(text) in self.vocabulary.special_ids for text in prompt.reply.markers):
+            fitted.skip_special_tokens = False  # the reply's parser has to see them
+        ends = () if fitted.ignore_eos and not grammar else self.eos_ids  # nothing can follow a grammar's end
+        stop_ids = sorted({*(fitted.stop_token_ids or ()), *ends})
         dispatcher = self._dispatcher
-        message = Add(dispatcher.next_number(), prompt.token_ids, params, sorted(stop_ids), prompt.cache_salt, priority)
-        mailbox = Mailbox(request_id, prompt, params, self.vocabulary, dispatcher.abort, self._holdback)
+        message = Add(
+            dispatcher.next_number(), prompt.token_ids, fitted, stop_ids, prompt.cache_salt, priority, grammar
+        )
+        mailbox = Mailbox(request_id, prompt, fitted, self.vocabulary, dispatcher.abort, self._holdback)
         dispatcher.add(message, mailbox)
         return mailbox
+
+    async def _grammar(self, prompt: Prompt, constraint: StructuredOutputsParams | None) -> str | None:
+        if prompt.reply.call_grammar:
+            constraint = StructuredOutputsParams(grammar=prompt.reply.call_grammar)
+        if constraint is None:
+            return None
+        grammar = await asyncio.to_thread(build_grammar, constraint, prompt.reply, self.vocabulary.added_ids)
+        if not self._engine_has_tokenizer:
+            self._dispatcher.link.attach()
+            self._dispatcher.link.send(UseTokenizer(self._tokenizer.to_str(), self.vocabulary.size, self.eos_ids))
+            self._engine_has_tokenizer = True
+        return grammar
 
     async def generate(
         self, prompt: PromptLike, sampling_params: SamplingParams, request_id: str, *, priority: int = 0

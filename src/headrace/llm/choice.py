@@ -21,7 +21,7 @@ class Choice:
         self._text = ""  # with deltas, these three start again after each `take`
         self._token_ids: list[int] = []
         self._logprobs: list[PositionLogprobs] = []
-        self._length = 0
+        self.length = 0
         self._cumulative_logprob = 0.0
         self._stop_reason: str | int | None = None
         self.finish_reason: FinishReason | None = None
@@ -32,7 +32,7 @@ class Choice:
         stop_position = len(update.tokens) - 1 if update.finish_reason == "stop" else None
         for position, token in enumerate(update.tokens):
             self._token_ids.append(token)
-            self._length += 1
+            self.length += 1
             if update.logprobs:
                 self._logprobs.append(position_logprobs(token, update.logprobs[position], self._vocabulary))
                 self._cumulative_logprob += update.logprobs[position].logprob
@@ -72,7 +72,7 @@ class Choice:
             self.has_news = True
             return
         text = self._detokenizer.push(token)
-        if self._stops and self._length > self._params.min_tokens:
+        if self._stops and self.length > self._params.min_tokens:
             text = self._stops.push(text)
         if text:
             self._text += text
@@ -80,7 +80,8 @@ class Choice:
 
 
 def position_logprobs(token: int, scores: TokenLogprobs, vocabulary: Vocabulary) -> PositionLogprobs:
-    top = enumerate(zip(scores.top_ids, scores.top_logprobs, strict=True), 1)
+    """Tokens that the request named are ranked among themselves."""
+    top = enumerate(sorted(zip(scores.top_ids, scores.top_logprobs, strict=True), key=lambda pair: -pair[1]), 1)
     logprobs = {other: Logprob(logprob, rank, vocabulary.text(other)) for rank, (other, logprob) in top}
     logprobs.setdefault(token, Logprob(scores.logprob, scores.rank, vocabulary.text(token)))
     return logprobs

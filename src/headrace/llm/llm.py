@@ -6,14 +6,15 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from headrace.config import EngineConfig
 from headrace.errors import EngineDeadError, InvalidRequestError
 from headrace.llm.async_llm import AsyncLLM
+from headrace.llm.classifier import Classification, Classifier, Question
+from headrace.llm.engine_args import engine_config
 from headrace.llm.progress import progress_bar
 from headrace.llm.prompts import Prompt, PromptLike
 from headrace.outputs import RequestOutput
@@ -30,8 +31,9 @@ class LLM:
     """Runs batches of prompts. It has an event loop on a thread of its own, so any thread or loop may call it."""
 
     def __init__(self, model: str | os.PathLike[str], *, chat_template: str | None = None, **settings: Any) -> None:
-        """`settings` are the fields of `AsyncEngineArgs`."""
-        self._llm = AsyncLLM(EngineConfig(model=os.fspath(model), **settings), chat_template=chat_template)
+        """`settings` are the fields of `AsyncEngineArgs`. vLLM's others are ignored or refused, as its flags are."""
+        self._llm = AsyncLLM(engine_config({"model": os.fspath(model), **settings}), chat_template=chat_template)
+        self._classifier = Classifier(self._llm)
         self._request_ids = map(str, itertools.count())
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=_serve, args=(self._loop, self._llm), name="headrace", daemon=True)
@@ -59,6 +61,7 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several; the outputs are in the same order."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -67,8 +70,28 @@ class LLM:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             chat_template_kwargs=chat_template_kwargs,
+            tools=tools,
+            tool_choice="none",  # the template shows them, and the caller parses the reply
         )
         return self._run(messages if several else [messages], build, sampling_params, None, use_tqdm)
+
+    def classify(
+        self,
+        texts: str | Sequence[str],
+        labels: Sequence[str] | Mapping[str, str],
+        instructions: str = "Classify the user's message.",
+        *,
+        use_tqdm: bool = True,
+    ) -> list[Classification]:
+        """Choose a label for one text or several, in the same order. A mapping gives each label a description."""
+        if isinstance(labels, str):
+            raise InvalidRequestError("labels must be a list of strings", "labels")
+        described = list(labels.items()) if isinstance(labels, Mapping) else [(label, None) for label in labels]
+        question = Question.checked(instructions, described, "labels")
+        batch = [texts] if isinstance(texts, str) else texts
+        jobs = [(question, [{"role": "user", "content": text}]) for text in batch]
+        with progress_bar("Classifying", use_tqdm) as progress:
+            return self._wait(lambda: self._classifier.classify_all(jobs, progress=progress))
 
     def get_tokenizer(self) -> "Tokenizer":
         return self._llm.get_tokenizer()
@@ -90,8 +113,6 @@ class LLM:
         priority: Sequence[int] | None,
         show_progress: bool,
     ) -> list[RequestOutput]:
-        if not self._stop.alive:
-            raise EngineDeadError("the engine has been shut down")
         params = self.get_default_sampling_params() if params is None else params
         each_params = _one_each("sampling_params", params, len(inputs))
         each_priority = _one_each("priority", priority or 0, len(inputs))
@@ -112,11 +133,16 @@ class LLM:
                 return outputs
 
         with progress_bar("Generating", show_progress) as progress:
-            future = asyncio.run_coroutine_threadsafe(run_all(), self._loop)
-            try:
-                return future.result()
-            finally:
-                future.cancel()  # after Ctrl-C, this aborts the batch
+            return self._wait(run_all)
+
+    def _wait(self, work: Callable[[], Coroutine[None, None, T]]) -> T:
+        if not self._stop.alive:
+            raise EngineDeadError("the engine has been shut down")
+        future = asyncio.run_coroutine_threadsafe(work(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this aborts the batch
 
 
 def _serve(loop: asyncio.AbstractEventLoop, llm: AsyncLLM) -> None:

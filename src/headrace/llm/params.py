@@ -44,7 +44,7 @@ def fit_params(params: SamplingParams, room: int, vocabulary_size: int, max_logp
     if not isinstance(params, SamplingParams):
         raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {params!r}", "sampling_params")
     params.validate()  # again, as fields can be assigned
-    for name in ("logit_bias", "stop_token_ids"):
+    for name in ("logit_bias", "stop_token_ids", "logprob_token_ids"):
         for token in getattr(params, name) or ():
             check_integer(name, token, 0, vocabulary_size - 1)
     for name in ("logprobs", "prompt_logprobs"):
@@ -56,4 +56,6 @@ def fit_params(params: SamplingParams, room: int, vocabulary_size: int, max_logp
     fitted.temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
     fitted.top_k = params.top_k if 0 < params.top_k < vocabulary_size else 0
     fitted.seed = None if params.seed == -1 else params.seed
+    fitted.logprobs = (params.logprobs or 0) if params.logprob_token_ids else params.logprobs
+    fitted.structured_outputs = None  # the engine gets a grammar instead
     return fitted

@@ -2,19 +2,21 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 from headrace.errors import InvalidRequestError
 from headrace.sampling import check_integer, check_text
-from headrace.text.chat_template import ChatTemplate
+from headrace.text.chat_format import ChatFormat
 from headrace.text.conversation import normalize_messages
 from headrace.text.encoder import Encoder
+from headrace.text.reply_format import PLAIN, ReplyFormat
+from headrace.text.tools import read_tools
 
 T = TypeVar("T")
 
 _INLINE_CHARACTERS = 8192  # about 2 ms of tokenising; longer texts go to a thread
-_MESSAGE_CHARACTERS = 100  # what rendering a message costs beyond its content, in the same unit
+_MESSAGE_CHARACTERS = 100  # what rendering a message or a tool costs beyond its content, in the same unit
 _MAX_SALT_LENGTH = 128
 
 
@@ -25,6 +27,14 @@ class Prompt:
     token_ids: list[int]
     text: str | None
     cache_salt: str | None
+    truncated: int = 0  # tokens that were cut off on request
+    reply: ReplyFormat = PLAIN
+
+
+class Truncation(NamedTuple):
+    keep: int  # -1 keeps what fits
+    side: str = "left"  # the one that is cut
+    room: int = 1  # for the answer, with -1
 
 
 PromptLike = str | Mapping[str, Any] | Prompt
@@ -33,7 +43,7 @@ PromptLike = str | Mapping[str, Any] | Prompt
 @dataclass(frozen=True)
 class PromptBuilder:
     encoder: Encoder
-    template: ChatTemplate | None
+    chat: ChatFormat | None
     vocabulary_size: int
     max_model_len: int
 
@@ -52,47 +62,84 @@ class PromptBuilder:
                 return await self.from_text(prompt["prompt"], cache_salt=prompt.get("cache_salt"))
         raise InvalidRequestError("prompt must be a string, or a dict with 'prompt' or 'prompt_token_ids'", "prompt")
 
-    def from_ids(self, ids: object, *, cache_salt: str | None = None) -> Prompt:
+    def from_ids(self, ids: object, *, cache_salt: str | None = None, truncation: Truncation | None = None) -> Prompt:
         _check_salt(cache_salt)
         if not isinstance(ids, list | tuple):
             raise InvalidRequestError("the prompt's token ids must be a list", "prompt")
-        self._check_length(len(ids), "prompt")
-        if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= self.vocabulary_size:
-            for position, token in enumerate(ids):
-                check_integer(f"prompt[{position}]", token, 0, self.vocabulary_size - 1)
-        return Prompt(list(ids), None, cache_salt)
+        prompt = self._fit(Prompt(list(ids), None, cache_salt), truncation, "prompt")
+        self.check_ids(prompt.token_ids, "prompt")
+        return prompt
 
     async def from_text(
-        self, text: str, *, add_special_tokens: bool = True, cache_salt: str | None = None, field: str = "prompt"
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        cache_salt: str | None = None,
+        truncation: Truncation | None = None,
+        field: str = "prompt",
     ) -> Prompt:
-        check_text(field, text)
-        _check_salt(cache_salt)
-        ids = await _without_stalling(len(text), lambda: self.encoder.encode(text, add_special_tokens, cache_salt))
-        self._check_length(len(ids), field)
-        return Prompt(ids, text, cache_salt)
+        ids = await self.encode(text, add_special_tokens, cache_salt, field)
+        return self._fit(Prompt(ids, text, cache_salt), truncation, field)
 
     async def from_chat(
+        self,
+        messages: object,
+        *,
+        add_special_tokens: bool = False,
+        cache_salt: str | None = None,
+        truncation: Truncation | None = None,
+        **options: Any,
+    ) -> Prompt:
+        """`options` are those of `render`."""
+        text, reply = await self.render(messages, **options)
+        ids = await self.encode(text, add_special_tokens, cache_salt, "messages")
+        return self._fit(Prompt(ids, text, cache_salt, reply=reply), truncation, "messages")
+
+    async def render(
         self,
         messages: object,
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        add_special_tokens: bool = False,
-        cache_salt: str | None = None,
-    ) -> Prompt:
-        if (template := self.template) is None:
+        tools: object = None,
+        tool_choice: object = None,
+        parallel_tool_calls: bool = True,
+    ) -> tuple[str, ReplyFormat]:
+        """A conversation as text, and what to look for in the reply. Tools are in OpenAI's form."""
+        if (chat := self.chat) is None:
             raise InvalidRequestError("this model has no chat template: give it one with --chat-template", "messages")
-        turns = normalize_messages(messages)
-        text = await _without_stalling(
-            sum(len(turn["content"]) + _MESSAGE_CHARACTERS for turn in turns),
-            lambda: template.render(turns, add_generation_prompt, continue_final_message, chat_template_kwargs),
-        )
-        return await self.from_text(
-            text, add_special_tokens=add_special_tokens, cache_salt=cache_salt, field="messages"
-        )
+        turns, use = normalize_messages(messages), read_tools(tools, tool_choice, parallel_tool_calls)
 
-    def _check_length(self, length: int, field: str) -> None:
+        def work() -> tuple[str, ReplyFormat]:
+            text = chat.render(turns, add_generation_prompt, continue_final_message, chat_template_kwargs, use.tools)
+            return text, chat.reply_format(text, use, chat_template_kwargs)
+
+        characters = sum(len(turn["content"]) for turn in turns) + (len(turns) + len(use.tools)) * _MESSAGE_CHARACTERS
+        return await _without_stalling(characters, work)
+
+    async def encode(self, text: str, add_special_tokens: bool, cache_salt: str | None, field: str) -> list[int]:
+        check_text(field, text)
+        _check_salt(cache_salt)
+        return await _without_stalling(len(text), lambda: self.encoder.encode(text, add_special_tokens, cache_salt))
+
+    def check_ids(self, ids: list[int], field: str) -> None:
+        if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= self.vocabulary_size:
+            for position, token in enumerate(ids):
+                check_integer(f"{field}[{position}]", token, 0, self.vocabulary_size - 1)
+
+    def _fit(self, prompt: Prompt, truncation: Truncation | None, field: str) -> Prompt:
+        if truncation:
+            keep = max(1, self.max_model_len - truncation.room) if truncation.keep == -1 else truncation.keep
+            check_integer("truncate_prompt_tokens", keep, 1, self.max_model_len - 1)
+            if len(ids := prompt.token_ids) > keep:
+                kept = ids[-keep:] if truncation.side == "left" else ids[:keep]
+                prompt = replace(prompt, token_ids=kept, text=None, truncated=len(ids) - keep)
+        self.check_length(len(prompt.token_ids), field)
+        return prompt
+
+    def check_length(self, length: int, field: str) -> None:
         if length == 0:
             raise InvalidRequestError(f"{field} must hold at least one token", field)
         if length >= self.max_model_len:

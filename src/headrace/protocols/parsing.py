@@ -20,19 +20,29 @@ _MISSING = re.compile(r"Object missing required field `(?P<field>.*)`")
 
 def parse_request(body: bytes, request_type: type[T], unsupported: Unsupported) -> T:
     """Null means absent, and fields that are neither in the type nor in `unsupported` are dropped."""
+    return convert_fields(parse_object(body), request_type, unsupported)
+
+
+def parse_object(text: bytes | str, name: str = "the body") -> dict[str, Any]:
     try:
         # The standard parser lets NaN and lone surrogates through, to be refused later by the field's name.
-        fields = json.loads(body)
+        fields = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+        raise InvalidRequestError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise InvalidRequestError("the body must be a JSON object")
-    fields = {name: value for name, value in fields.items() if value is not None and name.isascii()}
+        raise InvalidRequestError(f"{name} must be a JSON object")
+    return {key: value for key, value in fields.items() if value is not None and key.isascii()}
+
+
+def convert_fields(
+    fields: Mapping[str, Any], request_type: type[T], unsupported: Unsupported, strict: bool = True
+) -> T:
+    """Unless `strict`, "100" and "false" may stand for 100 and false."""
     for name, value in fields.items():
         if name in unsupported and value not in unsupported[name]:
             raise InvalidRequestError(f"{name} is not supported", name)
     try:
-        return msgspec.convert(fields, request_type, str_keys=True)
+        return msgspec.convert(fields, request_type, str_keys=True, strict=strict)
     except msgspec.ValidationError as error:
         raise _named(str(error)) from None
     except UnicodeError:  # a lone surrogate in a key, and msgspec does not say where

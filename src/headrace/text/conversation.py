@@ -1,5 +1,6 @@
 """Chat messages as clients send them, brought to the one form that templates expect."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,11 +9,11 @@ from headrace.errors import InvalidRequestError
 Message = dict[str, Any]
 
 
-def normalize_messages(messages: object) -> list[Message]:
+def normalize_messages(messages: object, field: str = "messages") -> list[Message]:
     """Each message gets a string as its `content`, and loses its empty fields: templates test for their presence."""
     if not isinstance(messages, list | tuple) or not messages:
-        raise InvalidRequestError("messages must be a list of at least one message", "messages")
-    return [_normalize(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        raise InvalidRequestError(f"{field} must be a list of at least one message", field)
+    return [_normalize(message, f"{field}[{index}]") for index, message in enumerate(messages)]
 
 
 def _normalize(message: object, field: str) -> Message:
@@ -21,15 +22,34 @@ def _normalize(message: object, field: str) -> Message:
     given = {key: value for key, value in message.items() if value is not None and value != []}
     if not isinstance(given.get("role"), str) or not given["role"]:
         raise InvalidRequestError(f"{field}.role must be a string such as 'user'", f"{field}.role")
-    for name in ("tool_calls", "function_call", "audio"):
+    for name in ("function_call", "audio"):
         if name in given:
             raise InvalidRequestError(f"{field}.{name} is not supported", f"{field}.{name}")
     if "content" not in given and given["role"] != "assistant":
         raise InvalidRequestError(f"{field}.content is missing", f"{field}.content")
-    return given | {"content": _text(given.get("content", ""), f"{field}.content")}
+    if "tool_calls" in given:
+        if not isinstance(calls := given["tool_calls"], list):
+            raise InvalidRequestError(f"{field}.tool_calls must be a list", f"{field}.tool_calls")
+        given["tool_calls"] = [_tool_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    if reasoning := given.get("reasoning") or given.get("reasoning_content"):  # templates read either name
+        given["reasoning"] = given["reasoning_content"] = reasoning
+    return given | {"content": content_text(given.get("content", ""), f"{field}.content")}
 
 
-def _text(content: object, field: str) -> str:
+def _tool_call(call: Any, field: str) -> dict[str, Any]:
+    """Clients send the arguments as JSON text, and templates want the object."""
+    match call:
+        case {"function": {"name": str()} as function}:
+            arguments = function.get("arguments") or {}
+            try:
+                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            except (ValueError, RecursionError) as error:
+                raise InvalidRequestError(f"{field}.function.arguments is not valid JSON: {error}", field) from None
+            return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+    raise InvalidRequestError(f"{field} must have a function with a name and arguments", field)
+
+
+def content_text(content: object, field: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
@@ -39,8 +59,10 @@ def _text(content: object, field: str) -> str:
 
 def _part_text(part: object, field: str) -> str:
     match part:
-        case str(text) | {"type": "text", "text": str(text)}:
+        case str(text) | {"type": "text" | "input_text" | "output_text", "text": str(text)}:
             return text
+        case {"type": "input_json", "data": data}:
+            return json.dumps(data, ensure_ascii=False)
         case {"type": str(kind)} if kind != "text":
             raise InvalidRequestError(f"{field} is of type {kind[:40]!r}, and only text is supported", field)
     raise InvalidRequestError(f'{field} must have the form {{"type": "text", "text": "..."}}', field)

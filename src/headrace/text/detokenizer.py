@@ -34,3 +34,9 @@ class Detokenizer:
     def finish(self) -> str:
         """U+FFFD if the last character was left unfinished."""
         return self._tail.decode(errors="replace")
+
+
+def decode(tokens: Sequence[int], vocabulary: Vocabulary) -> str:
+    """Special tokens are kept."""
+    detokenizer = Detokenizer(vocabulary, skip_special_tokens=False)
+    return "".join(map(detokenizer.push, tokens)) + detokenizer.finish()

@@ -22,12 +22,12 @@ class StopStrings:
             end, start, self.matched = min(matches)  # the first to end, so the cut into pieces does not matter
             self.held = ""
             return text[: end if self._keep_match else start]
-        safe = min(_unfinished_start(text, stop) for stop in self._stops)
+        safe = min(unfinished_start(text, stop) for stop in self._stops)
         self.held = text[safe:]
         return text[:safe]
 
 
-def _unfinished_start(text: str, stop: str) -> int:
+def unfinished_start(text: str, stop: str) -> int:
     """Where the longest ending of `text` that begins `stop` starts; the text's length if there is none."""
     start = text.find(stop[0], max(0, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):

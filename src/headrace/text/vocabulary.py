@@ -25,6 +25,7 @@ class Vocabulary(dict[int, bytes]):
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
+        self.added_ids: dict[str, int] = {added.content: token for token, added in self._added.items()}
         self.size: int = max(tokenizer.get_vocab_size(with_added_tokens=False), max(self._added, default=0) + 1)
 
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {"type": "none"}

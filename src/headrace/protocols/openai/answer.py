@@ -39,16 +39,18 @@ class Form(Protocol):
 class Usage:
     prompt_tokens: int
     counts_completions: bool
+    truncated_tokens: int
     completion_tokens: int = 0
     cached_tokens: int = 0
 
     def json(self) -> Json:
         completion_tokens = self.completion_tokens if self.counts_completions else 0
+        truncated = {"truncated_tokens": self.truncated_tokens} if self.truncated_tokens else {}
         return {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": completion_tokens,
             "total_tokens": self.prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens} | truncated,
         }
 
 
@@ -75,14 +77,23 @@ async def answer(
         "created": int(time.time()),
         "model": model.names[0],
     }
-    usage = Usage(sum(len(prompt.token_ids) for prompt in prompts), counts_completions=request.max_tokens != 0)
+    usage = Usage(
+        prompt_tokens=sum(len(prompt.token_ids) for prompt in prompts),
+        counts_completions=request.max_tokens != 0,
+        truncated_tokens=sum(prompt.truncated for prompt in prompts),
+    )
     with ExitStack() as running:
-        mailboxes = [
-            running.enter_context(
-                await model.llm.add_request(f"{head['id']}-{position}", prompt, params, priority=request.priority)
-            )
-            for position, prompt in enumerate(prompts)
-        ]
+        try:
+            mailboxes = [
+                running.enter_context(
+                    await model.llm.add_request(f"{head['id']}-{position}", prompt, params, priority=request.priority)
+                )
+                for position, prompt in enumerate(prompts)
+            ]
+        except InvalidRequestError as error:
+            if error.param == "structured_outputs":
+                error.param, _ = request.constraint()  # as the client named it
+            raise
         if request.stream:
             await _stream(exchange, head, mailboxes, params.n, form, usage, request.stream_options or StreamOptions())
             return
@@ -118,6 +129,7 @@ async def _stream(
                 closing = b'],"usage":%b}%b' % (encode_json(usage.json()), EVENTS.suffix)
             for choice in form.chunks(position * choices_each + delta.index, output, delta):
                 events += opening + encode_json(choice) + closing
-        await exchange.write(events)
+        if events:
+            await exchange.write(events)
     if options.include_usage:
         await exchange.write(EVENTS.event(head | {"choices": [], "usage": usage.json()}))

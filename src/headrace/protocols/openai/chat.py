@@ -6,10 +6,13 @@ from headrace.errors import InvalidRequestError
 from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json, answer, check_output_limit
+from headrace.protocols.openai.body import read_request
 from headrace.protocols.openai.logprobs import chat_logprobs, prompt_logprobs
-from headrace.protocols.openai.requests import ChatRequest, read_request
+from headrace.protocols.openai.requests import ChatRequest
 from headrace.protocols.served_model import ServedModel
 from headrace.sampling import check_integer
+from headrace.text.reply_format import ReplyFormat
+from headrace.text.reply_parser import Reply, ReplyParser, ToolCall
 from headrace.text.vocabulary import Vocabulary
 
 
@@ -29,11 +32,15 @@ async def create_chat_completion(model: ServedModel, exchange: Exchange) -> None
         request.messages,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
-        chat_template_kwargs=request.chat_template_kwargs,
+        chat_template_kwargs=request.template_variables(),
+        tools=request.tools,
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls,
         add_special_tokens=request.add_special_tokens,
         cache_salt=request.cache_salt,
+        truncation=request.truncation(params.max_tokens),
     )
-    await answer(exchange, model, request, [prompt], params, ChatForm(request, model.llm.vocabulary))
+    await answer(exchange, model, request, [prompt], params, ChatForm(request, prompt.reply, model.llm.vocabulary))
 
 
 class ChatForm:
@@ -41,30 +48,56 @@ class ChatForm:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, request: ChatRequest, vocabulary: Vocabulary) -> None:
+    def __init__(self, request: ChatRequest, reply_format: ReplyFormat, vocabulary: Vocabulary) -> None:
         self._request = request
+        self._reply_format = reply_format
         self._vocabulary = vocabulary
-        self._begun: set[int] = set()
+        self._parsers: dict[int, ReplyParser] = {}  # for each choice that has begun
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
         (output,) = outputs
-        choices = [self._choice("message", {"role": "assistant", "content": c.text}, c) for c in output.outputs]
+        choices = []
+        for completion in output.outputs:
+            parser = ReplyParser(self._reply_format)
+            reply = parser.push(completion.text, last=True)
+            message = {"role": "assistant", "content": None if reply.calls or reply.reasoning else ""}
+            choices.append(self._choice("message", message | self._parts(reply), completion, parser.called))
         if self._request.prompt_logprobs is None:
             return {"choices": choices}
         return {"choices": choices, "prompt_logprobs": prompt_logprobs(output.prompt_logprobs)}
 
     def chunks(self, index: int, output: RequestOutput, delta: CompletionOutput) -> list[Json]:
-        content = self._choice("delta", {"content": delta.text}, delta)
-        if index in self._begun:
-            return [content]
-        self._begun.add(index)
-        return [self._choice("delta", {"role": "assistant", "content": ""}, CompletionOutput(index, "", [])), content]
+        chunks = []
+        if (parser := self._parsers.get(index)) is None:
+            parser = self._parsers[index] = ReplyParser(self._reply_format)
+            chunks.append(self._choice("delta", {"role": "assistant", "content": ""}, CompletionOutput(index, "", [])))
+        parts = self._parts(parser.push(delta.text, last=delta.finish_reason is not None))
+        if parts or delta.finish_reason or delta.logprobs:
+            chunks.append(self._choice("delta", parts or {"content": ""}, delta, parser.called))
+        return chunks
 
-    def _choice(self, key: str, message: Json, completion: CompletionOutput) -> Json:
+    def _parts(self, reply: Reply) -> Json:
+        parts: Json = {"content": reply.content} if reply.content else {}
+        if reply.reasoning and self._request.include_reasoning:
+            parts["reasoning"] = parts["reasoning_content"] = reply.reasoning  # clients read either name
+        if reply.calls:
+            parts["tool_calls"] = [self._call(call) for call in reply.calls]
+        return parts
+
+    def _call(self, call: ToolCall) -> Json:
+        index = {"index": call.index} if self._request.stream else {}
+        if call.name is None:
+            return index | {"function": {"arguments": call.arguments}}
+        return index | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+    def _choice(self, key: str, message: Json, completion: CompletionOutput, called: bool = False) -> Json:
+        request = self._request
         choice = {"index": completion.index, key: message, "logprobs": None, "finish_reason": completion.finish_reason}
         if completion.logprobs is not None:
-            top = self._request.top_logprobs
+            top = len(set(request.logprob_token_ids or ())) or request.top_logprobs
             choice["logprobs"] = chat_logprobs(completion.token_ids, completion.logprobs, top, self._vocabulary)
         if completion.finish_reason:
             choice["stop_reason"] = completion.stop_reason
+            if called and completion.finish_reason == "stop" and not isinstance(request.tool_choice, dict):
+                choice["finish_reason"] = "tool_calls"  # a call that the request named ends with "stop"
         return choice

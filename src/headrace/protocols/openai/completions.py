@@ -8,10 +8,12 @@ from headrace.llm.prompts import Prompt, PromptBuilder
 from headrace.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json, answer, check_output_limit
+from headrace.protocols.openai.body import read_request
 from headrace.protocols.openai.logprobs import completion_logprobs, prompt_logprobs
-from headrace.protocols.openai.requests import CompletionRequest, read_request
+from headrace.protocols.openai.requests import CompletionRequest
 from headrace.protocols.served_model import ServedModel
-from headrace.text.detokenizer import Detokenizer
+from headrace.sampling import SamplingParams
+from headrace.text.detokenizer import decode
 from headrace.text.vocabulary import Vocabulary
 
 MAX_CHOICES_IN_ALL = 2048  # prompts times `n`
@@ -26,24 +28,27 @@ async def create_completion(model: ServedModel, exchange: Exchange) -> None:
         logprobs=request.logprobs,
     )
     if request.echo and params.prompt_logprobs is None:
-        params.prompt_logprobs = request.logprobs
-    prompts = await _prompts(request, params.n, model.llm.prompts)
+        params.prompt_logprobs = (request.logprobs or 0) if request.logprob_token_ids else request.logprobs
+    prompts = await _prompts(request, params, model.llm.prompts)
     await answer(exchange, model, request, prompts, params, CompletionForm(request, model.llm.vocabulary))
 
 
-async def _prompts(request: CompletionRequest, choices_each: int, builder: PromptBuilder) -> list[Prompt]:
+async def _prompts(request: CompletionRequest, params: SamplingParams, builder: PromptBuilder) -> list[Prompt]:
     given = request.prompt
     batch = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
-    if len(batch) * choices_each > MAX_CHOICES_IN_ALL:
+    if len(batch) * params.n > MAX_CHOICES_IN_ALL:
         raise InvalidRequestError(f"the number of prompts times n must be at most {MAX_CHOICES_IN_ALL}", "prompt")
     prompts: list[Prompt] = []
+    salt, truncation = request.cache_salt, request.truncation(params.max_tokens)
     for item in batch:
         if prompts:
             await asyncio.sleep(0)  # many short prompts must not stall other streams either
         prompts.append(
-            await builder.from_text(item, add_special_tokens=request.add_special_tokens, cache_salt=request.cache_salt)
+            await builder.from_text(
+                item, add_special_tokens=request.add_special_tokens, cache_salt=salt, truncation=truncation
+            )
             if isinstance(item, str)
-            else builder.from_ids(item, cache_salt=request.cache_salt)
+            else builder.from_ids(item, cache_salt=salt, truncation=truncation)
         )
     return prompts
 
@@ -76,7 +81,7 @@ class CompletionForm:
         offset = self._offsets.setdefault(index, 0)
 
         choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": completion.finish_reason}
-        if request.logprobs is not None:
+        if request.logprobs is not None or request.logprob_token_ids:
             choice["logprobs"], self._offsets[index] = completion_logprobs(tokens, scores, offset, self._vocabulary)
         if request.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
@@ -87,4 +92,4 @@ class CompletionForm:
     def _prompt_text(self, output: RequestOutput) -> str:
         if output.prompt is not None:
             return output.prompt
-        return "".join(map(Detokenizer(self._vocabulary, skip_special_tokens=False).push, output.prompt_token_ids))
+        return decode(output.prompt_token_ids, self._vocabulary)

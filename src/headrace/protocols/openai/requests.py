@@ -1,33 +1,25 @@
 """The bodies of requests. A field's range is checked where it is used, mostly by `SamplingParams`."""
 
 import math
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
 from headrace.errors import InvalidRequestError
-from headrace.protocols.http import Exchange
-from headrace.protocols.parsing import Unsupported, parse_request
-from headrace.protocols.served_model import ServedModel
+from headrace.llm.prompts import Truncation
+from headrace.protocols.openai.constraints import ConstrainedRequest
+from headrace.protocols.parsing import Unsupported
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 _UNSUPPORTED: Unsupported = {
     "allowed_token_ids": (),
     "bad_words": ([],),
     "best_of": (1,),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
     "logits_processors": ([],),
-    "logprob_token_ids": ([],),
-    "response_format": ({"type": "text"},),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "structural_tag": (),
-    "structured_outputs": (),
     "thinking_token_budget": (),
-    "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
 }
@@ -38,8 +30,8 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
-class SamplingFields(msgspec.Struct, kw_only=True):
-    """The fields that go to `SamplingParams` as they are."""
+class SamplingFields(ConstrainedRequest, kw_only=True):
+    """Adds the fields that go to `SamplingParams` as they are."""
 
     n: int | None = None
     temperature: float | None = None
@@ -54,25 +46,36 @@ class SamplingFields(msgspec.Struct, kw_only=True):
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
+    logprob_token_ids: list[int] | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
 
 
-class GenerationRequest(SamplingFields, kw_only=True):
-    unsupported: ClassVar[Unsupported]
+_PASSED_ON = [name for name in SamplingFields.__struct_fields__ if name not in ConstrainedRequest.__struct_fields__]
 
-    model: str | None = None
+
+class GenerationRequest(SamplingFields, kw_only=True):
     max_tokens: int | None = None
     logit_bias: dict[int, float] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
-    priority: int = 0
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+
+    def truncation(self, max_tokens: int | None) -> Truncation | None:
+        keep = self.truncate_prompt_tokens
+        return None if keep is None else Truncation(keep, self.truncation_side, max_tokens or 1)
 
     def sampling_params(self, defaults: dict[str, Any], **own: Any) -> SamplingParams:
         """`own` holds the fields that the route works out. Whatever is None falls back on `defaults`."""
-        fields = {name: getattr(self, name) for name in SamplingFields.__struct_fields__}
+        if self.stream_options and not self.stream:
+            raise InvalidRequestError("stream_options needs stream to be true", "stream_options")
+        if self.prompt_logprobs is not None and self.stream:
+            raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+        fields = {name: getattr(self, name) for name in _PASSED_ON}
+        _, fields["structured_outputs"] = self.constraint()
         fields["stop"] = self.stop or None
         fields["logit_bias"] = self.logit_bias and {token: _clamp(bias) for token, bias in self.logit_bias.items()}
         fields["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
@@ -89,9 +92,6 @@ class ChatRequest(GenerationRequest, kw_only=True):
         "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": (["text"],),
-        "reasoning_effort": (),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
         "web_search_options": (),
     }
 
@@ -103,6 +103,16 @@ class ChatRequest(GenerationRequest, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     add_special_tokens: bool = False
+    tools: list[Any] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    include_reasoning: bool = True
+
+    def template_variables(self) -> dict[str, Any]:
+        effort = self.reasoning_effort
+        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        return implied | (self.chat_template_kwargs or {})
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):
@@ -112,22 +122,6 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
-
-
-R = TypeVar("R", bound=GenerationRequest)
-
-
-def read_request(exchange: Exchange, request_type: type[R], model: ServedModel) -> R:
-    # A web page can post other types to this machine without asking its browser first.
-    if exchange.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise InvalidRequestError("the Content-Type header must be application/json")
-    request = parse_request(exchange.body, request_type, request_type.unsupported)
-    model.check_name(request.model)
-    if request.stream_options and not request.stream:
-        raise InvalidRequestError("stream_options needs stream to be true", "stream_options")
-    if request.prompt_logprobs is not None and request.stream:
-        raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
-    return request
 
 
 def _clamp(bias: float) -> float:

@@ -1,23 +1,48 @@
-"""The routes under /v1, and the form of their errors."""
+"""OpenAI's routes and vLLM's, and the form of their errors."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from starlette.routing import Route
 
+from headrace.llm.classifier import Classifier
 from headrace.protocols.failures import Failure
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.openai.chat import create_chat_completion
 from headrace.protocols.openai.completions import create_completion
+from headrace.protocols.openai.decisions import create_decision
+from headrace.protocols.openai.tokenize import detokenize, tokenize, tokenizer_info
 from headrace.protocols.served_model import ServedModel
 
-_ERROR_TYPES = {404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
+_ERROR_TYPES = {
+    404: "NotFoundError",
+    500: "InternalServerError",
+    501: "NotImplementedError",
+    503: "ServiceUnavailableError",
+}
+_ABSENT = {
+    "/classify": "models with a classifier's head are not supported: /v1/decisions classifies with any chat model",
+    "/pooling": "embeddings are not supported",
+    "/rerank": "reranking is not supported",
+    "/score": "scoring pairs of texts is not supported",
+    "/v1/audio/{task}": "audio is not supported",
+    "/v1/embeddings": "embeddings are not supported",
+    "/v1/load_lora_adapter": "LoRA adapters are not supported",
+    "/v1/messages": "Anthropic's Messages API is not supported: use /v1/chat/completions",
+    "/v1/responses": "the Responses API is not supported: use /v1/chat/completions",
+}
 
 
 def routes(model: ServedModel) -> list[Route]:
-    handlers = (
+    handlers: tuple[tuple[str, str, Callable[[ServedModel, Exchange], Awaitable[None]]], ...] = (
         ("POST", "/v1/chat/completions", create_chat_completion),
         ("POST", "/v1/completions", create_completion),
+        ("POST", "/v1/decisions", partial(create_decision, Classifier(model.llm))),
         ("GET", "/v1/models", list_models),
+        ("POST", "/tokenize", tokenize),
+        ("POST", "/detokenize", detokenize),
+        ("GET", "/tokenizer_info", tokenizer_info),
+        *(("POST", path, partial(refuse, reason)) for path, reason in _ABSENT.items()),
     )
     return [
         Route(path, Endpoint(partial(handler, model), error_body), methods=[method])
@@ -28,6 +53,10 @@ def routes(model: ServedModel) -> list[Route]:
 def error_body(failure: Failure) -> object:
     kind = _ERROR_TYPES.get(failure.status, "BadRequestError")
     return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.status}}
+
+
+async def refuse(reason: str, model: ServedModel, exchange: Exchange) -> None:
+    await exchange.reply(error_body(Failure(501, reason)), 501)
 
 
 async def list_models(model: ServedModel, exchange: Exchange) -> None:

@@ -1,0 +1,57 @@
+"""The three ways in which a request can constrain its output."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from headrace.errors import InvalidRequestError
+from headrace.protocols.openai.body import ModelRequest
+from headrace.sampling import StructuredOutputsParams
+
+
+class JsonSchema(msgspec.Struct):
+    schema: dict[str, Any] | None = None
+
+
+class ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: JsonSchema | None = None
+    structures: list[Any] | None = None
+    triggers: list[str] | None = None
+
+    def constraint(self) -> StructuredOutputsParams | None:
+        if self.type == "json_schema":
+            if self.json_schema is None or self.json_schema.schema is None:
+                raise InvalidRequestError("response_format.json_schema.schema is missing", "response_format")
+            return StructuredOutputsParams(json=self.json_schema.schema)
+        if self.type == "structural_tag":
+            return StructuredOutputsParams(structural_tag={"structures": self.structures, "triggers": self.triggers})
+        return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
+
+
+class ConstrainedRequest(ModelRequest, kw_only=True):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_choice: list[str] | None = None
+    guided_regex: str | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+    def constraint(self) -> tuple[str | None, StructuredOutputsParams | None]:
+        """The field that holds the request's constraint, and that constraint."""
+        given = {
+            "response_format": self.response_format.constraint() if self.response_format else None,
+            "structured_outputs": self.structured_outputs,
+        }
+        for kind in ("json", "choice", "regex", "grammar"):
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                given[f"guided_{kind}"] = StructuredOutputsParams(
+                    **{kind: value}, whitespace_pattern=self.guided_whitespace_pattern
+                )
+        found = {field: constraint for field, constraint in given.items() if constraint is not None}
+        if len(found) > 1 and self.response_format and self.response_format.type == "json_object":
+            del found["response_format"]  # clients send it beside the schema that they mean
+        if len(found) > 1:
+            raise InvalidRequestError(f"give only one of {' and '.join(found)}", next(iter(found)))
+        return next(iter(found.items()), (None, None))

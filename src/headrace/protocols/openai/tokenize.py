@@ -1,0 +1,66 @@
+"""POST /tokenize, POST /detokenize and GET /tokenizer_info"""
+
+import asyncio
+from typing import Any, ClassVar
+
+from headrace.errors import InvalidRequestError
+from headrace.protocols.http import Exchange
+from headrace.protocols.openai.body import ModelRequest, read_request
+from headrace.protocols.parsing import Unsupported
+from headrace.protocols.served_model import ServedModel
+from headrace.text.detokenizer import decode
+
+
+class TokenizeRequest(ModelRequest, kw_only=True):
+    unsupported: ClassVar[Unsupported] = {"chat_template": ()}
+
+    prompt: str | None = None
+    messages: list[Any] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[Any] | None = None
+
+
+class DetokenizeRequest(ModelRequest, kw_only=True):
+    tokens: list[int]
+
+
+async def tokenize(model: ServedModel, exchange: Exchange) -> None:
+    request, prompts = read_request(exchange, TokenizeRequest, model), model.llm.prompts
+    if (request.prompt is None) == (request.messages is None):
+        raise InvalidRequestError("give either prompt or messages", "prompt")
+    if (text := request.prompt) is None:
+        text, _ = await prompts.render(
+            request.messages,
+            add_generation_prompt=request.add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+            chat_template_kwargs=request.chat_template_kwargs,
+            tools=request.tools,
+            tool_choice="none",
+        )
+    special = request.messages is None if request.add_special_tokens is None else request.add_special_tokens
+    ids = await prompts.encode(text, special, None, "prompt")
+    pieces = None
+    if request.return_token_strs:
+        pieces = await asyncio.to_thread(lambda: [model.llm.get_tokenizer().id_to_token(token) for token in ids])
+    reply = {"count": len(ids), "max_model_len": prompts.max_model_len, "tokens": ids, "token_strs": pieces}
+    await exchange.reply(reply)
+
+
+async def detokenize(model: ServedModel, exchange: Exchange) -> None:
+    request = read_request(exchange, DetokenizeRequest, model)
+    await asyncio.to_thread(model.llm.prompts.check_ids, request.tokens, "tokens")
+    await exchange.reply({"prompt": await asyncio.to_thread(decode, request.tokens, model.llm.vocabulary)})
+
+
+async def tokenizer_info(model: ServedModel, exchange: Exchange) -> None:
+    llm = model.llm
+    info = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # the class of transformers that reads a tokenizer.json
+        "model_max_length": llm.info.max_model_len,
+        "chat_template": llm.prompts.chat and llm.prompts.chat.source,
+    }
+    await exchange.reply(info | llm.special_tokens)
