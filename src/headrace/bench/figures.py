@@ -51,11 +51,11 @@ def summarize(outcomes: Sequence[Outcome], percentiles: Sequence[float], goodput
 
 def details(outcomes: Sequence[Outcome]) -> Figures:
     return {
-        "input_lens": [outcome.prompt_tokens for outcome in outcomes],
+        "input_lens": [0 if outcome.error else outcome.prompt_tokens for outcome in outcomes],
         "output_lens": [0 if outcome.error else outcome.output_tokens for outcome in outcomes],
         "ttfts": [0.0 if outcome.error else outcome.ttft for outcome in outcomes],
         "itls": [_gaps(outcome) for outcome in outcomes],
-        "generated_texts": ["".join(outcome.pieces) for outcome in outcomes],
+        "generated_texts": ["".join(map(str, outcome.pieces)) for outcome in outcomes],
         "errors": [outcome.error for outcome in outcomes],
     }
 

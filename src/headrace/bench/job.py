@@ -51,6 +51,12 @@ class Outcome:
             self.arrivals.append(time.perf_counter())
             self.pieces.append(text)
 
+    def check_types(self) -> None:
+        """Raises TypeError if the server sent something else for a count or for text."""
+        counts = self.prompt_tokens, self.output_tokens, self.cached_tokens or 0
+        if set(map(type, counts)) - {int} or set(map(type, self.pieces)) - {str}:
+            raise TypeError
+
     @property
     def ttft(self) -> float:
         """Tokens that show no text, such as special ones, are seen only when the reply ends."""

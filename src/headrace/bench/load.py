@@ -61,6 +61,7 @@ async def attempt(client: Client, job: Job) -> Outcome:
     outcome = Outcome()
     try:
         await client.send(job, outcome)
+        outcome.check_types()
     except ReplyError as error:
         outcome.error = str(error)
     except (AttributeError, LookupError, TypeError):

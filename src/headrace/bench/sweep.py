@@ -29,7 +29,6 @@ class Level:
     outcomes: list[Outcome]
     figures: Figures
     counters: Counters | None  # the server's own, over this level
-    prefixes: list[PrefixSample]
 
 
 @dataclass
@@ -68,9 +67,7 @@ class Sweep:
         for job, outcome in zip(jobs, outcomes, strict=True):
             self._estimate_missing_counts(job, outcome)
         figures = _settings(target, load, len(jobs)) | summarize(outcomes, self.percentiles, self.goodput_ms)
-        if before and after:
-            return Level(load, outcomes, figures, after.counters_since(before), after.prefixes_since(before))
-        return Level(load, outcomes, figures, None, [])
+        return Level(load, outcomes, figures, after.counters_since(before) if before and after else None)
 
     async def probe(self, target: Target) -> Probe | None:
         """Times a few prompts one at a time, with one token of answer."""
@@ -85,12 +82,10 @@ class Sweep:
         """The server's counters and the prompts are taken from the heaviest level that it served."""
         heaviest = series.served[-1]
         points = {point.clients: point for point in map(_point, series.served)}
-        evidence = Evidence(heaviest.counters, heaviest.prefixes, "token", list(points.values()), series.probe)
-        if heaviest.prefixes:
-            return evidence
-        return replace(evidence, prefixes=self._survey(heaviest), prefix_unit="character")
+        return Evidence(heaviest.counters, self._survey(heaviest), "character", list(points.values()), series.probe)
 
     def _survey(self, level: Level) -> list[PrefixSample]:
+        """Of the prompts as the user wrote them. Reuse is from each reply, or else from the server's counters."""
         survey, samples, counters = PrefixSurvey(_SHORTEST_RUN_CHARACTERS), [], level.counters
         overall = None
         if counters and counters.cached_tokens is not None and counters.prompt_tokens:

@@ -2,12 +2,11 @@
 
 import logging
 import math
-import os
 from argparse import Namespace
 from dataclasses import replace
 from itertools import product
 
-from headrace.bench.clients.address import base_url, bearer
+from headrace.bench.clients.address import base_url, request_headers
 from headrace.bench.clients.client import Target
 from headrace.bench.data.files import read_rows
 from headrace.bench.data.selection import select
@@ -58,7 +57,7 @@ def targets(args: Namespace) -> list[Target]:
     sampling: dict[str, float] = {"ignore_eos": True} if args.ignore_eos or built_in else {}
     if args.temperature is not None or built_in:
         sampling["temperature"] = args.temperature or 0
-    headers = bearer(args.api_key or os.environ.get("OPENAI_API_KEY")) | dict(args.header)
+    headers = request_headers(args.api_key, args.header)
 
     columns = each("--backend", args.backend), each("--endpoint", args.endpoint), each("--label", args.label)
     models = each("--model", args.served_model_name or args.model)

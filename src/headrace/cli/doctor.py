@@ -2,9 +2,8 @@
 
 import argparse
 import asyncio
-import os
 
-from headrace.bench.clients.address import base_url, bearer
+from headrace.bench.clients.address import base_url, request_headers
 from headrace.bench.scrape import Snapshot, scrape
 from headrace.bench.tables import findings_text
 from headrace.findings.diagnose import diagnose
@@ -21,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    headers = bearer(args.api_key or os.environ.get("OPENAI_API_KEY"))
+    headers = request_headers(args.api_key)
     before, after = asyncio.run(_watch(base_url(args.url), headers, args.seconds))
     counters = after.counters_since(before)
     period = f"in {args.seconds:g} s" if args.seconds else "since the server started"

@@ -15,7 +15,7 @@ class PrefixSample(msgspec.Struct):
     length: int
     shared: int  # its longest start that an earlier prompt had too
     reused: int | None  # what the server took from its cache, if that is known
-    run_start: int  # the longest stretch after `shared` that an earlier prompt had too; empty if there is none
+    run_start: int  # the longest stretch after `shared` that two earlier prompts had too; empty if there is none
     run_end: int
 
     @property
@@ -41,8 +41,8 @@ class PrefixSurvey:
         """`prompt` may have been cut at the horizon; `length` is that of the whole."""
         prompt = prompt[: self.horizon]
         shared = max((_common_start(prompt, other) for other in self._earlier), default=0)
-        runs = [self._longest_run(prompt, other, shared) for other in self._earlier]
-        run = max(runs, key=len, default=range(0))
+        runs = sorted((self._longest_run(prompt, other, shared) for other in self._earlier), key=len)
+        run = runs[-2] if len(runs) > 1 else range(0)  # one match may be a prompt sent again; two are a template
         self._earlier.append(prompt)
         return PrefixSample(length, shared, reused, run.start, run.stop)
 

@@ -1,5 +1,8 @@
 """A server's address and key, as people type them."""
 
+import os
+import re
+from collections.abc import Iterable, Sequence
 from urllib.parse import urlsplit
 
 from headrace.bench.job import BenchError
@@ -20,5 +23,12 @@ def base_url(text: str) -> str:
     return url
 
 
-def bearer(key: str | None) -> dict[str, str]:
-    return {"Authorization": f"Bearer {key.strip()}"} if key else {}
+def request_headers(key: str | None, others: Iterable[Sequence[str]] = ()) -> dict[str, str]:
+    """`others` are names with their values. The key defaults to the one that OpenAI's clients read."""
+    key = (key or os.environ.get("OPENAI_API_KEY", "")).strip()
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    headers |= {name.strip().lower(): value.strip() for name, value in others}
+    for name, value in headers.items():
+        if not (re.fullmatch(r"[a-z0-9_.-]+", name) and value.isascii() and value.isprintable()):
+            raise BenchError(f"the header {name!r} has a character that cannot be sent: check --header and --api-key")
+    return headers

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import aiohttp
 import msgspec
+from aiohttp.http import HttpProcessingError
 
 from headrace.bench.job import Job, Outcome
 
@@ -83,7 +84,7 @@ class HttpClient(Client):
             raise ReplyError(f"the server was silent for {self.target.timeout:g} s (see --timeout)") from None
         except aiohttp.ClientPayloadError:
             raise ReplyError("the connection broke before the reply was complete") from None
-        except aiohttp.ClientError as error:
+        except (aiohttp.ClientError, HttpProcessingError) as error:
             raise ReplyError(_brief(str(error).encode()) or type(error).__name__) from None
 
 

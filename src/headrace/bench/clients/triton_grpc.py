@@ -24,8 +24,7 @@ class TritonGrpcClient(Client):
             self._channel = grpc.aio.secure_channel(url.netloc, grpc.ssl_channel_credentials(), options)
         else:
             self._channel = grpc.aio.insecure_channel(url.netloc, options)
-        metadata = [(name.lower(), value) for name, value in target.headers.items()]
-        self._options: dict[str, Any] = {"metadata": metadata, "timeout": target.timeout}
+        self._options: dict[str, Any] = {"metadata": tuple(target.headers.items()), "timeout": target.timeout}
 
     async def aclose(self) -> None:
         await self._channel.close()

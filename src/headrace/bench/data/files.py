@@ -23,6 +23,8 @@ class Row(NamedTuple):
 def read_rows(path: Path, form: str = "custom", column: str | None = None) -> list[Row]:
     """`form` is jsonl, sharegpt, csv or text; custom goes by the file's name, or else by its first character."""
     text = read_text(path)
+    if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL):  # as copied from a chat or a ticket
+        text = fenced[1]
     if form == "custom":
         form = _FORMATS.get(path.suffix.lower()) or ("jsonl" if re.match(r"\s*[\[{]", text) else "text")
     keys = (plain_key(column),) if column else _PROMPT_KEYS

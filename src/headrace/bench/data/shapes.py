@@ -18,7 +18,6 @@ _WISHES = {
     "hurry": "Is there any way to speed up",
     "restore": "By mistake I deleted",
     "transfer": "I would like to give my sister",
-    "verify": "Why must I prove who I am to see",
 }
 _INSTRUCTION = """\
 You sort the messages that customers send to an online shop, so that each reaches the team that can deal with it. Read \
@@ -34,7 +33,7 @@ Reply with the name of the intent exactly as it stands in the list. Do not greet
 
 
 def intent_jobs(count: int, seed: int) -> list[Job]:
-    """Classification: about 750 shared tokens and 25 of its own in, and 6 out."""
+    """Classification: with a chat template, about 740 shared tokens and 30 of its own in, and 6 out."""
     draws = random.Random(seed)
     pairs = list(product(_WISHES, _THINGS))
     system = _INSTRUCTION.format(intents="\n".join(f"- {wish}_{thing}" for wish, thing in pairs))
@@ -46,6 +45,6 @@ def intent_jobs(count: int, seed: int) -> list[Job]:
 
 
 def chat_jobs(count: int, seed: int) -> list[Job]:
-    """Writing: about 235 tokens in, with nothing shared, and 239 out."""
+    """Writing: with a chat template, about 235 tokens in, with nothing shared, and 239 out."""
     draws = random.Random(seed)
-    return [Job.of(f"{words(draws, 185)}\nWrite a long story that uses these words.", 239) for _ in range(count)]
+    return [Job.of(f"{words(draws, 195)}\nWrite a long story that uses these words.", 239) for _ in range(count)]
