@@ -4,7 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.scripted import ScriptedModel
-from tests.support.server import REAL_MODEL, serve_command, serve_in_thread
+from tests.support.server import REAL_MODEL, free_port, serve_command, serve_in_thread
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -26,7 +26,7 @@ def script(_shared_script):
 
 @pytest.fixture(scope="session")
 def _shared_server(_shared_script):
-    with serve_in_thread(_shared_script.config()) as server:
+    with serve_in_thread(_shared_script.config(), grpc=True) as server:
         yield server
 
 
@@ -38,7 +38,10 @@ def server(_shared_server, script):
 @pytest.fixture(scope="session")
 def real_server():
     """`headrace serve` on the real model, which it serves as "test"."""
-    with serve_command(REAL_MODEL, "--served-model-name", "test") as server:
+    port = free_port()
+    with serve_command(REAL_MODEL, "--served-model-name", "test", "--grpc-port", port) as server:
+        server.grpc_address = f"127.0.0.1:{port}"
+        server.request("GET", "/health")  # answered once gRPC is up too
         yield server
 
 

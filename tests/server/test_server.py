@@ -13,8 +13,8 @@ LONG = {"prompt": "hi", "max_tokens": 8000}
 def test_health_version_and_an_unknown_route(server):
     assert server.request("GET", "/health") == (200, b"")
     assert json.loads(server.request("GET", "/version")[1]) == {"version": headrace.__version__}
-    status, reply = server.post("/v1/embeddings", {})
-    assert (status, "/v1/embeddings" in reply["error"]["message"]) == (404, True)
+    status, reply = server.post("/v1/unknown", {})
+    assert (status, "/v1/unknown" in reply["error"]["message"]) == (404, True)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -15,7 +15,9 @@ import openai
 
 from headrace import AsyncLLM
 from headrace.protocols.served_model import ServedModel
+from headrace.protocols.triton.catalog import Catalog
 from headrace.server.app import create_app
+from headrace.server.grpc_server import serve_grpc
 from headrace.server.http_server import create_server
 from headrace.server.listener import listen
 
@@ -25,11 +27,16 @@ ROOT = Path(__file__).parents[2]  # commands run here, where they can import the
 PATIENCE_SECONDS = 30
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def wait_until(condition, seconds=PATIENCE_SECONDS):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+def free_port():
+    with listen("127.0.0.1", 0) as listener:
+        return listener.getsockname()[1]
 
 
 def is_idle(llm):
@@ -69,16 +76,21 @@ class Server:
 
 
 @contextmanager
-def serve_in_thread(config, api_keys=()):
-    """Serves the model as "test"; the server's `llm` is its AsyncLLM."""
+def serve_in_thread(config, api_keys=(), grpc=False, **app_options):
+    """Serves the model as "test"; the server's `llm` is its AsyncLLM, and with `grpc` it has a `grpc_address`."""
     llm = AsyncLLM(config)
     listener = listen("127.0.0.1", 0)
     server = Server(listener.getsockname()[1])
     server.llm = llm
-    http_server = create_server(create_app(ServedModel(llm, ["test", "alias"]), api_keys))
+    server.grpc_address = f"127.0.0.1:{free_port()}"
+    model = ServedModel(llm, ["test", "alias"])
+    catalog = Catalog.of(model)
+    companions = [serve_grpc(catalog, server.grpc_address, api_keys)] if grpc else []
+    http_server = create_server(create_app(model, api_keys, catalog=catalog, **app_options), companions)
     thread = threading.Thread(target=http_server.run, args=([listener],))
     thread.start()
     try:
+        wait_until(lambda: http_server.started)
         with server.client:
             yield server
     finally:
@@ -89,17 +101,17 @@ def serve_in_thread(config, api_keys=()):
 
 @contextmanager
 def serve_command(*arguments):
-    """Runs `headrace serve`; the server has its `process` and `start_line`."""
+    """Runs `headrace serve`; the server has its `process` and `start_line`, and what it `said` up to that line."""
     command = [*HEADRACE, "serve", *map(str, arguments), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT) as process:
         try:
             said = ""
-            while not (started := re.search(r"Serving .* at http://127\.0\.0\.1:(\d+).*", said)):
+            while not (started := re.search(r"Serving .* at https?://127\.0\.0\.1:(\d+).*", said)):
                 line = process.stderr.readline()
                 assert line, f"the server did not start:\n{said}"
                 said += line
             server = Server(int(started[1]))
-            server.process, server.start_line = process, started[0]
+            server.process, server.start_line, server.said = process, started[0], said
             with server.client:
                 yield server
         finally:

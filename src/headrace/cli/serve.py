@@ -1,4 +1,4 @@
-"""Serve a model over HTTP."""
+"""Serve a model over HTTP. The server's modules are imported late, so that the engine is loading meanwhile."""
 
 import argparse
 import gc
@@ -6,51 +6,108 @@ import logging
 import signal
 import sys
 from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
 
 from headrace.cli.model_flags import add_model_flags, load_model
-from headrace.server.listener import is_loopback, listen, url_of
+from headrace.cli.serve_flags import add_server_flags, read_cors, read_keys, read_tls, read_url
+from headrace.errors import ConfigError
+from headrace.server.listener import address_of, ip_of, listen
+
+if TYPE_CHECKING:
+    from headrace.llm.async_llm import AsyncLLM
+    from headrace.protocols.served_model import ServedModel
+    from headrace.protocols.triton.catalog import Catalog
 
 logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in (default: %(default)s)")
-    add("--port", type=int, default=8000, help="default: %(default)s")
-    add("--served-model-name", nargs="+", action="extend", metavar="NAME", help="names to answer to (default: MODEL)")
-    add("--api-key", nargs="+", action="extend", type=_key, metavar="KEY", help="require one of these as a bearer key")
+    add_server_flags(parser)
     add_model_flags(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # uvicorn drains first, and then hands the signal on
+    keys, tls, host = read_keys(args), read_tls(args), "127.0.0.1" if args.host is None else args.host
+    tls_context = tls.context() if tls else None
     with ExitStack() as cleanup:
-        listener = cleanup.enter_context(listen(args.host, args.port))
-        llm = load_model(args)
-        cleanup.callback(llm.shutdown)
+        listener = cleanup.enter_context(listen(host, args.port))
+        url = read_url(args, listener)
+        if args.grpc_port is not None:
+            with listen(host, args.grpc_port) as probe:  # gRPC opens its own, but only once the model has loaded
+                grpc_address = address_of(probe)
+        model, catalog = _load_repository(args, cleanup) if args.model_repository else _load_one(args, cleanup)
 
-        from headrace.protocols.served_model import ServedModel
+        from headrace.server import monitor
         from headrace.server.app import create_app
-        from headrace.server.http_server import create_server
+        from headrace.server.http_server import Companion, create_server
 
-        model = ServedModel(llm, args.served_model_name or [args.model])
-        server = create_server(create_app(model, args.api_key or ()))
-        gc.freeze()  # what exists now stays for good, so the collector need not walk it between tokens
-        logger.info(
-            "Serving %s at %s: %s; KV cache for %s tokens, context of %s",
-            model.names[0],
-            url_of(listener),
-            llm.info.description,
-            f"{llm.info.kv_capacity_tokens:,}",
-            f"{llm.info.max_model_len:,}",
+        companions: list[Companion] = []
+        if args.grpc_port is not None:
+            from headrace.server.grpc_server import serve_grpc
+
+            companions.append(serve_grpc(catalog, grpc_address, keys, tls))
+        if args.controller_address:
+            from headrace.protocols.fastchat.heartbeat import heartbeat
+
+            companions.append(heartbeat(model, args.controller_address, args.worker_address or url))
+        app = create_app(
+            model,
+            keys,
+            catalog=catalog,
+            open_worker_routes=args.open_worker_routes,
+            cors=read_cors(args),
+            root_path=args.root_path,
         )
-        if is_loopback(listener):
+        server = create_server(app, companions, tls_context)
+        monitor.log_load(model.llm)
+        gc.freeze()  # what exists now stays for good, so the collector need not walk it between tokens
+        for llm in dict.fromkeys(each.llm for each in catalog.models):
+            _announce(next(each.name for each in catalog.models if each.llm is llm), url, llm)
+        if ip_of(listener).is_loopback:
             logger.info("Only this machine can connect; --host 0.0.0.0 lets other machines in.")
         with suppress(KeyboardInterrupt):
             server.run([listener])
 
 
-def _key(text: str) -> str:
-    if not text.strip():  # as from an unset shell variable
-        raise argparse.ArgumentTypeError("a key cannot be empty")
-    return text
+def _load_one(args: argparse.Namespace, cleanup: ExitStack) -> tuple["ServedModel", "Catalog"]:
+    llm = load_model(args)
+    cleanup.callback(llm.shutdown)
+
+    from headrace.protocols.served_model import ServedModel
+    from headrace.protocols.triton.catalog import Catalog
+
+    model = ServedModel(llm, args.served_model_name or [llm.config.model])
+    return model, Catalog.of(model)
+
+
+def _load_repository(args: argparse.Namespace, cleanup: ExitStack) -> tuple["ServedModel", "Catalog"]:
+    """Models with the same settings share an engine. The protocols other than Triton's serve the first."""
+    from headrace.protocols.served_model import ServedModel
+    from headrace.protocols.triton.catalog import Catalog, TritonModel
+    from headrace.protocols.triton.repository import naming, read_repository
+
+    if args.model or args.model_flag:
+        raise ConfigError("give MODEL or --model-repository, not both")
+    engines: dict[str, AsyncLLM] = {}
+    models = []
+    for found in read_repository(args.model_repository):
+        if (settings := repr(sorted(found.engine_args.items()))) not in engines:
+            with naming(found.file):
+                engines[settings] = load_model(args, found.engine_args)
+            cleanup.callback(engines[settings].shutdown)
+        models.append(TritonModel(found.name, found.version, engines[settings]))
+    first = models[0].llm
+    names = args.served_model_name or list(dict.fromkeys(model.name for model in models if model.llm is first))
+    return ServedModel(first, names), Catalog(models)
+
+
+def _announce(name: str, url: str, llm: "AsyncLLM") -> None:
+    logger.info(
+        "Serving %s at %s: %s; KV cache for %s tokens, context of %s",
+        name,
+        url,
+        llm.info.description,
+        f"{llm.info.kv_capacity_tokens:,}",
+        f"{llm.info.max_model_len:,}",
+    )

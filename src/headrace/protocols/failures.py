@@ -16,6 +16,10 @@ class BodyTooLargeError(InvalidRequestError):
     """The request's body is past the limit."""
 
 
+class UnsupportedError(HeadraceError):
+    """A route that the protocol has, and this server does not."""
+
+
 class Failure(NamedTuple):
     """An error as its client may see it. Each protocol puts it in its own form."""
 
@@ -24,7 +28,13 @@ class Failure(NamedTuple):
     param: str | None = None
 
 
-_STATUSES = ((UnknownModelError, 404), (BodyTooLargeError, 413), (InvalidRequestError, 400), (EngineDeadError, 503))
+_STATUSES = (
+    (UnknownModelError, 404),
+    (BodyTooLargeError, 413),
+    (InvalidRequestError, 400),
+    (UnsupportedError, 501),
+    (EngineDeadError, 503),
+)
 
 
 def to_failure(error: Exception) -> Failure:
@@ -35,3 +45,8 @@ def to_failure(error: Exception) -> Failure:
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     message = str(error).encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
     return Failure(status, message, getattr(error, "param", None))
+
+
+def plain_error(failure: Failure) -> object:
+    """The form that Triton and Ollama share."""
+    return {"error": failure.message}

@@ -3,29 +3,62 @@
 from collections.abc import Sequence
 
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace import __version__
 from headrace.protocols.failures import Failure
+from headrace.protocols.fastchat import worker as fastchat
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.openai import routes as openai
 from headrace.protocols.served_model import ServedModel
-from headrace.server.auth import require_key
+from headrace.protocols.triton import routes as triton
+from headrace.protocols.triton.catalog import Catalog
+from headrace.server import monitor
+from headrace.server.auth import Keys, require_key
+from headrace.server.cors import Cors, with_cors
 
 
-def create_app(model: ServedModel, api_keys: Sequence[str] = ()) -> ASGIApp:
+def create_app(
+    model: ServedModel,
+    api_keys: Sequence[str] = (),
+    *,
+    catalog: Catalog | None = None,
+    open_worker_routes: bool = False,
+    cors: Cors | None = None,
+    root_path: str = "",
+) -> ASGIApp:
+    """`catalog` holds the models of Triton's routes, if they are not just `model`."""
+    catalog = catalog or Catalog.of(model)
+
     async def health(exchange: Exchange) -> None:
-        await model.llm.check_health()
+        for each in catalog.models:
+            await each.llm.check_health()
         await exchange.reply()
 
-    routes = [
+    guarded = [
         *openai.routes(model),
-        Route("/health", Endpoint(health, openai.error_body), methods=["GET"]),
+        *triton.routes(catalog),
         Route("/version", Endpoint(_version, openai.error_body), methods=["GET"]),
     ]
-    # A bare router: Starlette's application would wrap `send` in two more calls for every token.
-    router = Router(routes, redirect_slashes=False, default=Endpoint(_not_found, openai.error_body))
-    return require_key(router, api_keys, open_paths={"/health"}) if api_keys else router
+    unguarded = [Route("/health", Endpoint(health, openai.error_body), methods=["GET"]), *triton.health_routes(catalog)]
+    (unguarded if open_worker_routes else guarded).extend(fastchat.routes(model))
+    for route in monitor.routes(model):
+        (unguarded if route.path == "/metrics" else guarded).append(route)
+
+    # Bare routers: Starlette's application would wrap `send` in two more calls for every token.
+    app: ASGIApp = Router(guarded, redirect_slashes=False, default=Endpoint(_not_found, openai.error_body))
+    app = Router(unguarded, redirect_slashes=False, default=require_key(app, Keys(api_keys)) if api_keys else app)
+    app = with_cors(app, cors or Cors())
+    return _under(root_path, app) if root_path else app
+
+
+def _under(root_path: str, app: ASGIApp) -> ASGIApp:
+    """Routes then match with the prefix or without it, so a proxy may strip it or not."""
+
+    async def rooted(scope: Scope, receive: Receive, send: Send) -> None:
+        await app({**scope, "root_path": root_path}, receive, send)
+
+    return rooted
 
 
 async def _version(exchange: Exchange) -> None:

@@ -1,0 +1,111 @@
+"""The flags of `serve` that are about the server and not about the model."""
+
+import argparse
+import json
+import os
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from headrace.errors import ConfigError
+from headrace.server.listener import address_of, ip_of
+from headrace.server.tls import Tls
+
+if TYPE_CHECKING:
+    from headrace.server.cors import Cors
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add("--host", help="0.0.0.0 lets other machines in (default: 127.0.0.1)")
+    add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--served-model-name", nargs="+", action="extend", metavar="NAME", help="names to answer to (default: MODEL)")
+    add("--root-path", type=_root_path, default="", metavar="PATH", help="the prefix under which a proxy shows it")
+
+    add = parser.add_argument_group("access").add_argument
+    add("--api-key", nargs="+", action="extend", type=_key, metavar="KEY", help="require one of these as a bearer key")
+    for name in ("origins", "methods", "headers"):
+        add(f"--allowed-{name}", action="extend", type=_strings, metavar="JSON", help=f"the {name} that CORS admits")
+    add("--allow-credentials", action=argparse.BooleanOptionalAction, help="let pages send cookies")
+    add("--ssl-certfile", type=_path, metavar="FILE", help="serve TLS with this certificate")
+    add("--ssl-keyfile", type=_path, metavar="FILE", help="its key")
+    add("--ssl-ca-certs", type=_path, metavar="FILE", help="who may sign clients' certificates")
+    add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), metavar="N", help="2 requires one of every client")
+    add("--ssl-ciphers", metavar="LIST", help="in OpenSSL's form")
+
+    add = parser.add_argument_group("Triton and FastChat").add_argument
+    add("--grpc-port", type=int, metavar="PORT", help="also serve Triton's gRPC API")
+    add("--model-repository", type=_path, metavar="DIR", help="serve a Triton repository's models, in place of MODEL")
+    add("--controller-address", type=_url, metavar="URL", help="register with this FastChat controller")
+    add("--worker-address", type=_url, metavar="URL", help="where FastChat reaches this server")
+    add("--open-worker-routes", action=argparse.BooleanOptionalAction, help="FastChat's routes need no key")
+
+
+def read_keys(args: argparse.Namespace) -> list[str]:
+    keys: list[str] = args.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
+    if keys and args.controller_address and not args.open_worker_routes:
+        raise ConfigError("FastChat sends no API key: add --open-worker-routes to let anyone call the worker's routes")
+    return keys
+
+
+def read_tls(args: argparse.Namespace) -> Tls | None:
+    if args.ssl_certfile is None:
+        if given := [name for name in ("keyfile", "ca_certs", "cert_reqs", "ciphers") if getattr(args, f"ssl_{name}")]:
+            raise ConfigError(f"--ssl-{given[0].replace('_', '-')} needs --ssl-certfile")
+        return None
+    if args.ssl_ciphers and args.grpc_port is not None:
+        raise ConfigError("--ssl-ciphers cannot go with --grpc-port: gRPC chooses its own")
+    keyfile = args.ssl_keyfile or args.ssl_certfile
+    return Tls(args.ssl_certfile, keyfile, args.ssl_ca_certs, args.ssl_cert_reqs or 0, args.ssl_ciphers)
+
+
+def read_cors(args: argparse.Namespace) -> "Cors":
+    """With `--host` every origin is admitted, as in vLLM. Without, the server is for this machine, and so are pages."""
+    from headrace.server.cors import Cors
+
+    def listed(given: list[str] | None) -> list[str]:
+        return ["*"] if given is None else given
+
+    origins = None if args.host is None and args.allowed_origins is None else listed(args.allowed_origins)
+    return Cors(origins, listed(args.allowed_methods), listed(args.allowed_headers), bool(args.allow_credentials))
+
+
+def read_url(args: argparse.Namespace, listener: socket.socket) -> str:
+    """Of this server. Raises if FastChat would be told an address that it cannot call."""
+    if args.controller_address and not args.worker_address and ip_of(listener).is_unspecified:
+        raise ConfigError(f"with --host {args.host}, give --worker-address: the URL at which FastChat reaches us")
+    return f"{'https' if args.ssl_certfile else 'http'}://{address_of(listener)}"
+
+
+def _key(text: str) -> str:
+    if not text.strip():  # as from an unset shell variable
+        raise argparse.ArgumentTypeError("a key cannot be empty")
+    return text
+
+
+def _strings(text: str) -> list[str]:
+    """A JSON list, or one plain item."""
+    try:
+        items = json.loads(text) if text.lstrip().startswith(("[", '"')) else text
+    except ValueError:
+        items = None
+    items = [items] if isinstance(items, str) else items
+    if items is None or not all(isinstance(item, str) for item in items):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON list of strings")
+    return list(items)
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
+
+
+def _root_path(text: str) -> str:
+    return f"/{text.strip('/')}".rstrip("/")
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a URL such as http://localhost:21001")
+    return text.rstrip("/")

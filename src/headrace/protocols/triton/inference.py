@@ -1,0 +1,64 @@
+"""Running one request, the same over HTTP, over gRPC and inside Triton."""
+
+import math
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
+
+from headrace.llm.async_llm import AsyncLLM
+from headrace.outputs import CompletionOutput, RequestMetrics, RequestOutput
+from headrace.protocols.http import encode_json
+from headrace.protocols.triton.request import InferRequest
+from headrace.protocols.triton.tensors import Tensors
+
+Send = Callable[[Tensors, bool], Awaitable[None]]  # a response, and whether it is the last
+
+_ELEMENTS: dict[str, Callable[[CompletionOutput], Any]] = {
+    "text_output": lambda choice: choice.text,
+    "finish_reason": lambda choice: str(choice.finish_reason),  # "None" until it ends
+    "cumulative_logprob": lambda choice: math.nan if choice.cumulative_logprob is None else choice.cumulative_logprob,
+    "logprobs": lambda choice: encode_json(choice.logprobs).decode(),
+    "num_output_tokens": lambda choice: len(choice.token_ids),
+}
+
+
+class Summary(NamedTuple):
+    prompt_tokens: int
+    generated_tokens: int
+    choices: int
+    times: RequestMetrics
+
+
+async def infer(llm: AsyncLLM, request: InferRequest, send: Send) -> Summary:
+    """Send every response. While `send` waits, new text merges in the request's mailbox."""
+    prompt = await llm.prompts.from_text(request.prompt, field="text_input")
+    no_logprobs: list[Any] | None = None if request.params.logprobs is None else []
+    choices = [CompletionOutput(index, "", [], logprobs=no_logprobs) for index in range(request.params.n)]
+    generated = 0
+    with await llm.add_request(f"triton-{secrets.token_hex(16)}", prompt, request.params) as mailbox:
+        while True:
+            output = await mailbox.get()
+            if len(output.outputs) == len(choices):
+                choices = output.outputs
+            else:  # a tensor has an element for each choice, even for one with nothing new
+                news = {choice.index: choice for choice in output.outputs}
+                choices = [news.get(choice.index) or _unchanged(choice) for choice in choices]
+            generated += sum(len(choice.token_ids) for choice in choices)
+            await send(_tensors(request, output, choices), output.finished)
+            if output.finished:
+                return Summary(len(prompt.token_ids), generated, len(choices), output.metrics)
+
+
+def _unchanged(choice: CompletionOutput) -> CompletionOutput:
+    logprobs: list[Any] | None = None if choice.logprobs is None else []
+    return CompletionOutput(choice.index, "", [], choice.cumulative_logprob, logprobs, choice.finish_reason)
+
+
+def _tensors(request: InferRequest, output: RequestOutput, choices: Sequence[CompletionOutput]) -> Tensors:
+    tensors = {
+        name: [len(output.prompt_token_ids)] if name == "num_input_tokens" else list(map(_ELEMENTS[name], choices))
+        for name in request.outputs
+    }
+    if request.echo and "text_output" in tensors:
+        tensors["text_output"] = [request.prompt + choice.text for choice in choices]
+    return tensors

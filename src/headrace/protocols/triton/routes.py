@@ -1,0 +1,97 @@
+"""The routes under /v2, and the form of their errors."""
+
+import json
+import re
+from functools import partial
+from typing import Any
+
+from starlette.routing import Route
+
+from headrace.errors import InvalidRequestError
+from headrace.protocols.failures import UnsupportedError, plain_error
+from headrace.protocols.http import Endpoint, Exchange, StreamFormat
+from headrace.protocols.parsing import parse_object
+from headrace.protocols.triton.catalog import DECOUPLED, FIXED_MODELS, SERVER_METADATA, Catalog
+from headrace.protocols.triton.request import read_request
+from headrace.protocols.triton.tensors import INPUTS, Tensors
+from headrace.sampling import RequestOutputKind, check_text
+
+_EVENTS = StreamFormat(b"text/event-stream; charset=utf-8", b"data: ", b"\n\n")
+_MODEL = "/v2/models/{model:path}"  # a name from the hub holds a slash
+_NAME_AND_VERSION = re.compile(r"(.*?)(?:/versions/(\d+))?", re.DOTALL)
+
+
+def health_routes(catalog: Catalog) -> list[Route]:
+    paths = ("/v2/health/live", "/v2/health/ready", f"{_MODEL}/ready")
+    return [Route(path, Endpoint(partial(_ready, catalog), plain_error), methods=["GET"]) for path in paths]
+
+
+def routes(catalog: Catalog) -> list[Route]:
+    handlers = (
+        ("POST", f"{_MODEL}/generate_stream", partial(_generate, catalog, as_events=True)),
+        ("POST", f"{_MODEL}/generate", partial(_generate, catalog, as_events=False)),
+        ("POST", f"{_MODEL}/infer", partial(_refuse, DECOUPLED)),
+        ("GET", f"{_MODEL}/config", lambda exchange: exchange.reply(catalog.config(*_named(exchange)))),
+        ("GET", f"{_MODEL}/stats", lambda exchange: exchange.reply(catalog.statistics(*_named(exchange)))),
+        ("GET", "/v2/models/stats", lambda exchange: exchange.reply(catalog.statistics("", ""))),
+        ("GET", _MODEL, lambda exchange: exchange.reply(catalog.metadata(*_named(exchange)))),
+        ("GET", "/v2", lambda exchange: exchange.reply(SERVER_METADATA)),
+        ("POST", "/v2/repository/index", partial(_index, catalog)),
+        ("POST", "/v2/repository/models/{action:path}", partial(_refuse, FIXED_MODELS)),
+    )
+    return [Route(path, Endpoint(handler, plain_error), methods=[method]) for method, path, handler in handlers]
+
+
+def _named(exchange: Exchange) -> tuple[str, str]:
+    match = _NAME_AND_VERSION.fullmatch(exchange.scope["path_params"]["model"])
+    assert match
+    return match[1], match[2] or ""
+
+
+async def _ready(catalog: Catalog, exchange: Exchange) -> None:
+    ready = await (catalog.is_ready(*_named(exchange)) if exchange.scope["path_params"] else catalog.is_ready())
+    await exchange.reply(status=200 if ready else 400)
+
+
+async def _index(catalog: Catalog, exchange: Exchange) -> None:
+    await exchange.reply(await catalog.index(only_ready=parse_object(exchange.body or b"{}").get("ready") is True))
+
+
+async def _refuse(reason: str, exchange: Exchange) -> None:
+    raise UnsupportedError(reason)
+
+
+async def _generate(catalog: Catalog, exchange: Exchange, as_events: bool) -> None:
+    model = catalog.find(*_named(exchange))
+    inputs, parameters = _split(parse_object(exchange.body))
+    request = read_request(inputs, parameters)
+    head = {"model_name": model.name, "model_version": model.version}
+    if "id" in parameters:
+        check_text("id", parameters["id"])
+        head = {"id": parameters["id"]} | head
+
+    def body(tensors: Tensors) -> dict[str, Any]:
+        return head | {name: elements[0] if len(elements) == 1 else elements for name, elements in tensors.items()}
+
+    async def send_event(tensors: Tensors, _: bool) -> None:
+        if not exchange.stream:  # only now, so that an error before the first response sets the status
+            await exchange.start_stream(_EVENTS)
+        await exchange.write(_EVENTS.event(body(tensors)))
+
+    if as_events:
+        await model.infer(request, send_event)
+    else:
+        request.params.output_kind = RequestOutputKind.FINAL_ONLY
+        await model.infer(request, lambda tensors, _: exchange.reply(body(tensors)))
+
+
+def _split(fields: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:
+    """A key is an input if it names one, and otherwise a parameter, whether or not it stands inside `parameters`."""
+    nested = fields.pop("parameters", {})
+    if not isinstance(nested, dict):
+        raise InvalidRequestError("parameters must be an object", "parameters")
+    fields |= {name: value for name, value in nested.items() if value is not None}
+    if isinstance(fields.get("sampling_parameters"), dict):
+        fields["sampling_parameters"] = json.dumps(fields["sampling_parameters"])
+    inputs = {name: value if isinstance(value, list) else [value] for name, value in fields.items() if name in INPUTS}
+    return inputs, {name: value for name, value in fields.items() if name not in INPUTS}

@@ -1,0 +1,1 @@
+"""The gRPC service. Nothing else imports grpcio or protobuf."""

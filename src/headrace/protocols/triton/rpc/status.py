@@ -1,0 +1,21 @@
+"""What an error means over gRPC."""
+
+from typing import Any, NoReturn, TypeAlias
+
+import grpc
+
+from headrace.protocols.failures import to_failure
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    404: grpc.StatusCode.NOT_FOUND,
+    501: grpc.StatusCode.UNIMPLEMENTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+async def abort(context: Context, error: Exception) -> NoReturn:
+    failure = to_failure(error)
+    await context.abort(_CODES.get(failure.status, grpc.StatusCode.INTERNAL), failure.message)

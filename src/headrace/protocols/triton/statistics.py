@@ -1,0 +1,40 @@
+"""A model's counts and times, as Triton's statistics extension gives them."""
+
+import time
+from typing import Any
+
+from headrace.outputs import RequestMetrics
+
+_PHASES = ("success", "fail", "queue", "compute_input", "compute_infer", "compute_output", "cache_hit", "cache_miss")
+
+
+class Statistics:
+    def __init__(self) -> None:
+        self._phases = {phase: {"count": 0, "ns": 0} for phase in _PHASES}
+        self._last_inference_ms = 0
+
+    def add_success(self, seconds: float, metrics: RequestMetrics) -> None:
+        assert metrics.finished_time is not None
+        scheduled = metrics.first_scheduled_time or metrics.finished_time
+        self._add("success", seconds)
+        self._add("queue", scheduled - metrics.arrival_time)
+        self._add("compute_infer", metrics.finished_time - scheduled)
+        self._last_inference_ms = time.time_ns() // 10**6
+
+    def add_failure(self, seconds: float) -> None:
+        self._add("fail", seconds)
+
+    def json(self) -> dict[str, Any]:
+        return {
+            "last_inference": self._last_inference_ms,
+            "inference_count": self._phases["success"]["count"],
+            "execution_count": self._phases["success"]["count"],
+            "inference_stats": self._phases,
+            "response_stats": {},
+            "batch_stats": [],
+            "memory_usage": [],
+        }
+
+    def _add(self, phase: str, seconds: float) -> None:
+        self._phases[phase]["count"] += 1
+        self._phases[phase]["ns"] += int(seconds * 1e9)

@@ -1,0 +1,63 @@
+"""The gRPC port, on the same event loop as the HTTP server."""
+
+import logging
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from headrace.errors import ConfigError
+from headrace.protocols.http import MAX_BODY_BYTES
+from headrace.protocols.triton.catalog import Catalog
+from headrace.protocols.triton.rpc.service import HEALTH_METHODS, handlers
+from headrace.protocols.triton.rpc.status import Context
+from headrace.server.auth import Keys
+from headrace.server.http_server import DRAIN_SECONDS
+from headrace.server.tls import Tls
+
+logger = logging.getLogger(__name__)
+
+_OPTIONS = (("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES))
+
+
+@asynccontextmanager
+async def serve_grpc(
+    catalog: Catalog, address: str, api_keys: Sequence[str] = (), tls: Tls | None = None
+) -> AsyncIterator[None]:
+    guards = [_RequireKey(Keys(api_keys))] if api_keys else []
+    server = grpc.aio.server(handlers=handlers(catalog), interceptors=guards, options=_OPTIONS)
+    try:
+        port = server.add_secure_port(address, _credentials(tls)) if tls else server.add_insecure_port(address)
+    except RuntimeError:
+        raise ConfigError(f"gRPC cannot listen on {address}") from None
+    await server.start()
+    logger.info("Serving gRPC at %s:%d", address.rpartition(":")[0], port)
+    try:
+        yield
+    finally:
+        await server.stop(DRAIN_SECONDS)
+
+
+def _credentials(tls: Tls) -> grpc.ServerCredentials:
+    pair = (tls.keyfile.read_bytes(), tls.certfile.read_bytes())
+    authorities = tls.ca_certs.read_bytes() if tls.ca_certs else None
+    return grpc.ssl_server_credentials([pair], authorities, require_client_auth=tls.cert_reqs == ssl.CERT_REQUIRED)
+
+
+class _RequireKey(grpc.aio.ServerInterceptor):
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        authorization = str(dict(details.invocation_metadata).get("authorization", ""))
+        if details.method in HEALTH_METHODS or self._keys.accept(authorization):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(_refuse)
+
+
+async def _refuse(_: object, context: Context) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "Unauthorized")
