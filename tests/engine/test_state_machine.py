@@ -1,27 +1,34 @@
-"""Random arrivals, aborts and steps on a cache that is far too small."""
+"""Random arrivals, aborts and steps, with forced tokens and pinned prefixes, on a cache that is far too small."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from headrace.engine.messages import Abort
-from tests.support.ledger import ledger_engine, next_token, request
+from headrace.engine.prefix_cache import Match
+from tests.support.ledger import LedgerGrammar, ledger_engine, next_token, request
 
 MAX_LENGTH = 24
 
 
 class EngineMachine(RuleBasedStateMachine):
     @initialize(
-        pages=st.integers(6, 20), step_tokens=st.integers(1, 16), sequences=st.integers(1, 8), caching=st.booleans()
+        pages=st.integers(6, 20),
+        step_tokens=st.integers(1, 16),
+        sequences=st.integers(1, 8),
+        caching=st.booleans(),
+        pinned=st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=2),
     )
-    def start(self, pages, step_tokens, sequences, caching):
-        self.engine, _ = ledger_engine(
-            pages, 4, step_tokens, max_num_seqs=sequences, enable_prefix_caching=caching, max_model_len=MAX_LENGTH
-        )
+    def start(self, pages, step_tokens, sequences, caching, pinned):
+        self.pinned = pinned if caching else []
+        pages += sum(-(-len(tokens) // 4) for tokens in self.pinned)
+        settings = {"max_num_seqs": sequences, "enable_prefix_caching": caching, "max_model_len": MAX_LENGTH}
+        self.engine, _ = ledger_engine(pages, 4, step_tokens, self.pinned, **settings)
         self.caching = caching
         self.requests = []
+        self.grammars = []
         self.open = {}  # (request, choice): its tokens so far
-        self.texts = [[]]  # every sequence seen, for later prompts to start from
+        self.texts = [[], *self.pinned]  # every sequence seen, for later prompts to start from
 
     @rule(
         data=st.data(),
@@ -31,15 +38,20 @@ class EngineMachine(RuleBasedStateMachine):
         salt=st.sampled_from([None, None, "a"]),
         priority=st.integers(0, 1),
         prompt_logprobs=st.sampled_from([None, None, None, 0]),
+        logprobs=st.sampled_from([None, 0]),
+        grammar=st.none() | st.builds(LedgerGrammar, st.integers(1, 10)),
     )
-    def add(self, data, tail, max_tokens, n, salt, priority, prompt_logprobs):
+    def add(self, data, tail, max_tokens, n, salt, priority, prompt_logprobs, logprobs, grammar):
         text = self.texts[-1 - data.draw(st.integers(0, len(self.texts) - 1))]
         prompt = (text[: len(text) - data.draw(st.integers(0, len(text)))] + tail)[: MAX_LENGTH - 1]
         number = len(self.requests)
         self.requests.append(
-            request(number, prompt, max_tokens, (), salt, priority, n=n, prompt_logprobs=prompt_logprobs)
+            request(
+                number, prompt, max_tokens, (), salt, priority, n=n, prompt_logprobs=prompt_logprobs, logprobs=logprobs
+            )
         )
-        self.engine.add(self.requests[-1])
+        self.grammars.append(grammar)
+        self.engine.add(self.requests[-1], grammar)
         self.open |= {(number, choice): list(prompt) for choice in range(n)}
         self.texts.append(prompt)
 
@@ -66,11 +78,15 @@ class EngineMachine(RuleBasedStateMachine):
         spec, text = self.requests[update.request], self.open[update.request, update.choice]
         if len(text) == len(spec.prompt):
             others = [each for each in self.requests if each is not spec and each.cache_salt == spec.cache_salt]
-            assert 0 <= update.cached_tokens < (len(text) if self.caching and others else 1)
+            shares = self.caching and (others or (self.pinned and not spec.cache_salt))
+            assert 0 <= update.cached_tokens <= (len(text) if shares else 0)
             if update.choice == 0 and spec.params.prompt_logprobs is not None:
                 assert [-each.logprob for each in update.prompt_logprobs] == list(range(1, len(text)))
+        if spec.params.logprobs is not None:
+            assert [-each.logprob - len(text) for each in update.logprobs] == list(range(len(update.tokens)))
         for token in update.tokens:
-            assert token == next_token(text)
+            grammar = self.grammars[update.request]
+            assert token == ((grammar and grammar.token_at(len(text) - len(spec.prompt))) or next_token(text))
             text.append(token)
         is_full = len(text) == min(len(spec.prompt) + spec.params.max_tokens, MAX_LENGTH)
         assert update.finish_reason == ("length" if is_full else None)
@@ -82,6 +98,12 @@ class EngineMachine(RuleBasedStateMachine):
         self.engine.cache.check_invariants(self.engine.scheduler.running)
         stats = self.engine.stats()
         assert stats.running + stats.waiting == len(self.open)
+
+    @invariant()
+    def pinned_prefixes_stay(self):
+        for tokens in self.pinned:
+            match = self.engine.cache.match(tokens, len(tokens), None, Match())
+            assert match.length == len(tokens) or match.awaits
 
     def teardown(self):
         if hasattr(self, "engine"):

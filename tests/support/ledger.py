@@ -1,5 +1,7 @@
 """A back end whose pages hold the prefixes that were computed into them, so that any wrong page shows at once."""
 
+from itertools import takewhile
+
 from headrace.backends.interface import BackendInfo, Drawn, TokenLogprobs
 from headrace.config import EngineConfig
 from headrace.engine.engine import Engine
@@ -39,14 +41,47 @@ class LedgerBackend:
             for draw, position in zip(chunk.draws, range(len(prefix) - len(chunk.draws) + 1, 1 << 20), strict=False):
                 assert draw.position == position and prefix[:position] == tuple(draw.history[:position])
                 token = next_token(prefix[:position], draw.seed if draw.params.temperature else 0)
+                if draw.allowed and not draw.allowed[0] >> token & 1:
+                    token = draw.allowed[0].bit_length() - 1
                 logprobs = None if draw.logprobs is None else TokenLogprobs(-position, 1, [], [])
                 drawn.append(Drawn(token if draw.given is None else draw.given, logprobs))
         return drawn
 
 
-def ledger_engine(page_count=1000, page_size=4, max_step_tokens=32, **settings):
+class LedgerGrammar:
+    """Stands in for a matcher: each drawn token forces the next `run` tokens, which no draw could give."""
+
+    def __init__(self, run, length=0):
+        self.run, self.length = run, length
+
+    def token_at(self, index):
+        """The output's forced token at this index, or None where one is drawn."""
+        return None if index % (self.run + 1) == 1 else 3 + index % 2
+
+    def compute_ff_tokens(self):
+        return list(takewhile(bool, map(self.token_at, range(self.length, self.length + self.run + 1))))
+
+    def compute_bitmask(self):
+        return bytes([1 << token if (token := self.token_at(self.length)) else 0b111])
+
+    def consume_token(self, token):
+        assert self.compute_bitmask()[0] >> token & 1
+        self.length += 1
+
+    def consume_tokens(self, tokens):
+        for token in tokens:
+            self.consume_token(token)
+
+    def deep_copy(self):
+        return LedgerGrammar(self.run, self.length)
+
+    def is_error(self):
+        return False
+
+
+def ledger_engine(page_count=1000, page_size=4, max_step_tokens=32, pinned=(), **settings):
     backend = LedgerBackend(page_count, page_size, max_step_tokens)
-    return Engine(EngineConfig(model="ledger", **settings), backend), backend
+    return Engine(EngineConfig(model="ledger", **settings), backend, pinned), backend
 
 
 def request(number, prompt, max_tokens=4, stop_ids=(), cache_salt=None, priority=0, **params):

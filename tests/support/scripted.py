@@ -32,9 +32,13 @@ class ScriptedModel:
     def config(self, **settings):
         return EngineConfig(model=str(self.folder), backend=BACKEND, **settings)
 
-    def say(self, *pieces, end=EOS, step_seconds=0.0):
-        """A piece is one token: its id, text or bytes. After the pieces, `end` repeats for ever."""
-        self._write("script.json", {"tokens": [*map(self.id, [*pieces, end])], "step_seconds": step_seconds})
+    def say(self, *pieces, end=EOS, step_seconds=0.0, after=None):
+        """A piece is one token: its id, text or bytes. After the pieces, `end` repeats for ever.
+
+        The script starts where the prompt ends, or behind the prompt's first token `after`.
+        """
+        tokens = [*map(self.id, [*pieces, end])]
+        self._write("script.json", {"tokens": tokens, "step_seconds": step_seconds, "after": after and self.id(after)})
 
     def spell_out(self, text, **options):
         """Say a text in the tokens that the tokenizer gives it."""
@@ -77,12 +81,13 @@ class ScriptedBackend:
     def step(self, copies, chunks):
         script = json.loads(self._script.read_text())
         time.sleep(script["step_seconds"])
-        return [self._draw(draw, script["tokens"]) for chunk in chunks for draw in chunk.draws]
+        return [self._draw(draw, script["tokens"], script["after"]) for chunk in chunks for draw in chunk.draws]
 
-    def _draw(self, draw, tokens):
+    def _draw(self, draw, tokens, after):
         token = draw.given
         if token is None:
-            token = tokens[min(draw.position - draw.prompt_length, len(tokens) - 1)]
+            start = draw.history.index(after) + 1 if after else draw.prompt_length
+            token = tokens[min(draw.position - start, len(tokens) - 1)]
             if draw.allowed is not None:  # the script if it may, or else the lowest of the most favoured ids
                 allowed = [each for each in range(self._size) if draw.allowed[each // 8] >> each % 8 & 1]
                 bias = draw.params.logit_bias or {}

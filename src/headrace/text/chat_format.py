@@ -67,7 +67,7 @@ class ChatFormat:
             return ReplyFormat(tags, thinking, calls, frozenset(use.schemas), use.single_call, use.grammar())
         if self.calls is None:
             raise InvalidRequestError(
-                "the model's chat template shows no known format for tool calls: require or name a tool in "
+                "the model's chat template shows no known way to call tools: require or name one in "
                 "tool_choice, or start the server with --chat-template or --tool-call-parser",
                 "tools",
             )

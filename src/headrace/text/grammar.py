@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from headrace.errors import InvalidRequestError
-from headrace.sampling import StructuredOutputsParams
+from headrace.sampling import StructuredOutputsParams, check_text
 from headrace.text.reply_format import ReplyFormat, Thinking
 
 # With no free whitespace a model cannot run on in it, and all between two values is forced.
@@ -22,7 +22,9 @@ def build_grammar(constraint: StructuredOutputsParams, reply: ReplyFormat, added
         grammars = [_answer(constraint, added_ids) | {"name": "answer"}]
         if reasoning := _reasoning(reply, added_ids):
             grammars.insert(0, {"lark_grammar": reasoning})
-        problem = _problem(grammar := json.dumps({"grammars": grammars}, ensure_ascii=False))
+        grammar = json.dumps({"grammars": grammars}, ensure_ascii=False)
+        check_text("it", grammar)
+        problem = _problem(grammar)
     except (ValueError, TypeError, RecursionError) as error:
         problem = str(error)
     if problem:
