@@ -7,6 +7,9 @@ export PATH := $(BIN):$(PATH)
 
 .PHONY: serve test lint format test-full test-gpu
 
+# On a machine with a GPU, these would otherwise run on it.
+test test-full: export CUDA_VISIBLE_DEVICES :=
+
 serve: .venv/built
 	$(BIN)/headrace serve $(MODEL) $(ARGS)
 
