@@ -50,3 +50,18 @@ def real_folder():
     from headrace.checkpoints.locate import locate
 
     return locate(REAL_MODEL)
+
+
+@pytest.fixture
+def submitted(monkeypatch):
+    """What reaches the engines of this process: each request's `Add` message."""
+    from headrace.llm.dispatcher import Dispatcher
+
+    messages, add = [], Dispatcher.add
+
+    def recording(self, message, *others):
+        messages.append(message)
+        return add(self, message, *others)
+
+    monkeypatch.setattr(Dispatcher, "add", recording)
+    return messages

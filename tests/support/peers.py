@@ -1,6 +1,6 @@
 """Real programs whose requirements clash with ours, each in an environment of its own under build/peers.
 
-Tests make an environment on first use; `python -m tests.support.peers` makes both ahead of time.
+Tests make an environment on first use; `python -m tests.support.peers` makes Triton's and FastChat's ahead of time.
 """
 
 import fcntl
@@ -23,6 +23,15 @@ def fastchat_environment():
     """Only what the controller and the gateway import; they were written for pydantic 1."""
     needs = ["aiohttp", "fastapi==0.110.3", "httpx", "numpy", "pydantic<2", "requests", "shortuuid", "tiktoken"]
     return _environment("fastchat", ["fschat==0.2.36"], [*needs, "uvicorn"])
+
+
+def ollama_program():
+    """The machine's own, or else conda-forge's."""
+    program = Path(shutil.which("ollama") or PEERS / "ollama/bin/ollama")
+    if not program.exists():
+        create = ["micromamba", "create", "--yes", "--quiet", "-p", PEERS / "ollama", "-c", "conda-forge"]
+        subprocess.run([*create, "ollama=*=cpu*"], check=True)
+    return program
 
 
 def site_packages(environment):

@@ -9,6 +9,7 @@ from headrace import __version__
 from headrace.protocols.failures import Failure
 from headrace.protocols.fastchat import worker as fastchat
 from headrace.protocols.http import Endpoint, Exchange
+from headrace.protocols.ollama import routes as ollama
 from headrace.protocols.openai import routes as openai
 from headrace.protocols.served_model import ServedModel
 from headrace.protocols.triton import routes as triton
@@ -38,6 +39,7 @@ def create_app(
     guarded = [
         *openai.routes(model),
         *triton.routes(catalog),
+        *ollama.routes(model),
         Route("/version", Endpoint(_version, openai.error_body), methods=["GET"]),
     ]
     unguarded = [Route("/health", Endpoint(health, openai.error_body), methods=["GET"]), *triton.health_routes(catalog)]

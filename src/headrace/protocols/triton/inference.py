@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from headrace.llm.async_llm import AsyncLLM
+from headrace.llm.mailbox import merge
 from headrace.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from headrace.protocols.http import encode_json
 from headrace.protocols.triton.request import InferRequest
@@ -36,8 +37,7 @@ async def infer(llm: AsyncLLM, request: InferRequest, send: Send) -> Summary:
     choices = [CompletionOutput(index, "", [], logprobs=no_logprobs) for index in range(request.params.n)]
     generated = 0
     with await llm.add_request(f"triton-{secrets.token_hex(16)}", prompt, request.params) as mailbox:
-        while True:
-            output = await mailbox.get()
+        async for _, output in merge([mailbox]):
             if len(output.outputs) == len(choices):
                 choices = output.outputs
             else:  # a tensor has an element for each choice, even for one with nothing new
@@ -45,8 +45,7 @@ async def infer(llm: AsyncLLM, request: InferRequest, send: Send) -> Summary:
                 choices = [news.get(choice.index) or _unchanged(choice) for choice in choices]
             generated += sum(len(choice.token_ids) for choice in choices)
             await send(_tensors(request, output, choices), output.finished)
-            if output.finished:
-                return Summary(len(prompt.token_ids), generated, len(choices), output.metrics)
+    return Summary(len(prompt.token_ids), generated, len(choices), output.metrics)
 
 
 def _unchanged(choice: CompletionOutput) -> CompletionOutput:

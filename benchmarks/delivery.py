@@ -1,0 +1,165 @@
+"""What each protocol costs, with 64 streams at once. Run it from the repository's root:
+
+    python -m benchmarks.delivery engine --paths openai triton-grpc --pairs 5
+    python -m benchmarks.delivery paced
+
+`engine` runs the chat workload (about 234 tokens in and 239 out) through `LLM.generate` and a path by turns, and
+prints the path's share of `LLM.generate`'s tokens/s. The client shares the machine, so its CPU time, divided by the
+cores, is taken off the path's time. `paced` replaces the model by a back end that gives each stream a token every 3 ms.
+"""
+
+import argparse
+import itertools
+import os
+import secrets
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import uvloop
+
+from benchmarks import delivery_clients as clients
+from benchmarks.paced_backend import STEP_SECONDS
+from headrace import LLM, AsyncEngineArgs, SamplingParams
+from headrace.checkpoints.locate import locate
+from headrace.checkpoints.text_assets import load_text_assets
+from headrace.text.chat_format import ChatFormat
+from tests.support.server import REAL_MODEL, ROOT, free_port, serve_command
+from tests.support.triton import add_model, real_triton
+
+PATHS = {
+    "openai": clients.OpenAI(),
+    "triton-http": clients.TritonHttp(),
+    "triton-grpc": clients.TritonGrpc(),
+    "inside-http": clients.TritonHttp(),  # these two in a real Triton
+    "inside-grpc": clients.TritonGrpc(),
+    "ollama": clients.Ollama(),
+    "fastchat": clients.FastChat(),
+}
+PACED_ONLY = ("ollama", "fastchat")  # they cannot ignore EOS, so a real model would end its answers early
+CORES = len(os.sched_getaffinity(0))
+PASSAGE_WORDS = 164
+
+
+class Run(NamedTuple):
+    seconds: float
+    client_cpu: float
+    server_cpu: float  # of all its processes but the engine's
+    messages: int
+    arrivals: list[list[float]]
+
+
+class Workload:
+    def __init__(self, args):
+        assets = load_text_assets(locate(args.model))
+        self._chat = ChatFormat(assets.chat_templates, assets.special_tokens, AsyncEngineArgs(model=args.model))
+        words = itertools.cycle(args.text.read_text().replace("<unk> ", "").split())
+        self._passages = [" ".join(itertools.islice(words, PASSAGE_WORDS)) for _ in range(args.streams)]
+
+    def jobs(self, tokens, count=None):
+        """Each opens with a new word, so that nothing is cached from an earlier run."""
+        jobs = []
+        for passage in self._passages[:count]:
+            ask = f"Write a long, detailed essay that develops this passage: {passage}"
+            messages = [{"role": "system", "content": f"{secrets.token_hex(3)}."}, {"role": "user", "content": ask}]
+            jobs.append(clients.Job(messages, self._chat.render(messages), tokens))
+        return jobs
+
+
+def start_servers(paths, settings, stack):
+    """The server of each path. Both kinds read the same model repository."""
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+    add_model(scratch / "models", clients.MODEL, settings)
+    inside = own = None
+    if any(path.startswith("inside") for path in paths):
+        inside = stack.enter_context(real_triton(scratch / "models", scratch))
+    if not all(path.startswith("inside") for path in paths):
+        port = free_port()
+        own = stack.enter_context(serve_command("--model-repository", scratch / "models", "--grpc-port", port))
+        own.grpc_address = f"127.0.0.1:{port}"
+        own.request("GET", "/health")
+    return {path: inside if path.startswith("inside") else own for path in paths}
+
+
+def server_cpu(server):
+    parent = psutil.Process(server.process.pid)
+    family = [parent, *parent.children(recursive=True)]
+    return sum(sum(each.cpu_times()[:2]) for each in family if "headrace.engine" not in each.cmdline())
+
+
+def run_path(path, server, jobs, stream):
+    client = PATHS[path]
+    their_cpu, our_cpu, start = server_cpu(server), time.process_time(), time.perf_counter()
+    replies = uvloop.run(client.run(server, jobs, stream))
+    seconds, our_cpu = time.perf_counter() - start, time.process_time() - our_cpu
+    messages = list(map(client.messages, replies))
+    if (counts := list(map(client.tokens, messages))) != [job.tokens for job in jobs]:
+        raise SystemExit(f"{path} gave other numbers of tokens than were asked for: {counts}")
+    return Run(seconds, our_cpu, server_cpu(server) - their_cpu, sum(map(len, messages)), [r.times for r in replies])
+
+
+def run_direct(llm, jobs):
+    start = time.perf_counter()
+    llm.generate([job.prompt for job in jobs], SamplingParams(**jobs[0].sampling), use_tqdm=False)
+    return time.perf_counter() - start
+
+
+def against_the_engine(args, workload, stack):
+    settings = {"model": args.model, "kv_cache_memory_bytes": 1 << 30}
+    tokens, stream = args.tokens or 239, not args.whole
+    servers, llm = start_servers(args.paths, settings, stack), LLM(**settings)
+    stack.callback(llm.shutdown)
+    run_direct(llm, workload.jobs(2, count=1))
+    print("| Path | Share | Each pair | Before subtracting | Tokens/s of LLM.generate | Client CPU s | Server CPU s |")
+    for path, server in servers.items():
+        run_path(path, server, workload.jobs(2, count=1), stream)
+        pairs = [
+            (run_direct(llm, workload.jobs(tokens)), run_path(path, server, workload.jobs(tokens), stream))
+            for _ in range(args.pairs)
+        ]
+        shares = [direct / (run.seconds - run.client_cpu / CORES) for direct, run in pairs]
+        figures = [(d / r.seconds, args.streams * tokens / d, r.client_cpu, r.server_cpu) for d, r in pairs]
+        raw, speed, ours, theirs = map(statistics.median, zip(*figures, strict=True))
+        each = " ".join(f"{share:.0%}" for share in shares)
+        row = f"{statistics.median(shares):.1%} | {each} | {raw:.1%} | {speed:,.0f} | {ours:.2f} | {theirs:.2f}"
+        print(f"| {path}{', whole' * args.whole} | {row} |", flush=True)
+
+
+def at_a_gpus_pace(args, workload, stack):
+    tokens = args.tokens or 2000
+    servers = start_servers(
+        args.paths, {"model": args.model, "backend": "benchmarks.paced_backend:PacedBackend"}, stack
+    )
+    print(f"| Path | ms a token (of {STEP_SECONDS * 1000:g}) | Messages/s | P99 gap, ms | Server CPU, cores |")
+    for path, server in servers.items():
+        run_path(path, server, workload.jobs(2), stream=True)
+        run = run_path(path, server, workload.jobs(tokens), stream=True)
+        pace = max(times[-1] - times[0] for times in run.arrivals) / (tokens - 1)  # of the slowest stream
+        gaps = [later - earlier for times in run.arrivals for earlier, later in itertools.pairwise(times)]
+        p99 = statistics.quantiles(gaps, n=100)[-1]
+        rate, cores = run.messages / run.seconds, run.server_cpu / run.seconds
+        print(f"| {path} | {pace * 1000:.2f} | {rate:,.0f} | {p99 * 1000:.0f} | {cores:.2f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("mode", choices=("engine", "paced"))
+    parser.add_argument("--paths", nargs="+", choices=PATHS, help="default: all that the mode can run")
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--whole", action="store_true", help="in `engine`, ask for whole replies and not streams")
+    parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--tokens", type=int, help="in each answer (default: 239, or 2000 when paced)")
+    parser.add_argument("--model", default=REAL_MODEL)
+    parser.add_argument("--text", type=Path, default=ROOT / "tests/data/prose.txt", help="where passages come from")
+    args = parser.parse_args()
+    args.paths = args.paths or [path for path in PATHS if args.mode == "paced" or path not in PACED_ONLY]
+    with ExitStack() as stack:
+        (at_a_gpus_pace if args.mode == "paced" else against_the_engine)(args, Workload(args), stack)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""What Ollama's listings say of a model, read from its files."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from headrace.checkpoints.files import read_json
+from headrace.checkpoints.gguf.header import read_header
+from headrace.checkpoints.layout import gguf_parts
+from headrace.checkpoints.locate import locate
+from headrace.config import EngineConfig
+
+Json = dict[str, Any]
+
+# The values of GGUF's `general.file_type`.
+_FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 32: "BF16"}
+_FILE_TYPES |= dict(enumerate(["Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"], 11))
+_FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_GGUF_KEYS = {
+    "max_position_embeddings": "context_length",
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "vocab_size": "vocab_size",
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    size: int
+    digest: str
+    modified_at: str
+    details: Json
+    model_info: Json
+
+
+def read_card(config: EngineConfig) -> Card:
+    path = locate(config.model, config.revision, config.download_dir)
+    files = sorted(path.glob("*.safetensors")) if path.is_dir() else gguf_parts(path)
+    info, level = _describe_folder(path) if path.is_dir() else _describe_gguf(files)
+    sizes = [file.stat().st_size for file in files]
+    modified = max(file.stat().st_mtime for file in files or [path])
+    details = {
+        "parent_model": "",
+        "format": "safetensors" if path.is_dir() else "gguf",
+        "family": info["general.architecture"],
+        "families": [info["general.architecture"]],
+        "parameter_size": _short(info["general.parameter_count"]),
+        "quantization_level": level,
+    }
+    digest = hashlib.sha256(f"{path.resolve()} {sizes} {modified}".encode(errors="replace")).hexdigest()
+    return Card(sum(sizes), digest, datetime.fromtimestamp(modified, timezone.utc).isoformat(), details, info)
+
+
+def _describe_gguf(parts: list[Path]) -> tuple[Json, str]:
+    headers = [read_header(part) for part in parts]
+    info = {key: value for key, value in headers[0].metadata.items() if isinstance(value, str | int | float)}
+    info["general.parameter_count"] = sum(math.prod(tensor.shape) for header in headers for tensor in header.tensors)
+    return info, _FILE_TYPES.get(int(info.get("general.file_type", -1)), "unknown")
+
+
+def _describe_folder(folder: Path) -> tuple[Json, str]:
+    config = read_json(folder / "config.json")
+    family = config.get("model_type", "unknown")
+    info = {"general.architecture": family, "general.parameter_count": _count_parameters(config)}
+    info |= {f"{family}.{key}": config[name] for name, key in _GGUF_KEYS.items() if name in config}
+    method = (config.get("quantization_config") or {}).get("quant_method", "").upper()
+    return info, method or _FLOAT_TYPES.get(config.get("dtype") or config.get("torch_dtype", ""), "unknown")
+
+
+def _count_parameters(config: Json) -> int:
+    """Of the matrices, from the settings: the shapes in a quantised file are those of packed words."""
+    hidden, heads = config.get("hidden_size", 0), config.get("num_attention_heads", 1)
+    attention = 2 * (heads + (config.get("num_key_value_heads") or heads)) * (config.get("head_dim") or hidden // heads)
+    layers = config.get("num_hidden_layers", 0) * (attention + 3 * config.get("intermediate_size", 0))
+    return int(hidden * (layers + config.get("vocab_size", 0) * (1 if config.get("tie_word_embeddings") else 2)))
+
+
+def _short(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"

@@ -1,0 +1,40 @@
+"""The served model as Ollama's clients know it: its names, what it can do, and its Modelfile's settings."""
+
+import asyncio
+
+from headrace.checkpoints.ollama import stored_settings
+from headrace.errors import InvalidRequestError
+from headrace.protocols.ollama.card import Card, read_card
+from headrace.protocols.served_model import ServedModel
+
+
+class OllamaModel:
+    def __init__(self, served: ServedModel) -> None:
+        self.llm = served.llm
+        self.names = list(dict.fromkeys(map(_tagged, served.names)))
+        self.system, self.options = stored_settings(self.llm.config.model)
+        chat = self.llm.prompts.chat
+        self.capabilities = ["completion"]
+        self.capabilities += ["tools"] if chat and chat.calls else []
+        self.capabilities += ["thinking"] if chat and chat.think_tags else []
+        self._served = served
+        self._card: Card | None = None
+
+    def check_name(self, name: str) -> None:
+        if not name:
+            raise InvalidRequestError("model is missing", "model")
+        if _comparable(name) not in map(_comparable, self.names):
+            self._served.check_name(name)
+
+    async def card(self) -> Card:
+        """Read on first use: most servers are never asked."""
+        self._card = self._card or await asyncio.to_thread(read_card, self.llm.config)
+        return self._card
+
+
+def _tagged(name: str) -> str:
+    return name if ":" in name.rpartition("/")[2] else f"{name}:latest"
+
+
+def _comparable(name: str) -> str:
+    return _tagged(name).lower().removeprefix("library/")
