@@ -25,6 +25,11 @@ def fastchat_environment():
     return _environment("fastchat", ["fschat==0.2.36"], [*needs, "uvicorn"])
 
 
+def lm_eval_environment():
+    """Its own back end takes PyTorch and transformers from our environment."""
+    return _environment("lm-eval", ["accelerate"], ["lm-eval[api]==0.4.13"], shares_ours=True)
+
+
 def ollama_program():
     """The machine's own, or else conda-forge's."""
     program = Path(shutil.which("ollama") or PEERS / "ollama/bin/ollama")
