@@ -54,7 +54,11 @@ def test_a_healthy_sweep_finds_no_problem(bench, server):
     [
         ({"enable_prefix_caching": False}, "", "drop --no-enable-prefix-caching"),
         ({"max_num_seqs": 1}, "--dataset-name chat --output-len 8", "Only 1 may run at once. Raise --max-num-seqs"),
-        ({}, "--random-input-len 1400 --random-output-len 40 --num-prompts 48 --max-concurrency 48", "KV cache is too"),
+        (
+            {},
+            "--random-input-len 1400 --random-output-len 150 --num-prompts 32 --max-concurrency 32",
+            "KV cache is too",
+        ),
     ],
 )
 def test_bench_and_doctor_name_the_one_setting_at_fault(bench, script, capsys, setting, flags, words):

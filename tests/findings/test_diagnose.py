@@ -90,10 +90,10 @@ def test_preemptions_show_a_small_kv_cache():
 @pytest.mark.parametrize(
     ("rates", "headline"),
     [
-        ((1.2, 1.25, 1.2), "Throughput is flat: past 1 clients"),
-        ((2, 9.5, 10), "Past 4 clients, only latency grows"),
-        ((2, 10, 5), "Past 4 clients, throughput falls"),
-        ((2, 5, 10), "Throughput still grows at 16 clients"),
+        ((1.2, 1.25, 1.2), "Throughput is flat: past 1 at once"),
+        ((2, 9.5, 10), "Past 4 at once, only latency grows"),
+        ((2, 10, 5), "Past 4 at once, throughput falls"),
+        ((2, 5, 10), "Throughput still grows with 16 at once"),
     ],
 )
 def test_the_knee_is_the_first_level_near_the_best(rates, headline):

@@ -22,6 +22,11 @@ def test_a_varying_part_of_any_length_is_located_exactly(head, stamps, body):
     assert last_sample(*prompts) == PrefixSample(start + body + 1, head, 0, start, start + body)
 
 
+def test_a_long_instruction_is_found_behind_a_long_document():
+    sample = last_sample(*(noise(3000, seed) + noise(1000, 9) for seed in range(3)))
+    assert (sample.run_start, sample.run_end) == (3000, 4000)
+
+
 def test_unrelated_prompts_and_short_common_phrases_strand_nothing():
     assert last_sample(*(noise(500, seed) for seed in range(3))).stranded == 0
     assert last_sample(*(mark + noise(63, 1) + mark for mark in "abc")).stranded == 0

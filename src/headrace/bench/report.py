@@ -21,7 +21,7 @@ _PAGE = """\
   h1 { margin-bottom: 0 }
   .wide { overflow-x: auto }
   svg { min-width: 40rem }
-  section { border-left: 4px solid #0072b2; padding: 0 1rem; margin: 1rem 0 }
+  section { border-left: 4px solid #0072b2; padding: .3rem 1rem; margin: .8rem 0 }
   section.problem { border-color: #d55e00; background: #fdf3ec }
   section.doubt { border-color: #999 }
   section p { margin: .2rem 0 }

@@ -58,7 +58,7 @@ def run(args: Namespace) -> int:
         if len(levels) > 1:
             print(f"{summary_table([level.figures for level in levels])}\n")
         for label, found in findings.items():
-            print(f"Findings for {label}\n{findings_text(found)}\n")
+            print(f"Findings for {label}\n{findings_text(found)}\n", flush=True)
         _save(args, levels, findings)
     return status
 

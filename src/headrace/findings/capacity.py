@@ -24,13 +24,14 @@ def bound(evidence: Evidence) -> Finding:
     else:
         assert evidence.probe is not None
         detail = (
-            f"Alone, a prompt takes {evidence.probe.warm * 1e3:,.0f} ms: at the best rate, {share:.0%} of the time."
+            f"Alone, a prompt takes {evidence.probe.warm * 1e3:,.0f} ms, which at the best rate fills {share:.0%} of "
+            "the time. That is an estimate from a few prompts: the server does not say where its time goes."
         )
         if share < _MOST and not _is_saturated(evidence):  # the rest may be idleness as well as generation
             advice = "Sweep --max-concurrency until throughput stops growing."
             return Finding("doubt", "bound", "It is not clear whether prompts or generation bound it.", detail, advice)
     if share >= _MOST:
-        advice = "Shorten the part of the prompt that varies, or add compute."
+        advice = "Shorten the prompts, let more of each be reused, or add compute."
         return Finding("fact", "bound", "It is bound by prompts.", detail, advice)
     if share <= 1 - _MOST:
         advice = "Shorten the answers, use smaller weights, or add compute."
@@ -66,7 +67,7 @@ def queue(evidence: Evidence) -> Finding | None:
         detail += f" Only {counters.max_num_seqs} may run at once."
         return Finding("problem", "queue", "Requests wait in the queue for a place.", detail, "Raise --max-num-seqs.")
     if cause == "compute":
-        advice = "No setting holds them back. For less waiting, send fewer at once or add compute."
+        advice = "They lack neither places nor memory. Less work in each, or fewer at once, shortens the wait."
         return Finding("fact", "queue", "Requests wait in the queue while the model is fully busy.", detail, advice)
     advice = "The server does not say why. If its KV cache has room, try a higher --max-num-seqs."
     return Finding("doubt", "queue", "Requests wait in the queue.", detail, advice)
@@ -79,20 +80,20 @@ def knee(evidence: Evidence) -> Finding | None:
     turn = next(point for point in sweep if point.requests_per_second >= _NEAR_BEST * best)
     since = first if turn is last else turn
     detail = (
-        f"From {since.clients} to {last.clients} clients, throughput goes from {since.requests_per_second:.2f} to "
+        f"From {since.clients} to {last.clients} at once, throughput goes from {since.requests_per_second:.2f} to "
         f"{last.requests_per_second:.2f} requests/s, the first token's wait from {since.first_token_seconds:.2f} to "
         f"{last.first_token_seconds:.2f} s, and latency from {since.latency_seconds:.2f} to "
         f"{last.latency_seconds:.2f} s."
     )
     if turn is last:
         advice = "Sweep further to find where it stops."
-        return Finding("fact", "knee", f"Throughput still grows at {last.clients} clients.", detail, advice)
-    headline = f"Past {turn.clients} clients, only latency grows."
+        return Finding("fact", "knee", f"Throughput still grows with {last.clients} at once.", detail, advice)
+    headline = f"Past {turn.clients} at once, only latency grows."
     if last.requests_per_second < _NEAR_BEST**2 * best:
-        headline = f"Past {turn.clients} clients, throughput falls and latency grows."
+        headline = f"Past {turn.clients} at once, throughput falls and latency grows."
     elif turn is first:
-        headline = f"Throughput is flat: past {turn.clients} clients, only latency grows."
-    return Finding("fact", "knee", headline, detail, f"Keep to about {turn.clients} requests at once on each server.")
+        headline = f"Throughput is flat: past {turn.clients} at once, only latency grows."
+    return Finding("fact", "knee", headline, detail, f"Send each server about {turn.clients} at once.")
 
 
 def _is_saturated(evidence: Evidence) -> bool:

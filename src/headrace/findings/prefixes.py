@@ -47,17 +47,16 @@ class PrefixSurvey:
         return PrefixSample(length, shared, reused, run.start, run.stop)
 
     def _longest_run(self, prompt: str, other: str, start: int) -> range:
-        # A run that is long enough must cover one of these blocks whole.
+        # Looks for blocks of the prompt in the other, ever further apart: about twenty searches, whatever the
+        # prompts hold, and a run can slip between them only if it is short beside what comes before it.
         block, best, position = self._shortest_run // 2, range(0), start
         while position + block <= len(prompt):
             found = other.find(prompt[position : position + block])
-            if found < 0:
-                position += block
-                continue
-            before = _common_start(prompt[start:position][::-1], other[:found][::-1])
-            after = _common_start(prompt[position:], other[found:])
-            best = max(best, range(position - before, position + after), key=len)
-            position += after
+            if found >= 0:
+                before = _common_start(prompt[start:position][::-1], other[:found][::-1])
+                after = _common_start(prompt[position:], other[found:])
+                best = max(best, range(position - before, position + after), key=len)
+            position = max(best.stop, position + max(block, (position - start) // 4))
         return best if len(best) >= self._shortest_run else range(0)
 
 
