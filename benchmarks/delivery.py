@@ -114,19 +114,31 @@ def against_the_engine(args, workload, stack):
     servers, llm = start_servers(args.paths, settings, stack), LLM(**settings)
     stack.callback(llm.shutdown)
     run_direct(llm, workload.jobs(2, count=1))
-    print("| Path | Share | Each pair | Before subtracting | Tokens/s of LLM.generate | Client CPU s | Server CPU s |")
     for path, server in servers.items():
         run_path(path, server, workload.jobs(2, count=1), stream)
-        pairs = [
-            (run_direct(llm, workload.jobs(tokens)), run_path(path, server, workload.jobs(tokens), stream))
-            for _ in range(args.pairs)
-        ]
-        shares = [direct / (run.seconds - run.client_cpu / CORES) for direct, run in pairs]
-        figures = [(d / r.seconds, args.streams * tokens / d, r.client_cpu, r.server_cpu) for d, r in pairs]
-        raw, speed, ours, theirs = map(statistics.median, zip(*figures, strict=True))
-        each = " ".join(f"{share:.0%}" for share in shares)
-        row = f"{statistics.median(shares):.1%} | {each} | {raw:.1%} | {speed:,.0f} | {ours:.2f} | {theirs:.2f}"
-        print(f"| {path}{', whole' * args.whole} | {row} |", flush=True)
+    print("| Path | Share | Each pair | Before subtracting | Tokens/s of LLM.generate | Client CPU s | Server CPU s |")
+    for first in range(0, len(args.paths), 2):
+        pairs = {path: [] for path in args.paths[first : first + 2]}
+        order = list(pairs)
+        order.insert(1, None)  # `LLM.generate` stands between two paths, and makes a pair with each
+        for _ in range(args.pairs):
+            runs = {
+                path: run_path(path, servers[path], jobs, stream) if path else run_direct(llm, jobs)
+                for path, jobs in ((path, workload.jobs(tokens)) for path in order)
+            }
+            for path in pairs:
+                pairs[path].append((runs[None], runs[path]))
+            order.reverse()
+        for path in pairs:
+            print(f"| {path}{', whole' * args.whole} | {summarize(pairs[path], args.streams * tokens)} |", flush=True)
+
+
+def summarize(pairs, tokens):
+    shares = [direct / (run.seconds - run.client_cpu / CORES) for direct, run in pairs]
+    figures = [(direct / run.seconds, tokens / direct, run.client_cpu, run.server_cpu) for direct, run in pairs]
+    raw, speed, ours, theirs = map(statistics.median, zip(*figures, strict=True))
+    each = " ".join(f"{share * 100:.1f}" for share in shares)
+    return f"{statistics.median(shares):.1%} | {each} | {raw:.1%} | {speed:,.0f} | {ours:.2f} | {theirs:.2f}"
 
 
 def at_a_gpus_pace(args, workload, stack):

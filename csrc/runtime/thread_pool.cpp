@@ -5,8 +5,8 @@
 namespace headrace {
 namespace {
 
-// Longer than the gaps between a step's jobs; short enough to give the core away between steps.
-constexpr auto kSpinTime = std::chrono::microseconds(60);
+// Longer than the gap between two steps: waking a halted core is slow, above all in a virtual machine.
+constexpr auto kSpinTime = std::chrono::milliseconds(1);
 
 void relax() {
 #if defined(__x86_64__)
@@ -34,6 +34,7 @@ void Signal::wait_until(Predicate holds) {
       if (holds(value())) return;
       relax();
     }
+    std::this_thread::yield();  // to the HTTP process, or to a preempted thread that holds a task
   } while (std::chrono::steady_clock::now() < deadline);
 
   std::unique_lock lock(mutex_);

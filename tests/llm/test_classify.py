@@ -40,16 +40,18 @@ def test_the_best_label_and_its_probability_are_those_of_transformers(real_folde
         assert result.probabilities[result.label] == pytest.approx(exact[result.label], abs=0.005)
 
 
-def test_a_template_with_no_system_role_and_a_space_before_the_answer_serves(tmp_path):
+@pytest.mark.parametrize("on_system", ["{{ raise_exception('no') }}", "{% continue %}"])
+def test_a_template_with_no_system_role_and_a_space_before_the_answer_serves(tmp_path, on_system):
     template = (
-        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+        "{% for m in messages %}{% if m.role == 'system' %}ON_SYSTEM{% endif %}"
         "{{ '[' + m.content + ']' if m.role == 'user' else ' ' + m.content + '</s>' }}{% endfor %}"
     )
-    script = ScriptedModel(tmp_path, sentencepiece(), template)
+    script = ScriptedModel(tmp_path, sentencepiece(), template.replace("ON_SYSTEM", on_system))
     script.say("▁b")  # the space and the label are one token
     llm = LLM(script.folder, backend=script.config().backend)
     (result,) = llm.classify("text", {"a": "the first", "b": "the second"}, use_tqdm=False)
     assert (result.label, result.num_forks) == ("b", 1) and result.probabilities["b"] > 0.8
+    assert result.num_prompt_tokens > len("a: the first b: the second")
     with pytest.raises(InvalidRequestError, match="labels"):
         llm.classify("text", "ab")
     assert llm.classify([], ["a", "b"], use_tqdm=False) == []

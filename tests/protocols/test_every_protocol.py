@@ -16,7 +16,7 @@ from tests.support.fastchat import listed_models, program
 from tests.support.scripted import BACKEND, TEMPLATE, ScriptedModel
 from tests.support.server import REAL_MODEL, free_port, serve_command, serve_in_thread, wait_until
 from tests.support.toy_tokenizers import BOS, byte_level
-from tests.support.triton import Stream, add_model, events, real_triton, text_of
+from tests.support.triton import CONFIG, Stream, add_model, events, real_triton, text_of
 
 QUESTION = [{"role": "user", "content": "Name three rivers of Europe, and say where each one ends."}]
 
@@ -81,6 +81,7 @@ def test_there_is_one_bos_or_none_on_every_route(tmp_path, submitted, bos):
 
 TOKENS = 2000
 WORD = "w" * 5000  # one token, so that each stream is far larger than a socket's buffers
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]  # one that does not grow
 STALLING = {
     "/v2/models/test/generate_stream": {"text_input": "a", "stream": True, "max_tokens": TOKENS},
     "/api/generate": {"model": "test", "prompt": "a", "options": {"num_predict": TOKENS}},
@@ -98,7 +99,7 @@ def wordy(tmp_path_factory):
     with serve_command(
         script.folder, "--backend", BACKEND, "--served-model-name", "test", "--grpc-port", port
     ) as server:
-        server.grpc_address = f"127.0.0.1:{port}"
+        server.grpc_address, server.folder = f"127.0.0.1:{port}", script.folder
         yield server
 
 
@@ -132,16 +133,36 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_its_text_merges(wordy, 
     assert max(map(len, texts)) > len(WORD) * TOKENS / 10
 
 
-def test_a_grpc_client_that_stops_reading_holds_up_nobody_and_its_text_merges(wordy):
+def start_grpc_stream(channel):
     request = service_pb2.ModelInferRequest(model_name="test")
     request.parameters["max_tokens"].int64_param = TOKENS
     request.inputs.add(name="text_input", datatype="BYTES", shape=[1]).contents.bytes_contents.append(b"a")
     request.inputs.add(name="stream", datatype="BOOL", shape=[1]).contents.bool_contents.append(True)
-    options = [("grpc.http2.bdp_probe", 0), ("grpc.max_receive_message_length", -1)]  # a window that does not grow
-    with grpc.insecure_channel(wordy.grpc_address, options) as channel:
-        infer = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer
-        texts = [
-            reply.infer_response.raw_output_contents[0][4:] for reply in stall(wordy, lambda: infer(iter([request])))
-        ]
+    return service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
+
+
+def grpc_texts(call):
+    return [reply.infer_response.raw_output_contents[0][4:] for reply in call]
+
+
+def test_a_grpc_client_that_stops_reading_holds_up_nobody_and_its_text_merges(wordy):
+    with grpc.insecure_channel(wordy.grpc_address, SMALL_WINDOW) as channel:
+        texts = grpc_texts(stall(wordy, lambda: start_grpc_stream(channel)))
     assert b"".join(texts).decode() == WORD * TOKENS
     assert max(map(len, texts)) > len(WORD) * TOKENS / 10
+
+
+def test_inside_triton_clients_that_stop_reading_hold_up_nobody(wordy, tmp_path):
+    """There the unread responses wait in Triton's own buffers, and `send` still returns."""
+    config = CONFIG + 'parameters { key: "REPORT_CUSTOM_METRICS" value { string_value: "true" } }'
+    add_model(tmp_path / "models", "test", {"model": str(wordy.folder), "backend": BACKEND}, config)
+    path = "/v2/models/test/generate_stream"
+    with (
+        real_triton(tmp_path / "models", tmp_path) as inside,
+        inside.post_without_reading(path, STALLING[path]),
+        grpc.insecure_channel(inside.grpc_address, SMALL_WINDOW) as channel,
+    ):
+        unread = start_grpc_stream(channel)
+        wait_until(lambda: time.sleep(0.05) or generated(inside.metrics) == 2 * TOKENS)
+        assert inside.post("/v2/models/test/generate", {"text_input": "a", "max_tokens": 1})[0] == 200
+        assert b"".join(grpc_texts(unread)).decode() == WORD * TOKENS

@@ -3,8 +3,11 @@ import json
 import openai
 import psutil
 import pytest
+from starlette.testclient import TestClient
 
 import headrace
+from headrace.protocols.served_model import ServedModel
+from headrace.server.app import create_app
 from tests.support.server import is_idle, serve_in_thread, wait_until
 
 LONG = {"prompt": "hi", "max_tokens": 8000}
@@ -69,3 +72,8 @@ def test_keys_guard_every_route_but_health(script):
         assert server.request("GET", "/health")[0] == 200
         client = server.client.with_options(api_key="second")
         assert client.completions.create(model="test", prompt="hi").choices[0].text == "ok"
+
+
+def test_the_app_runs_under_a_host_that_sends_lifespan_events(server):
+    with TestClient(create_app(ServedModel(server.llm, ["test"]), ["key"], root_path="/llm")) as client:
+        assert client.get("/llm/version", headers={"authorization": "Bearer key"}).status_code == 200

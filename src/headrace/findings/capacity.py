@@ -6,6 +6,7 @@ _MOST = 0.6  # of the time
 _LONG_QUEUE = 0.25  # of a request's latency
 _MANY_PREEMPTIONS = 0.05  # for each request
 _NEAR_BEST = 0.85  # of the best throughput; repeated runs differ by about this much
+_FALLEN = 0.75
 
 
 def bound(evidence: Evidence) -> Finding:
@@ -89,7 +90,7 @@ def knee(evidence: Evidence) -> Finding | None:
         advice = "Sweep further to find where it stops."
         return Finding("fact", "knee", f"Throughput still grows with {last.clients} at once.", detail, advice)
     headline = f"Past {turn.clients} at once, only latency grows."
-    if last.requests_per_second < _NEAR_BEST**2 * best:
+    if last.requests_per_second < _FALLEN * best:
         headline = f"Past {turn.clients} at once, throughput falls and latency grows."
     elif turn is first:
         headline = f"Throughput is flat: past {turn.clients} at once, only latency grows."

@@ -6,6 +6,7 @@ Each fork of the labels' trie is a request for one token. The prefix cache holds
 import asyncio
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -110,11 +111,13 @@ class Classifier:
 
     async def _prompt(self, system_prompt: str, messages: list[Message]) -> str:
         """What all inputs share comes first, so that it is computed once."""
-        try:
-            return await self._up_to_answer([{"role": "system", "content": system_prompt}, *messages])
-        except InvalidRequestError:  # some templates have no system role
-            first = {"role": "user", "content": f"{system_prompt}\n\n{messages[0]['content']}"}
-            return await self._up_to_answer([first, *messages[1:]])
+        with suppress(InvalidRequestError):
+            text = await self._up_to_answer([{"role": "system", "content": system_prompt}, *messages])
+            if system_prompt.strip() in text:
+                return text
+        # Some templates refuse the system role, and Mistral's drop it unless the user speaks last.
+        first = {"role": "user", "content": f"{system_prompt}\n\n{messages[0]['content']}"}
+        return await self._up_to_answer([first, *messages[1:]])
 
     async def _up_to_answer(self, messages: list[Message]) -> str:
         """Cut from a finished turn, since the generation prompt of a reasoning model would ask it to think."""

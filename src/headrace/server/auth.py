@@ -26,7 +26,7 @@ def require_key(app: ASGIApp, keys: Keys) -> ASGIApp:
     refuse = JSONResponse({"error": "Unauthorized"}, 401, {"www-authenticate": "Bearer"})
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        allowed = scope["method"] == "OPTIONS" or keys.accept(Headers(scope=scope).get("authorization", ""))
+        allowed = scope.get("method") == "OPTIONS" or keys.accept(Headers(scope=scope).get("authorization", ""))
         await (app if allowed else refuse)(scope, receive, send)
 
     return guarded

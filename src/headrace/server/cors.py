@@ -29,7 +29,7 @@ def with_cors(app: ASGIApp, cors: Cors) -> ASGIApp:
     refuse = JSONResponse({"error": "pages of other sites may not call this server: see --allowed-origins"}, 403)
 
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
-        origin = Headers(scope=scope).get("origin")
+        origin = Headers(scope=scope).get("origin") if scope["type"] == "http" else None
         if origin is None:  # not from a browser, so its tokens need not pass through the middleware
             await app(scope, receive, send)
         elif local_only and not re.fullmatch(_LOCAL_ORIGIN, origin):

@@ -25,6 +25,7 @@ def windows(folder, text, count):
 
 
 def reference_model(folder):
+    transformers.logging.disable_progress_bar()
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
 
 

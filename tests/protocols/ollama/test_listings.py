@@ -10,7 +10,7 @@ import pytest
 
 from headrace.config import EngineConfig
 from tests.support.peers import ollama_program
-from tests.support.server import serve_in_thread
+from tests.support.server import REAL_MODEL, serve_command, serve_in_thread
 
 
 def test_liveness_and_a_version_of_three_numbers(server):
@@ -77,15 +77,20 @@ def test_a_model_from_ollamas_store_keeps_its_system_prompt_and_parameters(tmp_p
 
 @pytest.mark.full
 @pytest.mark.skipif(not (shutil.which("ollama") or shutil.which("micromamba")), reason="needs ollama or micromamba")
-def test_the_ollama_program_lists_shows_and_runs_the_model(real_server, tmp_path):
+def test_the_ollama_program_lists_shows_and_runs_the_model(tmp_path):
     def run(*words):
-        variables = os.environ | {"OLLAMA_HOST": real_server.url, "HOME": str(tmp_path)}
+        variables = os.environ | {"OLLAMA_HOST": server.url, "HOME": str(tmp_path)}
         result = subprocess.run([program, *words], input="", env=variables, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr
         return " ".join(f"{result.stdout} {result.stderr}".split())
 
-    program = ollama_program()
-    assert "test:latest" in run("list")
-    assert "architecture llama parameters 134.48M context length 8192" in run("show", "test")
-    assert "100% CPU 8192 Forever" in run("ps")
-    assert "eval rate" in run("run", "test", "--verbose", "Hi")
+    program, question = ollama_program(), "What is the capital of France?"
+    greedy = ["--override-generation-config", '{"temperature": 0}']
+    with serve_command(REAL_MODEL, "--served-model-name", "test", *greedy) as server:
+        assert "test:latest" in run("list")
+        assert "architecture llama parameters 134.48M context length 8192" in run("show", "test")
+        assert "100% CPU 8192 Forever" in run("ps")
+        reply = server.client.chat.completions.create(model="test", messages=[{"role": "user", "content": question}])
+        shown = run("run", "test", "--verbose", "--nowordwrap", question)
+    assert shown.startswith(" ".join(reply.choices[0].message.content.split()))
+    assert f"eval count: {reply.usage.completion_tokens} token(s)" in shown

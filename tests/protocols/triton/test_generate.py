@@ -105,6 +105,15 @@ def test_a_bad_request_is_a_400_that_names_the_cause(server, route, body, words)
     assert (status, words in reply["error"]) == (400, True), reply
 
 
+def test_the_wrong_method_is_a_405(either):
+    assert either.request("GET", GENERATE)[0] == 405
+
+
+def test_structured_outputs_come_as_json_text_within_json_text(either):
+    sampling = json.dumps({"structured_outputs": json.dumps({"choice": ["river"]})})
+    assert either.post(GENERATE, {"text_input": "a ", "sampling_parameters": sampling})[1]["text_output"] == "a river"
+
+
 def test_an_unknown_model_or_version_is_a_404(either):
     for path in ("/v2/models/other/generate", "/v2/models/test/versions/2/generate"):
         assert either.post(path, {"text_input": "a"})[0] == 404

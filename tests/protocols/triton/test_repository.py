@@ -68,7 +68,7 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
         ("config.pbtxt", '\nbackend = "vllm"', "line 2: expected ':', and found '='"),
         ("config.pbtxt", "backend: “vllm”", "line 1: expected a value"),
         ("config.pbtxt", 'backend: "onnxruntime"', "holds no MODEL/config.pbtxt"),
-        ("config.pbtxt", CONFIG + "version_policy: 1", "version_policy must be"),
+        ("config.pbtxt", CONFIG + "version_policy: 1", "version_policy or instance_group"),
         ("config.pbtxt", CONFIG + "version_policy { specific { versions: 2 } }", "2/model.json is missing"),
         ("1/model.json", '{"model": "x",}', "model.json is not valid JSON"),
         ("1/model.json", "{}", 'model.json has no "model"'),
@@ -78,6 +78,15 @@ def test_a_repository_that_cannot_serve_says_why(tmp_path, file, text, words):
     add_model(tmp_path, "m", {"model": "x"})
     (tmp_path / "m" / file).write_text(text)
     with pytest.raises(HeadraceError, match=words):
+        read_repository(tmp_path)
+
+
+def test_kind_gpu_pins_one_gpu_and_cannot_go_with_several(tmp_path):
+    config = 'backend: "vllm" instance_group [{ kind: KIND_GPU gpus: [2, 3] }]'
+    add_model(tmp_path, "a", {"model": "x"}, config)
+    assert read_repository(tmp_path)[0].engine_args == {"model": "x", "device": "cuda:2"}
+    add_model(tmp_path, "b", {"model": "x", "tensor_parallel_size": 2}, config)
+    with pytest.raises(ConfigError, match="must say KIND_MODEL"):
         read_repository(tmp_path)
 
 

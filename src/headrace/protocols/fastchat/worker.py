@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from starlette.routing import Route
 
+from headrace.errors import InvalidRequestError
 from headrace.llm.mailbox import Mailbox
 from headrace.outputs import RequestOutput
 from headrace.protocols.failures import Failure, to_failure
@@ -91,7 +92,7 @@ class _Worker:
         return Conversation.of(self._model.llm.prompts.chat)
 
     async def count_tokens(self, exchange: Exchange) -> None:
-        text = self.conversation.mend(parse_request(exchange.body, PromptRequest, {}).prompt)
+        text = self._mend(parse_request(exchange.body, PromptRequest, {}).prompt)
         ids = await self._model.llm.prompts.encode(text, True, None, "prompt")
         await exchange.reply({"count": len(ids), "error_code": 0})
 
@@ -110,11 +111,17 @@ class _Worker:
                     await exchange.write(_FRAMES.event(frame | {"finish_reason": None}))
                 await exchange.write(_FRAMES.event(frame))
 
+    def _mend(self, prompt: str) -> str:
+        try:
+            return self.conversation.mend(prompt)
+        except InvalidRequestError:  # no gateway can have rendered this prompt, so its caller did
+            return prompt
+
     async def _submit(self, exchange: Exchange, kind: RequestOutputKind) -> tuple[str, Mailbox]:
         """Also gives the text that stands before the answer."""
         request = parse_request(exchange.body, GenerateRequest, _UNSUPPORTED)
         self._model.check_name(request.model)
-        prompt, params = self.conversation.mend(request.prompt), request.sampling_params(kind)
+        prompt, params = self._mend(request.prompt), request.sampling_params(kind)
         mailbox = await self._model.llm.add_request(f"fastchat-{secrets.token_hex(16)}", prompt, params)
         return request.prompt if request.echo else "", mailbox
 

@@ -1,6 +1,7 @@
 """The served model as Ollama's clients know it: its names, what it can do, and its Modelfile's settings."""
 
 import asyncio
+import os
 
 from headrace.checkpoints.ollama import stored_settings
 from headrace.errors import InvalidRequestError
@@ -12,7 +13,9 @@ class OllamaModel:
     def __init__(self, served: ServedModel) -> None:
         self.llm = served.llm
         self.names = list(dict.fromkeys(map(_tagged, served.names)))
-        self.system, self.options = stored_settings(self.llm.config.model)
+        config = self.llm.config
+        from_store = config.revision is None and not os.path.exists(config.model)  # noqa: PTH110 (as `locate` decides)
+        self.system, self.options = stored_settings(config.model) if from_store else ("", {})
         chat = self.llm.prompts.chat
         self.capabilities = ["completion"]
         self.capabilities += ["tools"] if chat and chat.calls else []

@@ -8,7 +8,7 @@ import msgspec
 from headrace.protocols.parsing import Unsupported, convert_fields
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "max_tokens": None}
-_UNSUPPORTED: Unsupported = {"typical_p": (1,), "mirostat": (0,)}
+_UNSUPPORTED: Unsupported = {"typical_p": (1,)}
 _LOWEST_TOP_P = 1e-5
 
 

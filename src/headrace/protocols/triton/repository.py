@@ -35,15 +35,19 @@ def read_repository(root: Path) -> list[RepositoryModel]:
     return models
 
 
-def read_engine_args(file: Path) -> dict[str, Any]:
-    """From a model.json, where a boolean may be a string. In Triton it is the folder that names a model."""
+def read_engine_args(file: Path, gpu: str | None) -> dict[str, Any]:
+    """From a model.json, where a boolean may be a string. `gpu` is the one that the instance is pinned to."""
     given = read_json(file)
     if "model" not in given:
         raise ConfigError(f'{file} has no "model"')
+    if gpu is not None:
+        if given.get("tensor_parallel_size") not in (None, 1):
+            raise ConfigError(f"{file} asks for several GPUs, so its config.pbtxt must say KIND_MODEL, not KIND_GPU")
+        given["device"] = f"cuda:{gpu}"
     return {
         key: _BOOLEANS.get(value.lower(), value) if isinstance(value, str) else value
         for key, value in given.items()
-        if key != "served_model_name"
+        if key != "served_model_name"  # in Triton the folder names the model
     }
 
 
@@ -59,19 +63,24 @@ def naming(file: Path) -> Iterator[None]:
 def _read_model(folder: Path) -> list[RepositoryModel]:
     file = folder / "config.pbtxt"
     config = parse_pbtxt(read_text(file), str(file)) if file.exists() else {}
-    if config.get("backend", [None])[-1] not in _BACKENDS:
+    if (config.get("backend") or [None])[-1] not in _BACKENDS:
         logger.warning('Leaving out %s: it has no config.pbtxt that says backend: "vllm"', folder)
         return []
     present = {int(path.name): path for path in folder.iterdir() if path.is_dir() and path.name.isdecimal()}
     try:
-        versions = _chosen_versions(config, sorted(present, reverse=True))
-    except (ValueError, TypeError, AttributeError):
-        raise ConfigError(f"{file}: version_policy must be latest, all or specific, with whole numbers") from None
+        versions, gpu = _chosen_versions(config, sorted(present, reverse=True)), _pinned_gpu(config)
+    except (ValueError, TypeError, AttributeError, IndexError):
+        raise ConfigError(f"{file}: version_policy or instance_group does not have Triton's form") from None
     if not versions or set(versions) - present.keys():
         missing = min(set(versions) - present.keys(), default=1)
         raise ConfigError(f"{folder / str(missing) / 'model.json'} is missing")
     files = {version: present[version] / "model.json" for version in versions}
-    return [RepositoryModel(folder.name, str(version), file, read_engine_args(file)) for version, file in files.items()]
+    return [RepositoryModel(folder.name, str(n), file, read_engine_args(file, gpu)) for n, file in files.items()]
+
+
+def _pinned_gpu(config: Message) -> str | None:
+    group = (config.get("instance_group") or [{}])[0]
+    return str(int((group.get("gpus") or [0])[0])) if group.get("kind") == ["KIND_GPU"] else None
 
 
 def _chosen_versions(config: Message, present: list[int]) -> list[int]:

@@ -34,7 +34,7 @@ def routes(catalog: Catalog) -> list[Route]:
         ("GET", f"{_MODEL}/config", lambda exchange: exchange.reply(catalog.config(*_named(exchange)))),
         ("GET", f"{_MODEL}/stats", lambda exchange: exchange.reply(catalog.statistics(*_named(exchange)))),
         ("GET", "/v2/models/stats", lambda exchange: exchange.reply(catalog.statistics("", ""))),
-        ("GET", _MODEL, lambda exchange: exchange.reply(catalog.metadata(*_named(exchange)))),
+        ("GET", _MODEL, partial(_metadata, catalog)),
         ("GET", "/v2", lambda exchange: exchange.reply(SERVER_METADATA)),
         ("POST", "/v2/repository/index", partial(_index, catalog)),
         ("POST", "/v2/repository/models/{action:path}", partial(_refuse, FIXED_MODELS)),
@@ -51,6 +51,15 @@ def _named(exchange: Exchange) -> tuple[str, str]:
 async def _ready(catalog: Catalog, exchange: Exchange) -> None:
     ready = await (catalog.is_ready(*_named(exchange)) if exchange.scope["path_params"] else catalog.is_ready())
     await exchange.reply(status=200 if ready else 400)
+
+
+async def _metadata(catalog: Catalog, exchange: Exchange) -> None:
+    """A name may hold slashes, so a GET of a route that takes POST ends up here."""
+    name, version = _named(exchange)
+    if name.endswith(("/generate", "/generate_stream", "/infer")):
+        await exchange.reply({"error": "this route takes POST"}, 405)
+    else:
+        await exchange.reply(catalog.metadata(name, version))
 
 
 async def _index(catalog: Catalog, exchange: Exchange) -> None:

@@ -47,7 +47,8 @@ class TritonPythonModel:
         self._unloads_when_dead = "ENABLE_VLLM_HEALTH_CHECK" in switched_on
 
         file = Path(pb_utils.get_model_dir()) / "model.json"
-        engine_args = read_engine_args(file)
+        gpu = args["model_instance_device_id"] if args["model_instance_kind"] == "GPU" else None
+        engine_args = read_engine_args(file, gpu)
         with naming(file):
             self._llm = AsyncLLM(engine_config(engine_args))
         self._metrics = None

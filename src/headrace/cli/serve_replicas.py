@@ -1,0 +1,76 @@
+"""`serve` with replicas. This process keeps the socket and the gateway, and Ray runs the rest."""
+
+import argparse
+import logging
+import socket
+from contextlib import ExitStack, suppress
+
+from headrace.cli.model_flags import read_config, read_template
+from headrace.cli.serve_flags import read_cors, read_keys, read_tls, read_url
+from headrace.cluster.connection import connect, require_ray
+from headrace.cluster.settings import Settings
+from headrace.errors import ConfigError
+from headrace.server.listener import ip_of, listen
+
+logger = logging.getLogger(__name__)
+
+
+def serve_replicas(args: argparse.Namespace) -> None:
+    _refuse_what_cannot_work(args)
+    require_ray()
+    tls = read_tls(args)
+    tls_context = tls.context() if tls else None
+    with ExitStack() as cleanup:
+        listener = cleanup.enter_context(listen("127.0.0.1" if args.host is None else args.host, args.port))
+        url = read_url(args, listener)
+        settings = _read_settings(args, url)
+        cleanup.enter_context(connect(args.ray_address, settings.replicas * (settings.engine.threads or 1)))
+
+        from headrace.cluster.gateway import Gateway
+        from headrace.cluster.launch import check_gpus, launch
+        from headrace.server.http_server import create_server
+
+        if not args.ray_address:
+            check_gpus(settings)
+        # Named for our socket: should we be killed, our successor replaces the replicas that we leave on a cluster.
+        name = f"headrace-{socket.gethostname()}-{listener.getsockname()[1]}"
+        replicas = cleanup.enter_context(launch(settings, name))
+        info = replicas.broadcast("info").results()[0]
+        server = create_server(Gateway(replicas, settings), tls=tls_context)
+        logger.info(
+            "Serving %s at %s: replicas: %d, each with %s; KV cache for %s tokens, context of %s",
+            settings.names[0],
+            url,
+            settings.replicas,
+            info.description,
+            f"{info.kv_capacity_tokens:,}",
+            f"{info.max_model_len:,}",
+        )
+        if ip_of(listener).is_loopback:
+            logger.info("Only this machine can connect; --host 0.0.0.0 lets other machines in.")
+        with suppress(KeyboardInterrupt):
+            server.run([listener])
+
+
+def _refuse_what_cannot_work(args: argparse.Namespace) -> None:
+    if args.grpc_port is not None:
+        raise ConfigError("--grpc-port cannot go with replicas: only HTTP reaches them, Triton's routes included")
+    if args.model_repository:
+        raise ConfigError("--model-repository cannot go with replicas: they serve one model, so give it as MODEL")
+    if "://" in (args.ray_address or ""):
+        raise ConfigError("--ray-address takes the head's HOST:PORT or 'auto', not a URL: Ray Client cannot stream")
+
+
+def _read_settings(args: argparse.Namespace, url: str) -> Settings:
+    engine = read_config(argparse.Namespace(**vars(args) | {"data_parallel_size": None}))
+    return Settings(
+        engine=engine,
+        replicas=1 if args.data_parallel_size is None else args.data_parallel_size,
+        names=args.served_model_name or [engine.model],
+        chat_template=None if args.chat_template is None else read_template(args.chat_template),
+        api_keys=read_keys(args),
+        open_worker_routes=bool(args.open_worker_routes),
+        cors=read_cors(args),
+        root_path=args.root_path,
+        fastchat=(args.controller_address, args.worker_address or url) if args.controller_address else None,
+    )

@@ -1,0 +1,1 @@
+"""Replicas on Ray Serve: a gateway hands each HTTP request to one of several whole servers."""

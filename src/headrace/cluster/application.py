@@ -1,0 +1,90 @@
+"""The application for `serve deploy` and KubeRay: `import_path: headrace.cluster.application:build`."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headrace.cluster.deployment import MOST_REQUESTS, QUIET, bind_replicas
+from headrace.cluster.gateway import Gateway
+from headrace.cluster.replica import Replica
+from headrace.cluster.settings import Settings
+from headrace.errors import ConfigError
+from headrace.llm.engine_args import engine_config
+from headrace.server.cors import Cors
+
+
+class _ServerArguments(msgspec.Struct):
+    data_parallel_size: int = 1
+    served_model_name: str | list[str] = []
+    chat_template: str | None = None
+    api_key: str | list[str] = []
+    open_worker_routes: bool = False
+    allowed_origins: str | list[str] = "*"
+    root_path: str = ""
+
+
+def build(args: Mapping[str, Any]) -> serve.Application:
+    settings = read_settings(args)
+    ingress = serve.deployment(
+        ray_actor_options={"num_cpus": 0},  # the replicas may have claimed them all
+        max_ongoing_requests=MOST_REQUESTS * settings.replicas,
+        logging_config=QUIET,
+    )(Ingress)
+    return ingress.bind(bind_replicas(settings), settings)
+
+
+def read_settings(args: Mapping[str, Any]) -> Settings:
+    """`args` are the engine's settings and a few of the server's, named as in Python or as flags."""
+    given = {name.replace("-", "_"): value for name, value in args.items()}
+    try:
+        server = msgspec.convert(given, _ServerArguments)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"a setting is wrong: {error}") from None
+    engine = engine_config({name: value for name, value in given.items() if name not in server.__struct_fields__})
+    keys = _listed(server.api_key)
+    if not all(key.strip() for key in keys):
+        raise ConfigError("api_key cannot be empty")
+    if server.chat_template is not None and "{{" not in server.chat_template:
+        raise ConfigError("chat_template must be the text of a Jinja template")
+    return Settings(
+        engine=engine,
+        replicas=server.data_parallel_size,
+        names=_listed(server.served_model_name) or [engine.model],
+        chat_template=server.chat_template,
+        api_keys=keys or list(filter(None, [os.environ.get("VLLM_API_KEY")])),
+        open_worker_routes=server.open_worker_routes,
+        cors=Cors(_listed(server.allowed_origins)),
+        root_path=f"/{server.root_path.strip('/')}".rstrip("/"),
+    )
+
+
+def _listed(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value
+
+
+class Ingress:
+    """The gateway, behind Ray's HTTP proxy."""
+
+    def __init__(self, replicas: DeploymentHandle[Replica], settings: Settings) -> None:
+        self._gateway = Gateway(replicas, settings)
+
+    async def __call__(self, _: Request) -> Response:
+        return _Delegated(self._gateway)
+
+
+class _Delegated(Response):
+    """Ray Serve runs a response as an ASGI app, so this one can read the request and stream the reply."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        super().__init__()
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._app(scope, receive, send)

@@ -1,0 +1,82 @@
+"""A replica: a whole server with its own engine, called through Ray and not through a socket."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+
+from ray import serve
+from starlette.types import Message
+
+from headrace.cluster.settings import Settings
+from headrace.cluster.wire import Reply, Request
+from headrace.engine.messages import Ready
+from headrace.llm.async_llm import AsyncLLM
+from headrace.protocols.fastchat.heartbeat import heartbeat
+from headrace.protocols.served_model import ServedModel
+from headrace.server import monitor
+from headrace.server.app import create_app
+
+
+class Replica:
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray Serve awaits it
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("headrace").setLevel(logging.INFO)
+        self._llm = AsyncLLM(settings.engine, chat_template=settings.chat_template)
+        model = ServedModel(self._llm, settings.names)
+        self._app = create_app(
+            model,
+            settings.api_keys,
+            open_worker_routes=settings.open_worker_routes,
+            cors=settings.cors,
+            root_path=settings.root_path,
+        )
+        monitor.log_load(self._llm)
+        self._companions = AsyncExitStack()
+        if settings.fastchat:  # all register the gateway, so it stays listed while any of them lives
+            await self._companions.enter_async_context(heartbeat(model, *settings.fastchat))
+
+    async def info(self) -> Ready:
+        return self._llm.info
+
+    async def check_health(self) -> None:
+        """Ray Serve replaces a replica for which this keeps raising."""
+        await self._llm.check_health()
+
+    async def stream(self, request: Request) -> AsyncIterator[list[Message]]:
+        """The reply's ASGI messages, as many at a time as are ready. Cancelling this aborts the request.
+
+        Raises EngineDeadError only if the request has not begun.
+        """
+        await self._llm.check_health()
+        arriving: asyncio.Queue[Message] = asyncio.Queue()  # its client never leaves: the task is cancelled instead
+        arriving.put_nowait({"type": "http.request", "body": request.body})
+        ready: list[Message] = []
+        changed = asyncio.Event()
+
+        async def send(message: Message) -> None:
+            ready.append(message)
+            changed.set()
+
+        task = asyncio.ensure_future(self._app(request.scope, arriving.get, send))
+        task.add_done_callback(lambda _: changed.set())
+        try:
+            while ready or not task.done():
+                await changed.wait()
+                changed.clear()
+                if messages := ready.copy():
+                    ready.clear()
+                    yield messages
+            task.result()
+        finally:
+            task.cancel()
+
+    async def reply(self, request: Request) -> Reply:
+        start, *rest = [message async for messages in self.stream(request) for message in messages]
+        body = b"".join(message["body"] for message in rest)
+        return Reply(serve.get_replica_context().rank.rank, start["status"], start["headers"], body)
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_companions"):  # Ray Serve also calls this when the model did not load
+            await self._companions.aclose()
+            self._llm.shutdown()

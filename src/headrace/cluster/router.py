@@ -1,0 +1,21 @@
+"""Prefix affinity as a request router of Ray Serve. It runs in the gateway's process."""
+
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
+
+from headrace.cluster.affinity import Affinity
+
+
+class PrefixRouter(RequestRouter):
+    def initialize_state(self, **_: Any) -> None:
+        self._affinity = Affinity()
+
+    async def choose_replicas(
+        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+    ) -> list[list[RunningReplica]]:
+        assert pending_request is not None
+        pending_request.routing_context.should_backoff = True  # or Ray would spin while the replica does not answer
+        replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        loads = {name: self.replica_queue_len_cache.get(each.replica_id) or 0 for name, each in replicas.items()}
+        return [[replicas[self._affinity.choose(pending_request.args[0].blocks, loads)]]]
