@@ -70,10 +70,14 @@ class BackendInfo:
     max_step_tokens: int
     attention_cost: float  # of attending to one position, where one token's projections cost 1
     draw_cost: float  # of one row of logits, in the same unit
+    vocabulary_size: int | None = None  # ids from here up have no row in the model; None if every id has one
 
 
 class Backend(Protocol):
     info: BackendInfo
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
-        """Make the copies in order, write the chunks' keys and values to their pages, and answer every draw."""
+        """Make the copies in order, write the chunks' keys and values to their pages, and answer every draw.
+
+        A ValueError, IndexError, TypeError or OverflowError blames an argument, and leaves the back end usable.
+        """

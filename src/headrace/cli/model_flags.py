@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncLLM
 
 _FOREIGN = [*IGNORED_SWITCHES, *NEEDLESS_SWITCHES, *IGNORED_OPTIONS, *REFUSED]
+_FOREIGN.remove("data_parallel_size")  # a flag of `serve`
 _SHORT = {
     "api_server_count": ["-asc"],
     "compilation_config": ["-cc"],
-    "data_parallel_size": ["-dp"],
     "optimization_level": ["-O"],
     "pipeline_parallel_size": ["-pp"],
 }

@@ -28,6 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # uvicorn drains first, and then hands the signal on
+    if args.data_parallel_size != 1 or args.ray_address:
+        from headrace.cli.serve_replicas import serve_replicas
+
+        serve_replicas(args)
+        return
     keys, tls, host = read_keys(args), read_tls(args), "127.0.0.1" if args.host is None else args.host
     tls_context = tls.context() if tls else None
     with ExitStack() as cleanup:

@@ -41,6 +41,10 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--worker-address", type=_url, metavar="URL", help="where FastChat reaches this server")
     add("--open-worker-routes", action=argparse.BooleanOptionalAction, help="FastChat's routes need no key")
 
+    add = parser.add_argument_group("replicas").add_argument
+    add("--data-parallel-size", "-dp", type=int, default=1, metavar="N", help="copies of the model (default: 1)")
+    add("--ray-address", metavar="HOST:PORT", help="put them on this Ray cluster, or 'auto' (default: a local Ray)")
+
 
 def read_keys(args: argparse.Namespace) -> list[str]:
     keys: list[str] = args.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))

@@ -52,7 +52,7 @@ REFUSED = {
     "allowed_local_media_path": Refusal("images and audio are not supported", ("",)),
     "convert": Refusal(_GENERATION, ("auto", "none")),
     "cpu_offload_gb": Refusal("weights cannot be offloaded", (0,)),
-    "data_parallel_size": Refusal("start one server for each replica", (1,)),
+    "data_parallel_size": Refusal("only `headrace serve --data-parallel-size` starts replicas", (1,)),
     "enable_lora": Refusal(_LORA, (False,)),
     "enable_prompt_embeds": Refusal("prompts must be text or token ids", (False,)),
     "enable_ssl_refresh": Refusal("certificates are read once, at start", (False,)),
