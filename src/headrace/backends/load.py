@@ -79,4 +79,5 @@ def _require_extra(device: str) -> None:
     needed = ("torch", "triton") if device == "cuda" else ("torch",)
     if missing := [package for package in needed if find_spec(package) is None]:
         user, otherwise = ("a GPU", ", or pass --device cpu") if device == "cuda" else ("the torch back end", "")
-        raise ConfigError(f"{user} needs {' and '.join(missing)}: run `pip install 'headrace[gpu]'`{otherwise}")
+        install = "run `pip install '.[gpu]'` in headrace's folder"
+        raise ConfigError(f"{user} needs {' and '.join(missing)}: {install}{otherwise}")

@@ -3,6 +3,8 @@
 Work is counted in tokens at position 0: attention and logits make others cost more.
 """
 
+import math
+
 from headrace.backends.interface import BackendInfo, Chunk
 
 STREAMING_SECONDS = 0.03  # the least that prompts get in a step that streams are waiting on
@@ -13,7 +15,8 @@ SMOOTHING = 0.2
 
 
 class Pacer:
-    def __init__(self, info: BackendInfo) -> None:
+    def __init__(self, info: BackendInfo, longest_seconds: float = math.inf) -> None:
+        self._longest_seconds = longest_seconds
         self._attention_cost = info.attention_cost
         self._draw_cost = info.draw_cost
         self._work_per_second = 0.0
@@ -26,7 +29,7 @@ class Pacer:
         return 1 + position * self._attention_cost
 
     def prompt_budget(self, streaming_work: float) -> float:
-        seconds = STREAMING_SECONDS if streaming_work else IDLE_SECONDS
+        seconds = min(STREAMING_SECONDS if streaming_work else IDLE_SECONDS, self._longest_seconds)
         return max(seconds * self._work_per_second, STREAMING_SHARE * streaming_work, MIN_WORK)
 
     def record(self, work: float, seconds: float) -> None:

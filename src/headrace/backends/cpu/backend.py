@@ -41,7 +41,7 @@ class CpuBackend:
         self.pool = kernels.ThreadPool(threads)
         self._cache = kernels.KvCache(page_count, *kv_shape)
         self.program = ModelProgram(model, weights, self._cache, step_tokens)
-        self._vocabulary = min(tokenizer_size, model.head.weight.shape[0])
+        self._vocabulary = min(tokenizer_size, model.embedding.shape[0], model.head.weight.shape[0])
         self._seconds: dict[str, float] = defaultdict(float)
         attention_cost, draw_cost = relative_costs(model)
         self.info = BackendInfo(
@@ -52,6 +52,7 @@ class CpuBackend:
             max_step_tokens=step_tokens,
             attention_cost=attention_cost,
             draw_cost=draw_cost,
+            vocabulary_size=self._vocabulary,
         )
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:

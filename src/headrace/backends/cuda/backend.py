@@ -45,7 +45,7 @@ class TorchBackend:
         rank: Rank,
     ) -> None:
         self._device, self._rank = device, rank
-        self._vocabulary = min(tokenizer_size, model.head.weight.shape[0])
+        self._vocabulary = min(tokenizer_size, model.embedding.shape[0], model.head.weight.shape[0])
         step_tokens = config.max_num_batched_tokens or max(DEFAULT_STEP_TOKENS, config.max_num_seqs)
         try:
             page_count = self._load(config, model, step_tokens, progress)
@@ -63,6 +63,7 @@ class TorchBackend:
             max_step_tokens=step_tokens,
             attention_cost=attention_cost,
             draw_cost=draw_cost,
+            vocabulary_size=self._vocabulary,
         )
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
