@@ -1,5 +1,6 @@
 """The settings of an engine, under vLLM's names."""
 
+import math
 from typing import Any, Literal, get_args
 
 import msgspec
@@ -10,6 +11,15 @@ Dtype = Literal["auto", "float32", "float", "float16", "half", "bfloat16"]
 
 # Beside our own two, vLLM's names for formats that we read: the checkpoint itself says which one it is.
 QUANTIZATIONS = ("none", "int8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "gguf")
+_COUNTS = (
+    "threads",
+    "kv_cache_memory_bytes",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "max_num_queued_reqs",
+    "max_num_queued_tokens",
+)
 
 
 class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -43,15 +53,24 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_logprobs: int = 20
     seed: int | None = None
 
+    max_num_queued_reqs: int = 4096  # waiting and running
+    max_num_queued_tokens: int = 2**21  # uncached, in the prompts that have had no token yet
+    max_ttft: float | None = None
+    step_timeout: float = 300.0
+
     def __post_init__(self) -> None:
         if self.dtype not in get_args(Dtype):
             raise ConfigError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {self.dtype!r}")
         if self.quantization not in (None, *QUANTIZATIONS):
             raise ConfigError(f"quantization must be one of {', '.join(QUANTIZATIONS)}, not {self.quantization!r}")
-        for name in ("threads", "kv_cache_memory_bytes", "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
+        for name in _COUNTS:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise ConfigError(f"{name} must be a whole number of at least 1, not {value!r}")
+        for name in ("max_ttft", "step_timeout"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise ConfigError(f"{name} must be a number of seconds above 0, not {value!r}")
         if self.pin_prompt and not self.enable_prefix_caching:
             raise ConfigError("pin_prompt needs prefix caching")
 

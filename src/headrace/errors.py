@@ -25,5 +25,13 @@ class GenerationError(HeadraceError):
     """One request failed inside the engine. The others go on."""
 
 
+class OverloadedError(HeadraceError):
+    """A request was refused before any work was done on it. Try again in `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class EngineDeadError(HeadraceError):
-    """The engine's process has ended."""
+    """The engine's process has ended or hangs. Unless it was shut down, another is on its way."""

@@ -52,7 +52,6 @@ def test_other_ways_to_say_the_defaults(line):
         "--kv-cache-dtype fp8",
         "--task embed",
         "--pipeline-parallel-size 2",
-        "--max-num-queued-reqs 10",
     ],
 )
 def test_a_flag_that_would_change_answers_or_security_is_refused_by_name(flags, capsys):
@@ -89,7 +88,24 @@ def test_a_config_file_supplies_flags_and_the_command_line_wins(tmp_path, encodi
     assert config(f"other --config={path}").model == "other"
 
 
-@pytest.mark.parametrize(("text", "words"), [("port: [", "not valid YAML"), ("--port 1", "port: 8000"), ("", "name a")])
+def test_a_config_files_values_are_taken_as_they_were_typed(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text("api-key: [0123, 1_0, 12:30]\nserved-model-name: 1.10\nport: 08000")
+    args = parse_arguments(["serve", "m", "--config", str(path)])
+    assert (args.api_key, args.served_model_name, args.port) == (["0123", "1_0", "12:30"], ["1.10"], 8000)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("port: [", "not valid YAML"),
+        ("port: !!python/name:os.sep", "not valid YAML"),
+        ("--port 1", "port: 8000"),
+        ("", "name a"),
+        ("pin-prompt: a\npin_prompt: b", "line 2: pin-prompt is given twice"),
+        ("port: 1\napi-key:", "line 2: api-key is empty"),
+        ("allowed-origins: []", "allowed-origins is empty"),
+    ],
+)
 def test_a_config_file_that_cannot_serve_says_why(tmp_path, text, words):
     (tmp_path / "serve.yaml").write_text(text)
     with pytest.raises(ConfigError, match=words):

@@ -63,6 +63,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-logprobs", type=int, metavar="N", help="most alternatives that a request may ask for (default: 20)")
     add("--seed", type=int, metavar="N", help="seeds the requests that bring no seed")
 
+    add = parser.add_argument_group("overload and faults").add_argument
+    add("--max-num-queued-reqs", type=int, metavar="N", help="most requests that wait or run (default: 4096)")
+    add("--max-num-queued-tokens", type=_size, metavar="N", help="most uncached tokens that wait (default: 2M)")
+    add("--max-ttft", type=float, metavar="SECONDS", help="refuse a request whose first token would come later")
+    add(
+        "--step-timeout", type=float, metavar="SECONDS", help="restart an engine whose step takes longer (default: 300)"
+    )
+
     for name in _FOREIGN:
         flags = [f"--{name.replace('_', '-')}", *_SHORT.get(name, ())]
         add = partial(parser.add_argument, *flags, help=argparse.SUPPRESS)

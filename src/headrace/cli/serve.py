@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from headrace.cli.model_flags import add_model_flags, load_model
 from headrace.cli.serve_flags import add_server_flags, read_cors, read_keys, read_tls, read_url
 from headrace.errors import ConfigError
-from headrace.server.listener import address_of, ip_of, listen
+from headrace.server.listener import address_of, ip_of, listen, raise_file_limit
 
 if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncLLM
@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # uvicorn drains first, and then hands the signal on
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while loading; then the server takes over, and drains
+    raise_file_limit()
     if args.data_parallel_size != 1 or args.ray_address:
         from headrace.cli.serve_replicas import serve_replicas
 
@@ -41,11 +42,12 @@ def run(args: argparse.Namespace) -> None:
         if args.grpc_port is not None:
             with listen(host, args.grpc_port) as probe:  # gRPC opens its own, but only once the model has loaded
                 grpc_address = address_of(probe)
-        model, catalog = _load_repository(args, cleanup) if args.model_repository else _load_one(args, cleanup)
+        engines = cleanup.enter_context(ExitStack())
+        model, catalog = _load_repository(args, engines) if args.model_repository else _load_one(args, engines)
 
         from headrace.server import monitor
         from headrace.server.app import create_app
-        from headrace.server.http_server import Companion, create_server
+        from headrace.server.http_server import Companion, Drain, create_server
 
         companions: list[Companion] = []
         if args.grpc_port is not None:
@@ -64,14 +66,14 @@ def run(args: argparse.Namespace) -> None:
             cors=read_cors(args),
             root_path=args.root_path,
         )
-        server = create_server(app, companions, tls_context)
+        server = create_server(app, companions, tls_context, Drain(args.shutdown_timeout, engines.close))
         monitor.log_load(model.llm)
         gc.freeze()  # what exists now stays for good, so the collector need not walk it between tokens
         for llm in dict.fromkeys(each.llm for each in catalog.models):
             _announce(next(each.name for each in catalog.models if each.llm is llm), url, llm)
         if ip_of(listener).is_loopback:
             logger.info("Only this machine can connect; --host 0.0.0.0 lets other machines in.")
-        with suppress(KeyboardInterrupt):
+        with suppress(KeyboardInterrupt):  # before the server has set its own handler
             server.run([listener])
 
 

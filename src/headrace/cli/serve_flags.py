@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import math
 import os
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -22,6 +24,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="default: %(default)s")
     add("--served-model-name", nargs="+", action="extend", metavar="NAME", help="names to answer to (default: MODEL)")
     add("--root-path", type=_root_path, default="", metavar="PATH", help="the prefix under which a proxy shows it")
+    add("--shutdown-timeout", type=_seconds, default=10, metavar="SECONDS", help="to finish requests (default: 10)")
 
     add = parser.add_argument_group("access").add_argument
     add("--api-key", nargs="+", action="extend", type=_key, metavar="KEY", help="require one of these as a bearer key")
@@ -86,6 +89,13 @@ def _key(text: str) -> str:
     if not text.strip():  # as from an unset shell variable
         raise argparse.ArgumentTypeError("a key cannot be empty")
     return text
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
 def _strings(text: str) -> list[str]:

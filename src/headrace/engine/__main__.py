@@ -1,18 +1,22 @@
-"""The engine's process: `python -m headrace.engine FD`, where FD is a socket that leads to the front."""
+"""The engine's process: `python -m headrace.engine CHANNEL LIFELINE`, two sockets that lead to the front."""
 
 import contextlib
 import gc
 import os
-import signal
 import socket
 import sys
+from typing import TYPE_CHECKING
 
 from headrace.backends.load import load_backend
 from headrace.engine.channel import Channel
 from headrace.engine.engine import Engine
 from headrace.engine.grammar import GrammarCompiler
-from headrace.engine.messages import Abort, Add, Failed, Loading, Ready, Start, Step, ToEngine, UseTokenizer
+from headrace.engine.lifeline import hold_lifeline
+from headrace.engine.messages import Abort, Add, Failed, Loading, Ready, Refused, Start, Step, ToEngine, UseTokenizer
 from headrace.errors import HeadraceError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 COMPILER_POLL_MILLISECONDS = 1
 
@@ -24,19 +28,27 @@ def start(channel: Channel, message: Start) -> Engine:
     backend = load_backend(message.config, message.model_path, message.tokenizer_size, report)
     engine = Engine(message.config, backend, message.pinned)
     gc.freeze()
-    channel.send(
-        Ready(engine.max_model_len, backend.info.page_count * backend.info.page_size, backend.info.description)
-    )
+    info = backend.info
+    channel.send(Ready(engine.max_model_len, info.page_count * info.page_size, info.description, info.vocabulary_size))
     return engine
 
 
 def serve(channel: Channel, engine: Engine, messages: list[ToEngine]) -> None:
     compiler = GrammarCompiler()
+    admitted: list[int] = []
+    refusals: list[Refused] = []
+
+    def add(spec: Add, grammar: "LLMatcher | None" = None) -> None:
+        if refusal := engine.add(spec, grammar):
+            refusals.append(refusal)
+        else:
+            admitted.append(spec.request)
+
     while True:
         for message in messages:
             match message:
                 case Add(grammar=None):
-                    engine.add(message)
+                    add(message)
                 case Add():
                     compiler.add(message)
                 case Abort():
@@ -44,9 +56,13 @@ def serve(channel: Channel, engine: Engine, messages: list[ToEngine]) -> None:
                     engine.abort(message)
                 case UseTokenizer():
                     compiler.start(message)
-        updates = compiler.hand_over(engine.add) if compiler.pending else []
+        updates = compiler.hand_over(add) if compiler.pending else []
+        if refusals:  # these do not wait for the step
+            channel.send(*refusals)
+            refusals.clear()
         if messages or updates or not engine.idle:
-            channel.send(Step(updates if engine.idle else updates + engine.step(), engine.stats()))
+            channel.send(Step(updates if engine.idle else updates + engine.step(), engine.stats(), admitted))
+            admitted.clear()
         if engine.idle:
             messages = channel.wait(COMPILER_POLL_MILLISECONDS if compiler.pending else None)
         else:
@@ -54,7 +70,8 @@ def serve(channel: Channel, engine: Engine, messages: list[ToEngine]) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the front's to handle
+    os.setpgid(0, 0)  # the kernel ends a stopped group that loses its parent; our lifeline could not
+    hold_lifeline(socket.socket(fileno=int(sys.argv[2])))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's pool would only spin beside ours
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     with contextlib.suppress(ConnectionError):

@@ -17,8 +17,9 @@ class Channel:
         self._reader = FrameReader[ToEngine](ToEngine)
         self._unsent = bytearray()
 
-    def send(self, message: FromEngine) -> None:
-        self._unsent += frame(message)
+    def send(self, *messages: FromEngine) -> None:
+        for message in messages:
+            self._unsent += frame(message)
         self._flush()
 
     def receive(self) -> list[ToEngine]:

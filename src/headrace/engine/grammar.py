@@ -42,7 +42,8 @@ class GrammarCompiler:
             if work.done():
                 del self.pending[request]
                 if error := work.exception() or work.result().get_error():
-                    failed.append(Update(request, 0, [], "error", error=f"the grammar does not compile: {error}"))
+                    cause = f"the grammar does not compile: {error}"
+                    failed.append(Update(request, 0, [], "error", error=cause, param="structured_outputs"))
                 else:
                     run(spec, work.result())
         return failed

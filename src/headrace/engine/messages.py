@@ -1,7 +1,8 @@
 """What crosses the socket between the front and the engine.
 
 The front sends `Start`; the engine answers with any number of `Loading`, then `Ready` or `Failed`. From then on the
-front sends `Add` and `Abort`, and the engine one `Step` a step. The engine exits when the socket closes.
+front sends `Add` and `Abort`, and the engine one `Step` a step, after a `Refused` for each request that it turns away.
+The engine exits when the socket closes.
 """
 
 from typing import Literal
@@ -44,6 +45,8 @@ class Add(Message):
     cache_salt: str | None = None
     priority: int = 0
     grammar: str | None = None  # in llguidance's form
+    refusable: bool = False
+    arrived: float = 0.0  # by `time.monotonic`, which all processes of a machine share
 
 
 class Abort(Message):
@@ -62,11 +65,19 @@ class Ready(Message):
     max_model_len: int
     kv_capacity_tokens: int
     description: str  # for the start-up line: weights, instruction set, threads
+    vocabulary_size: int | None = None  # ids from here up have no row in the model
 
 
 class Failed(Message):
     error: str  # the name of a class in `headrace.errors`
     message: str
+
+
+class Refused(Message):
+    request: int
+    setting: str  # the field of `EngineConfig` that refused it
+    cause: str
+    retry_after: int  # seconds
 
 
 class Update(msgspec.Struct, array_like=True, omit_defaults=True):
@@ -81,6 +92,7 @@ class Update(msgspec.Struct, array_like=True, omit_defaults=True):
     queued_seconds: float | None = None  # likewise: from when the engine read the request until it began on it
     prompt_logprobs: list[TokenLogprobs] | None = None  # on choice 0's first update; from the prompt's second token
     error: str | None = None
+    param: str | None = None  # the field that is to blame for the error, if the request is
 
 
 class Stats(msgspec.Struct, array_like=True):
@@ -102,7 +114,8 @@ class Step(Message):
 
     updates: list[Update]
     stats: Stats
+    admitted: list[int] = []  # the requests that joined the queue since the last step
 
 
 ToEngine = Start | UseTokenizer | Add | Abort
-FromEngine = Loading | Ready | Failed | Step
+FromEngine = Loading | Ready | Failed | Refused | Step

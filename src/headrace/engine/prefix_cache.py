@@ -141,6 +141,11 @@ class PrefixCache:
                 self._merge_with_twin(table, index)
         table.computed = computed
 
+    def rewind(self, table: PageTable) -> None:
+        """Forget the tokens that `attach` counted on a copy for, as the copy may not have been made."""
+        table.nodes[table.computed // self.page_size].computed = 0
+        table.computed -= table.computed % self.page_size
+
     def release(self, table: PageTable) -> None:
         """Empty the table. What it computed stays cached until its pages are needed."""
         for node in reversed(table.nodes):

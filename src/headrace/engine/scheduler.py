@@ -2,7 +2,7 @@
 
 There are no phases: a sequence has tokens and a count of those computed. Streams, which lack one token, go first.
 What is left of the step goes to the sequences with the least uncached work: prompts, and streams whose grammar
-has just forced some tokens.
+has just forced some tokens. With `in_order` it goes to the oldest, so that no prompt is held up by a later one.
 """
 
 from bisect import insort
@@ -30,14 +30,15 @@ class Batch:
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, pacer: Pacer, max_sequences: int, max_tokens: int) -> None:
+    def __init__(self, cache: PrefixCache, pacer: Pacer, max_sequences: int, max_tokens: int, in_order: bool) -> None:
         self.waiting: list[Sequence] = []  # sorted by `order`; these hold no pages
         self.running: dict[PageTable, Sequence] = {}
         self.preemptions = 0
+        self.max_sequences = min(max_sequences, max_tokens)
         self._cache = cache
         self._pacer = pacer
-        self._max_sequences = min(max_sequences, max_tokens)
         self._max_tokens = max_tokens
+        self._in_order = in_order
         self._overtakes = 0
 
     def add(self, sequence: Sequence) -> None:
@@ -55,6 +56,10 @@ class Scheduler:
         self._add_streams(batch)
         self._add_prompts(batch)
         return batch
+
+    def look_up(self, sequence: Sequence) -> Match:
+        sequence.match = self._cache.match(sequence.tokens, sequence.reusable, sequence.table.salt, sequence.match)
+        return sequence.match
 
     def _add_streams(self, batch: Batch) -> None:
         for sequence in sorted(self.running.values(), key=_order):
@@ -91,7 +96,7 @@ class Scheduler:
             if sequence.table not in self.running:
                 if not admitting:
                     continue
-                if writer := self._look_up(sequence).awaits:
+                if writer := self.look_up(sequence).awaits:
                     sequence = self.running[writer]  # lend this turn to the one that computes our prefix
                 elif not self._admit(batch, sequence):
                     admitting = False  # or smaller ones would take every page that comes free
@@ -105,20 +110,18 @@ class Scheduler:
 
     def _rank_prompts(self, batch: Batch) -> list[Sequence]:
         uncached = {sequence: sequence.uncomputed for sequence in self.running.values() if sequence not in batch.chunks}
-        if len(self.running) < self._max_sequences:
+        if len(self.running) < self.max_sequences:
             for sequence in self.waiting[:LOOKAHEAD]:
-                uncached[sequence] = len(sequence.tokens) - self._look_up(sequence).length
+                uncached[sequence] = len(sequence.tokens) - self.look_up(sequence).length
+        if self._in_order:
+            return sorted(uncached, key=_order)
         return sorted(uncached, key=lambda s: (s.order[0], uncached[s] // WORK_CLASS, s.order[1]))
-
-    def _look_up(self, sequence: Sequence) -> Match:
-        sequence.match = self._cache.match(sequence.tokens, sequence.reusable, sequence.table.salt, sequence.match)
-        return sequence.match
 
     def _admit(self, batch: Batch, sequence: Sequence) -> bool:
         cache, match = self._cache, sequence.match
         # Leave each running sequence a page to grow into, or the newcomer would be preempted at once.
         needed = cache.pages_to_attach(match, len(sequence.tokens)) + len(self.running)
-        if len(self.running) >= self._max_sequences or needed > cache.available:
+        if len(self.running) >= self.max_sequences or needed > cache.available:
             return False
         self.waiting.remove(sequence)
         self.running[sequence.table] = sequence

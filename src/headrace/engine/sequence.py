@@ -21,6 +21,7 @@ class Request:
     spec: Add
     seed: int
     max_length: int  # prompt and output together
+    vocabulary_size: float  # a grammar can force a token that the model has no row for
     arrived: float = field(default_factory=time.monotonic)
     cached_tokens: int | None = None
     queued_seconds: float | None = None
@@ -32,14 +33,16 @@ class Request:
 
 
 class Sequence:
-    def __init__(self, request: Request, choice: int, arrival: int, grammar: "LLMatcher | None") -> None:
+    def __init__(self, request: Request, choice: int, order: tuple[int, int], grammar: "LLMatcher | None") -> None:
         spec = request.spec
         self.request = request
         self.choice = choice
-        self.order = (spec.priority, arrival)  # lower runs sooner, and is preempted later
+        self.order = order  # (priority, arrival): lower runs sooner, and is preempted later
         self.tokens = list(spec.prompt)
         self.table = PageTable(spec.cache_salt)
         self.match = Match()  # the latest look-up, while it waits
+        self.uncached = 0  # as estimated on arrival: the prompt's tokens that it will compute
+        self.unshared = 0  # likewise: those that will take room in the KV cache for it alone
 
         self._params = spec.params
         self._prompt_length = len(spec.prompt)
@@ -59,6 +62,10 @@ class Sequence:
         return len(self.tokens) - self.table.computed
 
     @property
+    def generated(self) -> int:
+        return self._reported - self._prompt_length
+
+    @property
     def reusable(self) -> int:
         """How many leading tokens may come from the cache: those whose logits nobody is waiting for."""
         return self._next_draw - 1
@@ -73,7 +80,7 @@ class Sequence:
         """Take in the answers to a chunk's draws. There is nothing to report until a new token is among them."""
         for token, logprobs in drawn:
             if token == NO_TOKEN:
-                return self._fail("the model's logits are not finite, or the request forbids every token")
+                return self.fail("the model's logits are not finite, or the request forbids every token")
             if logprobs is not None:
                 scores = self._prompt_logprobs if self._next_draw < self._prompt_length else self._logprobs
                 assert scores is not None
@@ -83,10 +90,13 @@ class Sequence:
                 return self._append(token)
         return None
 
+    def fail(self, error: str) -> Update:
+        return Update(self.request.spec.request, self.choice, [], "error", error=error)
+
     def _append(self, token: int) -> Update:
         request, tokens, grammar = self.request, self.tokens, self._grammar
         if grammar is not None and grammar.is_error():
-            return self._fail(f"the grammar failed: {grammar.get_error()}")
+            return self.fail(f"the grammar failed: {grammar.get_error()}")
         tokens.append(token)
         update = Update(request.spec.request, self.choice, tokens[self._reported :], self._finish_reason())
         if self._logprobs:
@@ -103,7 +113,8 @@ class Sequence:
     def _append_forced(self, grammar: "LLMatcher") -> None:
         """Add the tokens that must come next, to be computed as one chunk. The one that ends us is always drawn."""
         room = self.request.max_length - len(self.tokens) - 1
-        forced = list(takewhile(lambda token: token not in self._stop_ids, grammar.compute_ff_tokens()[:room]))
+        known, ends = self.request.vocabulary_size, self._stop_ids
+        forced = list(takewhile(lambda token: token < known and token not in ends, grammar.compute_ff_tokens()[:room]))
         grammar.consume_tokens(forced)
         if self._params.logprobs is None and self._next_draw == len(self.tokens):
             self._next_draw += len(forced)
@@ -124,9 +135,6 @@ class Sequence:
         if position - self._prompt_length < params.min_tokens and not (grammar and grammar.is_stopped()):
             draw.banned = self.request.spec.stop_ids
         return draw
-
-    def _fail(self, error: str) -> Update:
-        return Update(self.request.spec.request, self.choice, [], "error", error=error)
 
     def _finish_reason(self) -> FinishReason | None:
         if self.tokens[-1] in self._stop_ids:

@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import time
 import weakref
 from collections.abc import AsyncGenerator, Iterable
 from typing import TYPE_CHECKING
@@ -10,7 +11,8 @@ import msgspec
 
 from headrace.config import EngineConfig
 from headrace.engine.messages import Add, Start, Stats, UseTokenizer
-from headrace.errors import ConfigError, EngineDeadError
+from headrace.errors import ConfigError, InvalidRequestError
+from headrace.llm.arrival import arrival_time
 from headrace.llm.dispatcher import Dispatcher
 from headrace.llm.holdback import Holdback
 from headrace.llm.mailbox import Mailbox
@@ -18,6 +20,7 @@ from headrace.llm.params import fit_params, sampling_defaults
 from headrace.llm.process import EngineProcess
 from headrace.llm.progress import progress_bar
 from headrace.llm.prompts import Prompt, PromptBuilder, PromptLike
+from headrace.llm.supervisor import Supervisor
 from headrace.metrics.recorder import Recorder
 from headrace.outputs import RequestOutput
 from headrace.sampling import SamplingParams, StructuredOutputsParams, check_integer
@@ -37,18 +40,17 @@ class AsyncLLM:
 
     def __init__(self, config: EngineConfig, *, chat_template: str | None = None) -> None:
         self.config = _checked(config)
-        self._process = EngineProcess()
-        weakref.finalize(self, self._process.stop)  # also runs when the interpreter exits
+        self._supervisor = Supervisor()
+        weakref.finalize(self, self._supervisor.stop)  # also runs when the interpreter exits
         try:
             self._load(chat_template)
         except BaseException:
-            self._process.stop()
-            self._process.socket.close()
+            self._supervisor.stop()
+            self._process.close()
             raise
         self.metrics = Recorder(self.config, self.info)
-        self._dispatcher = Dispatcher(self._process, self.metrics)
+        self._dispatcher = Dispatcher(self._supervisor, self.metrics)
         self._holdback = Holdback()
-        self._engine_has_tokenizer = False
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
@@ -63,7 +65,6 @@ class AsyncLLM:
         assets = load_model_text(path, self.config, chat_template)
         self._tokenizer = assets.tokenizer
         self.vocabulary = Vocabulary(assets.tokenizer)
-        self.eos_ids = sorted(token for token in assets.eos_token_ids if 0 <= token < self.vocabulary.size)
         self.sampling_defaults = sampling_defaults(assets.generation_defaults)
         encoder, templates = Encoder(assets.tokenizer), assets.chat_templates
         self.special_tokens = assets.special_tokens
@@ -77,7 +78,9 @@ class AsyncLLM:
 
         with progress_bar("Loading", shown=sys.stderr is not None and sys.stderr.isatty()) as progress:
             start = Start(self.config, str(path), self.vocabulary.size, [ids for ids in pinned if ids])
-            self.info = self._process.load(start, progress)
+            self.info = self._supervisor.load(start, progress)
+        self._known_ids = min(self.vocabulary.size, self.info.vocabulary_size or self.vocabulary.size)
+        self.eos_ids = sorted(token for token in assets.eos_token_ids if 0 <= token < self._known_ids)
         self.prompts = PromptBuilder(encoder, chat, self.vocabulary.size, self.info.max_model_len)
 
     @property
@@ -85,26 +88,36 @@ class AsyncLLM:
         """The engine's state after the last step that has been read."""
         return self._dispatcher.stats
 
+    @property
+    def _process(self) -> EngineProcess:
+        return self._supervisor.process
+
     def get_tokenizer(self) -> "Tokenizer":
         return self._tokenizer
 
     async def add_request(
-        self, request_id: str, prompt: PromptLike, params: SamplingParams, *, priority: int = 0
+        self, request_id: str, prompt: PromptLike, params: SamplingParams, *, priority: int = 0, refusable: bool = True
     ) -> Mailbox:
-        """Check a request and hand it to the engine. Read its outputs with `await mailbox.get()` or `async for`."""
+        """Check a request and hand it to the engine. Read its outputs with `await mailbox.get()` or `async for`.
+
+        Under overload, this or the first read raises OverloadedError, if the request is `refusable`.
+        """
+        arrived = arrival_time.get(time.monotonic())
         check_integer("priority", priority, -(2**31))
         prompt = await self.prompts.build(prompt)
+        if self._known_ids < self.vocabulary.size and (token := max(prompt.token_ids)) >= self._known_ids:
+            cause = f"the prompt holds token {token}, {self.vocabulary.text(token)!r}, which the model lacks"
+            raise InvalidRequestError(f"{cause}: it has only {self._known_ids} of the tokenizer's ids", "prompt")
         room = self.info.max_model_len - len(prompt.token_ids)
-        fitted = fit_params(params, room, self.vocabulary.size, self.config.max_logprobs)
+        fitted = fit_params(params, room, self._known_ids, self.config.max_logprobs)
         grammar = await self._grammar(prompt, params.structured_outputs)
         if any(self.vocabulary.added_ids.get(text) in self.vocabulary.special_ids for text in prompt.reply.markers):
             fitted.skip_special_tokens = False  # the reply's parser has to see them
         ends = () if fitted.ignore_eos and not grammar else self.eos_ids  # nothing can follow a grammar's end
         stop_ids = sorted({*(fitted.stop_token_ids or ()), *ends})
         dispatcher = self._dispatcher
-        message = Add(
-            dispatcher.next_number(), prompt.token_ids, fitted, stop_ids, prompt.cache_salt, priority, grammar
-        )
+        number, salt = dispatcher.next_number(), prompt.cache_salt
+        message = Add(number, prompt.token_ids, fitted, stop_ids, salt, priority, grammar, bool(refusable), arrived)
         mailbox = Mailbox(request_id, prompt, fitted, self.vocabulary, dispatcher.abort, self._holdback)
         dispatcher.add(message, mailbox)
         return mailbox
@@ -115,10 +128,9 @@ class AsyncLLM:
         if constraint is None:
             return None
         grammar = await asyncio.to_thread(build_grammar, constraint, prompt.reply, self.vocabulary.added_ids)
-        if not self._engine_has_tokenizer:
-            self._dispatcher.link.attach()
-            self._dispatcher.link.send(UseTokenizer(self._tokenizer.to_str(), self.vocabulary.size, self.eos_ids))
-            self._engine_has_tokenizer = True
+        if not (link := self._dispatcher.connect()).has_tokenizer:
+            link.send(UseTokenizer(self._tokenizer.to_str(), self.vocabulary.size, self.eos_ids))
+            link.has_tokenizer = True
         return grammar
 
     async def generate(
@@ -135,12 +147,12 @@ class AsyncLLM:
             self._dispatcher.abort(each)
 
     async def check_health(self) -> None:
-        """Raise EngineDeadError if the engine has ended."""
-        self._dispatcher.link.attach()
+        """Raise EngineDeadError if the engine has ended, and no other is ready yet."""
+        self._dispatcher.connect()
 
     def shutdown(self) -> None:
         """End the engine's process. Running requests fail."""
-        self._dispatcher.link.close(EngineDeadError("the engine has been shut down"))
+        self._dispatcher.close()
 
 
 AsyncLLMEngine = AsyncLLM

@@ -3,44 +3,76 @@
 import itertools
 import time
 
-from headrace.engine.messages import Abort, Add, Stats, Step
-from headrace.errors import EngineDeadError, InvalidRequestError
+from headrace.engine.messages import Abort, Add, Refused, Stats, Step, Update
+from headrace.errors import EngineDeadError, InvalidRequestError, OverloadedError
 from headrace.llm.link import EngineLink
 from headrace.llm.mailbox import Mailbox
 from headrace.llm.process import EngineProcess
+from headrace.llm.supervisor import Supervisor
 from headrace.metrics.recorder import Recorder
 
 
 class Dispatcher:
-    def __init__(self, process: EngineProcess, recorder: Recorder) -> None:
-        self.link = EngineLink(process, self._deliver, self._fail_all)
+    def __init__(self, supervisor: Supervisor, recorder: Recorder) -> None:
         self.mailboxes: dict[int, Mailbox] = {}  # by the engine's number for the request, which is never used again
         self.numbers: dict[str, int] = {}  # by the caller's id, which may be
         self.next_number = itertools.count().__next__
+        self._supervisor = supervisor
         self._recorder = recorder
+        self._config = recorder.config
         self._unanswered: dict[int, Add] = {}  # the requests that have had no token yet
+        self._link = EngineLink(supervisor.process, self, self._config.step_timeout)
+        self._successors: list[EngineProcess] = []  # the supervisor's thread leaves a new engine here
+        self._closed = False
 
     @property
     def stats(self) -> Stats:
         return self._recorder.stats
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self.mailboxes)
+
+    def connect(self) -> EngineLink:
+        """The link to a running engine. Raises EngineDeadError while there is none."""
+        if self._successors and not self._closed:
+            self._link = EngineLink(self._successors.pop(), self, self._config.step_timeout)
+            self._recorder.totals.engine_restarts += 1
+        self._link.attach()
+        return self._link
+
     def add(self, message: Add, mailbox: Mailbox) -> None:
-        self.link.attach()
+        link = self.connect()
         if mailbox.request_id in self.numbers:
             raise InvalidRequestError(f"request_id {mailbox.request_id!r} is already running", "request_id")
-        self.link.send(message)
+        if message.refusable and len(self.mailboxes) >= (bound := self._config.max_num_queued_reqs):
+            cause = f"the limit of {bound} requests in flight is reached"
+            raise self._overloaded(Refused(message.request, "max_num_queued_reqs", cause, retry_after=1))
+        link.send(message)
         self.mailboxes[message.request] = mailbox
         self.numbers[mailbox.request_id] = message.request
         self._unanswered[message.request] = message
 
     def abort(self, request_id: str) -> None:
         if (number := self.numbers.get(request_id)) is not None:
-            self.link.send(Abort(number))
+            self._link.send(Abort(number))
             self.mailboxes[number].put_abort()
-            self._forget(number)
+            self._finish(number)
 
-    def _deliver(self, step: Step) -> None:
+    def close(self) -> None:
+        self._closed = True
+        death = EngineDeadError("the engine has been shut down")
+        self._link.close(death)
+        self._supervisor.stop()
+        for process in self._successors:
+            process.close()
+        self._fail_all(death)
+
+    def on_step(self, step: Step) -> None:
         arrived = time.monotonic()
+        for number in step.admitted:
+            if mailbox := self.mailboxes.get(number):
+                mailbox.admit()
         tokens = streams = 0
         for update in step.updates:
             mailbox = self.mailboxes.get(update.request)
@@ -48,27 +80,50 @@ class Dispatcher:
                 continue
             choice = mailbox.choices[update.choice]
             had = choice.length  # a choice takes no tokens after a stop string, and those are not counted
-            if mailbox.put(update):
-                self.link.send(Abort(update.request, update.choice))
-            elif update.finish_reason == "error" and not mailbox.unfinished:
-                self.link.send(Abort(update.request))  # its other choices
+            try:
+                self._deliver(update, mailbox, is_first=not had)
+            except Exception as error:  # its reader gets it, and the rest of the step is not lost
+                self._link.send(Abort(update.request))
+                mailbox.fail(error)
             tokens += choice.length - had
-            if had:
-                streams += 1
-            elif choice.length and (request := self._unanswered.pop(update.request, None)):
-                self._recorder.first_token(request, update.cached_tokens or 0, mailbox.metrics)
+            streams += had > 0
             if not mailbox.unfinished:
-                self._forget(update.request)
+                self._finish(update.request)
         self._recorder.step(step.stats, tokens, streams, arrived)
+
+    def on_refusal(self, refusal: Refused) -> None:
+        if refusal.request in self.mailboxes:
+            self._forget(refusal.request).fail(self._overloaded(refusal))
+
+    def on_death(self, death: EngineDeadError) -> None:
+        self._fail_all(death)
+        self._supervisor.restart(death, self._successors.append)
+
+    def _deliver(self, update: Update, mailbox: Mailbox, is_first: bool) -> None:
+        if mailbox.put(update):
+            self._link.send(Abort(update.request, update.choice))
+        elif update.finish_reason == "error" and not mailbox.unfinished:
+            self._link.send(Abort(update.request))  # its other choices
+        if is_first and update.tokens and (request := self._unanswered.pop(update.request, None)):
+            self._recorder.first_token(request, update.cached_tokens or 0, mailbox.metrics)
+
+    def _overloaded(self, refusal: Refused) -> OverloadedError:
+        self._recorder.totals.refused[refusal.setting] += 1
+        return OverloadedError(f"the server is overloaded: {refusal.cause} ({refusal.setting})", refusal.retry_after)
 
     def _fail_all(self, death: EngineDeadError) -> None:
         for number, mailbox in list(self.mailboxes.items()):
             mailbox.fail(EngineDeadError(*death.args))
-            self._forget(number)
+            self._finish(number)
+        self._recorder.stats = Stats(total_pages=self.stats.total_pages)  # the next engine counts from 0
 
-    def _forget(self, number: int) -> None:
+    def _finish(self, number: int) -> None:
+        mailbox = self._forget(number)
+        reasons = [choice.finish_reason or "error" for choice in mailbox.choices]
+        self._recorder.finish(reasons, [choice.length for choice in mailbox.choices], mailbox.metrics)
+
+    def _forget(self, number: int) -> Mailbox:
         mailbox = self.mailboxes.pop(number)
         del self.numbers[mailbox.request_id]
         self._unanswered.pop(number, None)
-        reasons = [choice.finish_reason or "error" for choice in mailbox.choices]
-        self._recorder.finish(reasons, [choice.length for choice in mailbox.choices], mailbox.metrics)
+        return mailbox

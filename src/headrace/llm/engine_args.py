@@ -45,7 +45,6 @@ class Refusal(NamedTuple):
 _LORA = "LoRA adapters are not supported: merge them into the weights"
 _GENERATION = "only text generation is supported, not embeddings or scoring"
 _OVERRIDES = "edit the model's config.json instead"
-_QUEUE = "the queue cannot be limited"
 
 # These would change answers or security, or whether the model fits.
 REFUSED = {
@@ -65,8 +64,6 @@ REFUSED = {
     "lora_modules": Refusal(_LORA),
     "max_lora_rank": Refusal(_LORA),
     "max_loras": Refusal(_LORA),
-    "max_num_queued_reqs": Refusal(_QUEUE),
-    "max_num_queued_tokens": Refusal(_QUEUE),
     "middleware": Refusal("plug-ins are not supported: put a proxy in front"),
     "pipeline_parallel_size": Refusal("use tensor_parallel_size", (1,)),
     "response_role": Refusal("replies come from the assistant", ("assistant",)),
@@ -82,7 +79,7 @@ REFUSED = {
     "trust_request_chat_template": Refusal("requests cannot bring a template", (False,)),
 }
 
-_SIZES = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
+_SIZES = ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens", "kv_cache_memory_bytes")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 

@@ -1,29 +1,40 @@
-"""The socket to a running engine, driven by an event loop."""
+"""The socket to one running engine, driven by an event loop."""
 
 import asyncio
-import logging
-from collections.abc import Callable
+from typing import Protocol
 
 from headrace.engine.framing import frame
-from headrace.engine.messages import Step, ToEngine
+from headrace.engine.messages import Refused, Step, ToEngine
 from headrace.errors import EngineDeadError
+from headrace.llm import watchdog
 from headrace.llm.process import EngineProcess
 
-logger = logging.getLogger(__name__)
+
+class Listener(Protocol):
+    @property
+    def has_work(self) -> bool:
+        """Whether the engine owes it a step."""
+
+    def on_step(self, step: Step) -> None: ...
+
+    def on_refusal(self, refusal: Refused) -> None: ...
+
+    def on_death(self, death: EngineDeadError) -> None:
+        """The engine has ended or hangs. It has been killed, and the link is closed."""
 
 
 class EngineLink:
-    """Sends without ever blocking, and hands on each step as it arrives."""
+    """Sends without ever blocking, and hands on each message as it arrives."""
 
-    def __init__(
-        self, process: EngineProcess, on_step: Callable[[Step], None], on_death: Callable[[EngineDeadError], None]
-    ) -> None:
+    def __init__(self, process: EngineProcess, listener: Listener, step_timeout: float) -> None:
+        self.has_tokenizer = False
         self._process = process
         self._socket = process.socket
         self._socket.setblocking(False)
-        self._on_step = on_step
-        self._on_death = on_death
+        self._listener = listener
+        self._watchdog = watchdog.Watchdog(process.lifeline, step_timeout)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._timer: asyncio.TimerHandle | None = None
         self._unsent = bytearray()
         self._death: EngineDeadError | None = None
 
@@ -40,6 +51,7 @@ class EngineLink:
             raise RuntimeError("this AsyncLLM is in use on another event loop")
         self._detach()
         self._loop = loop
+        self._timer = loop.call_later(watchdog.TICK_SECONDS, self._tick)
         loop.add_reader(self._socket.fileno(), self._read)
         if self._unsent:
             loop.add_writer(self._socket.fileno(), self._write_more)
@@ -53,22 +65,28 @@ class EngineLink:
             self._loop.add_writer(self._socket.fileno(), self._write_more)
 
     def close(self, death: EngineDeadError) -> None:
-        if self._death:
-            return
+        """From now on `attach` raises this."""
+        if not self._death:
+            self._detach()
+            self._process.kill()
+            self._process.close()
         self._death = death
-        self._detach()
-        self._process.stop()
-        self._socket.close()
-        self._on_death(death)
 
     def _lose(self, death: EngineDeadError) -> None:
-        logger.error("No more requests can run: %s", death)
         self.close(death)
+        self._listener.on_death(death)
 
     def _detach(self) -> None:
-        if self._loop and not self._loop.is_closed():
+        if self._loop and self._timer and not self._loop.is_closed():
+            self._timer.cancel()
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
+
+    def _tick(self) -> None:
+        if fault := self._watchdog.tick(self._listener.has_work):
+            self._lose(EngineDeadError(fault))
+        else:
+            self._timer = asyncio.get_running_loop().call_later(watchdog.TICK_SECONDS, self._tick)
 
     def _read(self) -> None:
         try:
@@ -78,9 +96,13 @@ class EngineLink:
         except EngineDeadError as death:
             self._lose(death)
             return
+        self._watchdog.saw_step()
         for message in messages:
-            assert isinstance(message, Step)
-            self._on_step(message)
+            if isinstance(message, Refused):
+                self._listener.on_refusal(message)
+            else:
+                assert isinstance(message, Step)
+                self._listener.on_step(message)
 
     def _write(self) -> bool:
         """Send what the socket takes; true if nothing is left."""

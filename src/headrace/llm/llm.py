@@ -120,10 +120,9 @@ class LLM:
         async def run_all() -> list[RequestOutput]:
             prompts = [await build(item) for item in inputs]
             with ExitStack() as running:
+                add = partial(self._llm.add_request, refusable=False)
                 mailboxes = [
-                    running.enter_context(
-                        await self._llm.add_request(next(self._request_ids), prompt, _final_only(own), priority=rank)
-                    )
+                    running.enter_context(await add(next(self._request_ids), prompt, _final_only(own), priority=rank))
                     for prompt, own, rank in zip(prompts, each_params, each_priority, strict=True)
                 ]
                 outputs: list[RequestOutput] = []

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from headrace.engine.messages import Update
-from headrace.errors import GenerationError, HeadraceError
+from headrace.errors import GenerationError, InvalidRequestError
 from headrace.llm.choice import Choice, position_logprobs
 from headrace.llm.holdback import Holdback
 from headrace.llm.prompts import Prompt
@@ -44,7 +44,15 @@ class Mailbox:
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None
         self._awaits_prompt_logprobs = params.prompt_logprobs is not None
         self._readable = False
-        self._error: HeadraceError | None = None
+        self._error: Exception | None = None
+        self._judged = asyncio.Event()
+        self._admitted = False
+
+    async def admitted(self) -> None:
+        """Wait until the engine has queued the request, which takes a step at most. Raises if it never does."""
+        await self._judged.wait()
+        if self._error and not self._admitted:
+            raise self._error
 
     async def get(self) -> RequestOutput:
         """Wait for the next output; the last has `finished` set. Raises the request's error if it failed."""
@@ -85,13 +93,18 @@ class Mailbox:
         if self.unfinished:
             self._abort(self.request_id)
 
+    def admit(self) -> None:
+        self._admitted = True
+        self._judged.set()
+
     def put(self, update: Update) -> bool:
         """Take in what a step added. True if a stop string ended a choice that the engine still runs."""
         choice = self.choices[update.choice]
         if choice.finish_reason:  # the engine has yet to see the abort
             return False
         if update.finish_reason == "error":
-            self.fail(GenerationError(update.error))
+            cause = str(update.error)
+            self.fail(InvalidRequestError(cause, update.param) if update.param else GenerationError(cause))
             return False
         if update.cached_tokens is not None and self.metrics.first_token_time is None:
             self._cached_tokens = update.cached_tokens
@@ -117,7 +130,7 @@ class Mailbox:
         self.unfinished = 0
         self._ring()
 
-    def fail(self, error: HeadraceError) -> None:
+    def fail(self, error: Exception) -> None:
         self._error = error
         self.unfinished = 0
         self._ring()
@@ -127,6 +140,7 @@ class Mailbox:
         self._readable = True
         if not self.unfinished:
             self.metrics.finished_time = time.monotonic()
+            self._judged.set()
         if self._holdback and self._has_rung and self.unfinished:
             self._holdback.deliver(self.bell.set)
         else:

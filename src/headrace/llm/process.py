@@ -1,6 +1,7 @@
 """The engine's process, from its start to its end."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -12,24 +13,27 @@ from headrace.engine.messages import Failed, FromEngine, Loading, Ready, Start
 
 _READ_BYTES = 1 << 16
 _EXIT_SECONDS = 5
+# A terminal or a service manager sends these to all our processes, but the engine must outlast the front's drain.
+_FRONTS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class EngineProcess:
     """Starts at once, so that the engine's imports run beside the front's. It exits by itself if the front dies."""
 
     def __init__(self) -> None:
-        self.socket, theirs = socket.socketpair()
+        self.socket, channel = socket.socketpair()
+        self.lifeline, lifeline = socket.socketpair()
         self._frames: FrameReader[FromEngine] = FrameReader(FromEngine)
-        self._parent = os.getpid()
         # The engine finds modules where we do, and not in whatever folder we were started in.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONSAFEPATH": "1"}
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "headrace.engine", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=environment,
-            )
+        theirs = [channel.fileno(), lifeline.fileno()]
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FRONTS_SIGNALS)  # inherited, so it holds from the first moment
+        try:
+            with channel, lifeline:
+                command = [sys.executable, "-m", "headrace.engine", *map(str, theirs)]
+                self._process = subprocess.Popen(command, pass_fds=theirs, stdin=subprocess.DEVNULL, env=environment)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     @property
     def pid(self) -> int:
@@ -71,12 +75,17 @@ class EngineProcess:
         cause = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         return errors.EngineDeadError(f"the engine's process {cause}")
 
+    def kill(self) -> None:
+        self._process.kill()
+
     def stop(self) -> None:
         """End the process and wait for it. Safe from any thread, and more than once."""
-        if os.getpid() != self._parent:  # a fork of the front that exits must leave the engine alone
-            return
-        self._process.terminate()
-        self._wait()
+        self._process.kill()
+        self._process.wait()
+
+    def close(self) -> None:
+        self.socket.close()
+        self.lifeline.close()
 
     def _wait(self) -> int:
         try:

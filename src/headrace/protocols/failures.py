@@ -1,9 +1,10 @@
 """What an error means over HTTP, in every protocol."""
 
 import logging
+import traceback
 from typing import NamedTuple
 
-from headrace.errors import EngineDeadError, HeadraceError, InvalidRequestError
+from headrace.errors import EngineDeadError, HeadraceError, InvalidRequestError, OverloadedError
 
 logger = logging.getLogger(__name__)
 
@@ -26,24 +27,35 @@ class Failure(NamedTuple):
     status: int
     message: str
     param: str | None = None
+    retry_after: int | None = None  # seconds
+    overloaded: bool = False  # as against a 503 for an engine that is down
+
+    @property
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        return [(b"retry-after", b"%d" % self.retry_after)] if self.retry_after else []
 
 
+_RESTART_SECONDS = 2
 _STATUSES = (
     (UnknownModelError, 404),
     (BodyTooLargeError, 413),
     (InvalidRequestError, 400),
     (UnsupportedError, 501),
-    (EngineDeadError, 503),
 )
 
 
 def to_failure(error: Exception) -> Failure:
-    """An error that we did not raise on purpose goes to the log, and its text stays there."""
+    """An error that we did not raise on purpose goes to the log: cut short and escaped, as it may quote a user."""
     if not isinstance(error, HeadraceError):
-        logger.error("A request failed", exc_info=error)
+        frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+        logger.error("A request failed with %s: %.200a\n%s", type(error).__name__, str(error), frames)
         return Failure(500, "internal error: the server's log has the details")
-    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     message = str(error).encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
+    if isinstance(error, OverloadedError):
+        return Failure(503, message, retry_after=error.retry_after, overloaded=True)
+    if isinstance(error, EngineDeadError):
+        return Failure(503, message, retry_after=_RESTART_SECONDS)
+    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
     return Failure(status, message, getattr(error, "param", None))
 
 

@@ -1,7 +1,7 @@
 """One HTTP request and its reply, whole or streamed, straight on ASGI."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,9 +10,8 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from headrace.limits import MAX_BODY_BYTES
 from headrace.protocols.failures import BodyTooLargeError, Failure, to_failure
-
-MAX_BODY_BYTES = 16 << 20
 
 encode_json = msgspec.json.Encoder().encode
 
@@ -39,11 +38,11 @@ class Exchange:
         self.stream: StreamFormat | None = None
         self._send = send
 
-    async def reply(self, value: object = None, status: int = 200) -> None:
-        """Send `value` as JSON, or an empty body for None."""
+    async def reply(self, value: object = None, status: int = 200, extra: Sequence[tuple[bytes, bytes]] = ()) -> None:
+        """Send `value` as JSON, or an empty body for None, with any `extra` headers."""
         body = b"" if value is None else encode_json(value)
         headers = [(b"content-length", b"%d" % len(body)), *([(b"content-type", b"application/json")] if body else [])]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+        await self._send({"type": "http.response.start", "status": status, "headers": [*headers, *extra]})
         await self._send({"type": "http.response.body", "body": body})
 
     async def start_stream(self, stream: StreamFormat) -> None:
@@ -75,7 +74,7 @@ class Endpoint:
             if exchange.stream:
                 await exchange.write(exchange.stream.event(self.error_body(failure)))
             else:
-                await exchange.reply(self.error_body(failure), failure.status)
+                await exchange.reply(self.error_body(failure), failure.status, failure.headers)
         if exchange.stream:
             await send({"type": "http.response.body", "body": exchange.stream.ending})
 

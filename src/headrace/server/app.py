@@ -1,11 +1,13 @@
 """The app: each protocol's routes, and the server's own."""
 
+import time
 from collections.abc import Sequence
 
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace import __version__
+from headrace.llm.arrival import arrival_time
 from headrace.protocols.failures import Failure
 from headrace.protocols.fastchat import worker as fastchat
 from headrace.protocols.http import Endpoint, Exchange
@@ -42,7 +44,11 @@ def create_app(
         *ollama.routes(model),
         Route("/version", Endpoint(_version, openai.error_body), methods=["GET"]),
     ]
-    unguarded = [Route("/health", Endpoint(health, openai.error_body), methods=["GET"]), *triton.health_routes(catalog)]
+    unguarded = [
+        Route("/health", Endpoint(health, openai.error_body), methods=["GET"]),
+        Route("/ping", Endpoint(health, openai.error_body), methods=["GET", "POST"]),
+        *triton.health_routes(catalog),
+    ]
     (unguarded if open_worker_routes else guarded).extend(fastchat.routes(model))
     for route in monitor.routes(model):
         (unguarded if route.path == "/metrics" else guarded).append(route)
@@ -50,8 +56,16 @@ def create_app(
     # Bare routers: Starlette's application would wrap `send` in two more calls for every token.
     app: ASGIApp = Router(guarded, redirect_slashes=False, default=Endpoint(_not_found, openai.error_body))
     app = Router(unguarded, redirect_slashes=False, default=require_key(app, Keys(api_keys)) if api_keys else app)
-    app = with_cors(app, cors or Cors())
+    app = _timed(with_cors(app, cors or Cors()))
     return _under(root_path, app) if root_path else app
+
+
+def _timed(app: ASGIApp) -> ASGIApp:
+    async def timed(scope: Scope, receive: Receive, send: Send) -> None:
+        arrival_time.set(time.monotonic())
+        await app(scope, receive, send)
+
+    return timed
 
 
 def _under(root_path: str, app: ASGIApp) -> ASGIApp:

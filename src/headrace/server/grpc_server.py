@@ -9,16 +9,16 @@ from typing import Any
 import grpc
 
 from headrace.errors import ConfigError
-from headrace.protocols.http import MAX_BODY_BYTES
+from headrace.limits import MAX_BODY_BYTES
 from headrace.protocols.triton.catalog import Catalog
 from headrace.protocols.triton.rpc.service import HEALTH_METHODS, handlers
 from headrace.protocols.triton.rpc.status import Context
 from headrace.server.auth import Keys
-from headrace.server.http_server import DRAIN_SECONDS
 from headrace.server.tls import Tls
 
 logger = logging.getLogger(__name__)
 
+_UNTIL_CANCELLED_SECONDS = 86400  # the HTTP server decides how long the drain lasts
 _OPTIONS = (("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES))
 
 
@@ -37,7 +37,10 @@ async def serve_grpc(
     try:
         yield
     finally:
-        await server.stop(DRAIN_SECONDS)
+        try:
+            await server.stop(_UNTIL_CANCELLED_SECONDS)
+        finally:
+            await server.stop(None)
 
 
 def _credentials(tls: Tls) -> grpc.ServerCredentials:

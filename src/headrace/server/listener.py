@@ -2,11 +2,24 @@
 
 import ipaddress
 import os
+import resource
 import socket
+from contextlib import suppress
 
 from headrace.errors import ConfigError
 
 BACKLOG = 4096
+_OPEN_FILES = (1 << 20, 10240)  # Linux's usual ceiling, and that of macOS, which calls its hard limit infinite
+
+
+def raise_file_limit() -> None:
+    """Each connection is a file, and the usual soft limit of 1,024 is well below the queue's."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in _OPEN_FILES:
+        with suppress(ValueError, OSError):
+            if 0 <= soft < (allowed := wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            return
 
 
 def listen(host: str, port: int) -> socket.socket:

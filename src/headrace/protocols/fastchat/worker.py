@@ -23,7 +23,7 @@ Json = dict[str, Any]
 _FRAMES = StreamFormat(b"application/octet-stream", b"", b"\0")
 _UNSUPPORTED: Unsupported = {"best_of": (1,), "images": ([],), "logprobs": (), "use_beam_search": (False,)}
 _ERROR_CODES = {400: 40302, 404: 40301, 413: 40303}
-_CONTEXT_OVERFLOW, _INTERNAL = 40303, 50001
+_CONTEXT_OVERFLOW, _OVERLOADED, _INTERNAL = 40303, 42903, 50001
 _LOWEST_TOP_P = 1e-5
 _NO_EMBEDDINGS = "embeddings are not supported"
 
@@ -150,4 +150,4 @@ async def _failing_with_200(handler: Callable[[Exchange], Awaitable[None]], exch
 def _error_body(failure: Failure) -> object:
     overflow = "maximum context length" in failure.message
     code = _CONTEXT_OVERFLOW if overflow else _ERROR_CODES.get(failure.status, _INTERNAL)
-    return {"text": failure.message, "error_code": code}
+    return {"text": failure.message, "error_code": _OVERLOADED if failure.overloaded else code}

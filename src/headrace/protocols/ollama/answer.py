@@ -43,6 +43,7 @@ class Answer:
         parser, pieces, tokens = ReplyParser(prompt.reply), list[ToolCall](), list[int]()
         with await self.model.llm.add_request(f"ollama-{secrets.token_hex(16)}", prompt, params) as mailbox:
             if self.request.stream:
+                await mailbox.admitted()  # so that a refusal sets the status
                 await self.exchange.start_stream(_LINES)
             async for output in mailbox:
                 (choice,) = output.outputs

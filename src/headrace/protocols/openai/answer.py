@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from headrace.errors import InvalidRequestError
@@ -14,7 +15,7 @@ from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange, StreamFormat, encode_json
 from headrace.protocols.openai.requests import GenerationRequest, StreamOptions
 from headrace.protocols.served_model import ServedModel
-from headrace.sampling import SamplingParams, check_integer
+from headrace.sampling import SamplingParams, check_integer, check_text
 
 Json = dict[str, Any]
 
@@ -71,8 +72,10 @@ async def answer(
     params: SamplingParams,
     form: Form,
 ) -> None:
+    check_text("request_id", request.request_id)
+    own_id = secrets.token_hex(16)  # a client's need not be unique
     head = {
-        "id": f"{form.id_prefix}-{secrets.token_hex(16)}",
+        "id": f"{form.id_prefix}-{request.request_id or own_id}",
         "object": form.chunk_object if request.stream else form.whole_object,
         "created": int(time.time()),
         "model": model.names[0],
@@ -84,12 +87,15 @@ async def answer(
     )
     with ExitStack() as running:
         try:
-            mailboxes = [
-                running.enter_context(
-                    await model.llm.add_request(f"{head['id']}-{position}", prompt, params, priority=request.priority)
-                )
+            add = partial(model.llm.add_request, params=params, priority=request.priority)
+            mailboxes = [  # a batch is admitted or refused with its first prompt
+                running.enter_context(await add(f"{own_id}-{position}", prompt, refusable=position == 0))
                 for position, prompt in enumerate(prompts)
             ]
+            if request.stream:
+                await mailboxes[0].admitted()  # so that a refusal sets the status
+            else:
+                outputs = [await mailbox.get() for mailbox in mailboxes]
         except InvalidRequestError as error:
             if error.param == "structured_outputs":
                 error.param, _ = request.constraint()  # as the client named it
@@ -97,7 +103,6 @@ async def answer(
         if request.stream:
             await _stream(exchange, head, mailboxes, params.n, form, usage, request.stream_options or StreamOptions())
             return
-        outputs = [await mailbox.get() for mailbox in mailboxes]
     usage.completion_tokens = sum(len(choice.token_ids) for output in outputs for choice in output.outputs)
     usage.cached_tokens = sum(output.num_cached_tokens for output in outputs)
     await exchange.reply(head | form.whole(outputs) | {"usage": usage.json()})

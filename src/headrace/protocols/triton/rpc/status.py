@@ -18,4 +18,5 @@ _CODES = {
 
 async def abort(context: Context, error: Exception) -> NoReturn:
     failure = to_failure(error)
-    await context.abort(_CODES.get(failure.status, grpc.StatusCode.INTERNAL), failure.message)
+    pushback = (("grpc-retry-pushback-ms", str(1000 * failure.retry_after)),) if failure.retry_after else ()
+    await context.abort(_CODES.get(failure.status, grpc.StatusCode.INTERNAL), failure.message, pushback)
