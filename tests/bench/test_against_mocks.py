@@ -6,11 +6,13 @@ import os
 import signal
 import socket
 import subprocess
+from html import escape
 from xml.etree import ElementTree
 
 import pytest
 from aiohttp import web
 
+from headrace.cli.main import main
 from tests.support.mock_server import DONE, OK, delta, event, mock_server, usage
 from tests.support.server import HEADRACE, wait_until
 
@@ -94,6 +96,8 @@ def test_a_rate_spaces_the_requests(bench):
         (lambda: [delta(content="a")], "neither a finish reason nor [DONE]"),
         (lambda: [delta(content="a"), None], "the connection broke"),
         (lambda: [b"data: <html>\n\n"], "not JSON: <html>"),
+        (lambda: [b'data: {"choices": "\xff"}\n\n'], "not JSON"),
+        (lambda: [b"data: " + b"[" * 100_000 + b"\n\n"], "not JSON"),
         (lambda: [b"data: [1]\n\n"], "not of the openai-chat protocol"),
         (lambda: [delta(content="a"), usage("many"), DONE], "not of the openai-chat protocol"),
         (lambda: [delta(content=[1]), DONE], "not of the openai-chat protocol"),
@@ -144,6 +148,22 @@ def test_servers_are_compared_in_one_table_plot_and_page(bench, tmp_path):
     assert "Findings for a&lt;b&gt;" in html
     assert plot.read_text() in html
     assert not any(outside in html for outside in ("a<b>", "src=", "href=", "url("))
+
+
+def test_names_and_errors_stay_text_in_the_terminal_the_page_and_the_files_name(tmp_path, capsys):
+    odd = "<script>{{ 6 * 7 }}[/b]\x1b[2J\x00"
+    pages = {"/v1/models": json.dumps({"data": [{"id": odd}]})}
+    with mock_server(lambda number: OK if number else web.json_response({"error": odd}, status=500), pages) as mock:
+        flags = f"bench --base-url {mock.url} {ONCE} --save-result --result-dir {tmp_path}"
+        files = ["--report", str(tmp_path / "a.html"), "--plot", str(tmp_path / "a.svg")]
+        assert main([*flags.split(), "--label", odd + "\udcff", *files]) == 0
+    shown, page = r"<script>{{ 6 * 7 }}[/b]\x1b[2J\x00", (tmp_path / "a.html").read_text()
+    assert f"1 failed: HTTP 500: {shown}" in capsys.readouterr().out
+    assert shown + r"\udcff" in ElementTree.parse(tmp_path / "a.svg").getroot().itertext()
+    assert f"on {escape(shown)}." in page
+    assert not any(raw in page for raw in ("<script", "\x1b", "\x00"))
+    (result,) = tmp_path.glob("*.json")
+    assert json.loads(result.read_text())["model_id"] == mock.bodies[0]["model"] == odd
 
 
 def test_ctrl_c_keeps_the_finished_levels(tmp_path):

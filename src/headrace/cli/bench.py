@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import resource
 import sys
 from argparse import Namespace
@@ -21,6 +22,7 @@ from headrace.bench.figures import Figures, details
 from headrace.bench.job import BenchError
 from headrace.bench.load import Load
 from headrace.bench.plot import plot
+from headrace.bench.printable import printable
 from headrace.bench.report import report
 from headrace.bench.sweep import Level, Series, Sweep
 from headrace.bench.tables import findings_text, result_table, summary_table
@@ -96,7 +98,7 @@ def _save(args: Namespace, levels: Sequence[Level], findings: dict[str, list[Fin
         data = args.dataset_path.name if args.dataset_path else f"the {plan.dataset_name(args)} shape"
         models = ", ".join(dict.fromkeys(each["model_id"] for each in figures))
         description = f"{figures[0]['num_prompts']} prompts a level from {data}, on {models}. {date.today()}."
-        _write(args.report, report(description, figures, findings))
+        _write(args.report, report(printable(description), figures, findings))
 
 
 def _saves_json(args: Namespace) -> bool:
@@ -104,7 +106,8 @@ def _saves_json(args: Namespace) -> bool:
 
 
 def _result_name(first: Figures) -> str:
-    return f"{first['backend']}-{first['request_rate']}qps-{Path(first['model_id']).name}-{first['date']}.json"
+    model = re.sub(r"[^\w.-]", "_", Path(first["model_id"]).name, flags=re.ASCII)[:100]  # the server may have named it
+    return f"{first['backend']}-{first['request_rate']}qps-{model}-{first['date']}.json"
 
 
 def _make_folders(args: Namespace) -> None:

@@ -16,6 +16,7 @@ from headrace.bench.data.text import read_text
 from headrace.bench.data.tokens import CountTokens, estimate_tokens
 from headrace.bench.job import BenchError, Job
 from headrace.bench.load import Load
+from headrace.bench.printable import printable
 from headrace.cli.bench_flags import FILE_FORMS, SHAPES
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,7 @@ def targets(args: Namespace) -> list[Target]:
     models = each("--model", args.served_model_name or args.model)
     made: list[Target] = []
     for url, backend, endpoint, label, model in zip(urls, *columns, models, strict=True):
-        label = label or url.partition("://")[2]
+        label = printable(label or url.partition("://")[2])
         if any(label == other.label for other in made):
             label += f" ({len(made) + 1})"
         backend = backend or _default_backend(args, endpoint)

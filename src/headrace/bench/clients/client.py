@@ -4,18 +4,24 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
+from urllib.parse import quote
 
 import aiohttp
 import msgspec
 from aiohttp.http import HttpProcessingError
 
 from headrace.bench.job import Job, Outcome
+from headrace.bench.printable import printable
 
 _LONGEST_LINE_BYTES = 1 << 22
+_NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 class ReplyError(Exception):
     """A request has failed. Failures with equal messages are counted together."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))  # it may quote the server
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ class HttpClient(Client):
         return decode(b"".join([line async for line in self._lines(method, path)]))
 
     def _post(self, body: dict[str, Any]) -> AsyncIterator[bytes]:
-        path = self.target.endpoint or self.default_endpoint.format(model=self.target.model)
+        path = self.target.endpoint or self.default_endpoint.format(model=quote(self.target.model))
         return self._lines("POST", path, body)
 
     async def _lines(self, method: str, path: str, body: object = None) -> AsyncIterator[bytes]:
@@ -92,7 +98,7 @@ def decode(data: bytes) -> Any:
     """A reply or one event of it. Every protocol here reports a failure under the key "error"."""
     try:
         value = msgspec.json.decode(data)
-    except msgspec.DecodeError:
+    except _NOT_JSON:
         raise ReplyError(f"the reply is not JSON: {_brief(data)}") from None
     if isinstance(value, dict) and value.get("error"):
         raise ReplyError(f"the server reported an error: {_brief(data)}")
@@ -104,6 +110,6 @@ def _brief(data: bytes) -> str:
     try:
         error = msgspec.json.decode(data)["error"]
         text = str(error["message"] if isinstance(error, dict) else error)
-    except (msgspec.DecodeError, LookupError, TypeError):
+    except (*_NOT_JSON, LookupError, TypeError):
         pass
     return " ".join(text.split())[:200]

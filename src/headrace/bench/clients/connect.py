@@ -37,7 +37,7 @@ async def with_model(target: Target) -> Target:
         return target
     async with connect(target) as client:
         try:
-            return replace(target, model=(await client.models())[0])
+            return replace(target, model=str((await client.models())[0]))
         except ReplyError as error:
             cause = str(error)
         except (LookupError, TypeError):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from headrace.bench.data.records import Record, from_json, from_lines, from_table, plain_key, plain_keys
 from headrace.bench.data.text import read_text
 from headrace.bench.job import BenchError
+from headrace.bench.printable import printable
 
 _PROMPT_KEYS = ("prompt", "text", "question", "query", "instruction", "input")
 _LENGTH_KEYS = ("output_tokens", "max_tokens")
@@ -31,7 +32,7 @@ def read_rows(path: Path, form: str = "custom", column: str | None = None) -> li
     try:
         return [_row(record, keys) for record in _records(text, form, keys)]
     except BenchError as error:
-        raise BenchError(f"{path}, {error}") from None
+        raise BenchError(printable(f"{path}, {error}")) from None
 
 
 def _records(text: str, form: str, keys: Sequence[str]) -> Iterator[Record]:
