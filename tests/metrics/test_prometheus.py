@@ -2,8 +2,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from headrace.metrics.prometheus import EngineCollector
 from tests.support.server import is_idle, serve_in_thread, wait_until
 
 
@@ -52,6 +54,8 @@ def test_counters_equal_the_usage_that_clients_saw(server, script):
         assert seen[f"request_success_total {reason}"] == count
     for name in ("time_to_first_token", "e2e_request_latency", "request_queue_time"):
         assert seen[f"{name}_seconds_count"] == seen[f"{name}_seconds_bucket +Inf"] == 36
+    now = scrape(server)
+    assert now["gpu_prefix_cache_hit_rate"] == now["prefix_cache_hits_total"] / now["prompt_tokens_total"]
 
 
 def test_times_add_up_and_land_in_their_buckets(server, script):
@@ -80,3 +84,10 @@ def test_gauges_follow_a_request_that_is_abandoned(server, script):
 def test_metrics_need_no_key_but_the_samples_do(script):
     with serve_in_thread(script.config(), api_keys=["key"]) as server:
         assert [server.request("GET", path)[0] for path in ("/metrics", "/diagnostics")] == [200, 401]
+
+
+def test_a_models_name_stays_one_label(server):
+    name = 'a",engine="9"} 1\nup{x="\\n é'
+    page = generate_latest(EngineCollector(server.llm.metrics, name + "\udcff")).decode()
+    samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
+    assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in samples} == {(name + r"\udcff", "0")}

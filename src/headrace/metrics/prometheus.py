@@ -11,27 +11,28 @@ from headrace.metrics.histogram import Histogram
 from headrace.metrics.recorder import Recorder
 
 _FINISH_REASONS = ("stop", "length", "abort", "error")
+_REFUSAL_REASONS = ("max_num_queued_reqs", "max_num_queued_tokens", "max_ttft")
+_KV_USAGE = "The share of the KV cache that running sequences hold."
 
 
 class EngineCollector(Collector):
     def __init__(self, recorder: Recorder, model_name: str) -> None:
         self._recorder = recorder
-        self._labels = {"model_name": model_name, "engine": "0"}
+        # The library escapes quotes and line ends, but fails on a name from a path that is not UTF-8.
+        self._labels = {"model_name": model_name.encode(errors="backslashreplace").decode(), "engine": "0"}
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
         yield from self._counters()
-        histograms = self._recorder.histograms
-        for name, histogram in histograms.items():
+        for name, histogram in self._recorder.histograms.items():
             yield self._histogram(f"vllm:{name}", histogram)
-        yield self._histogram("vllm:time_per_output_token_seconds", histograms["inter_token_latency_seconds"])  # old
+        yield from self._older_names()
 
     def _gauges(self) -> Iterator[Metric]:
         recorder, stats = self._recorder, self._recorder.stats
         yield self._gauge("vllm:num_requests_running", "Sequences that hold KV cache.", stats.running)
         yield self._gauge("vllm:num_requests_waiting", "Sequences in the queue.", stats.waiting)
-        for name in ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"):  # the second is for old dashboards
-            yield self._gauge(name, "The share of the KV cache that running sequences hold.", recorder.kv_usage)
+        yield self._gauge("vllm:kv_cache_usage_perc", _KV_USAGE, recorder.kv_usage)
         yield self._gauge("headrace:max_num_seqs", "Most sequences that run at once.", recorder.config.max_num_seqs)
         yield self._gauge(
             "vllm:cache_config_info",
@@ -53,6 +54,9 @@ class EngineCollector(Collector):
         yield self._counter("vllm:num_preemptions", "Sequences sent back to the queue.", stats.preemptions)
         finished = {reason: totals.finished[reason] for reason in _FINISH_REASONS}
         yield self._counters_by("finished_reason", "vllm:request_success", "Choices that have ended.", finished)
+        refused = {reason: totals.refused[reason] for reason in _REFUSAL_REASONS}
+        yield self._counters_by("reason", "vllm:admission_rejections", "Requests refused for overload.", refused)
+        yield self._counter("headrace:engine_restarts", "Times the engine was started again.", totals.engine_restarts)
         parts = {
             "prompt": totals.prompt_seconds,
             "generation": totals.generation_seconds,
@@ -62,6 +66,15 @@ class EngineCollector(Collector):
         yield self._counters_by("part", "headrace:step_seconds", "Where the time of the steps went.", parts)
         shortages = totals.shortage_seconds
         yield self._counters_by("of", "headrace:shortage_seconds", "Time with a queue, by what was short.", shortages)
+
+    def _older_names(self) -> Iterator[Metric]:
+        """vLLM has dropped these, and dashboards still ask for them."""
+        recorder, totals = self._recorder, self._recorder.totals
+        hit_rate = totals.cached_tokens / (totals.prompt_tokens or 1)
+        yield self._gauge("vllm:gpu_cache_usage_perc", _KV_USAGE, recorder.kv_usage)
+        yield self._gauge("vllm:gpu_prefix_cache_hit_rate", "The share of all prompt tokens that was cached.", hit_rate)
+        yield self._gauge("vllm:num_requests_swapped", "Always 0: a preempted sequence is computed again.", 0)
+        yield self._histogram("vllm:time_per_output_token_seconds", recorder.histograms["inter_token_latency_seconds"])
 
     def _gauge(self, name: str, description: str, value: float, **labels: str) -> Metric:
         labels |= self._labels

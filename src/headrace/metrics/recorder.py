@@ -20,6 +20,8 @@ class Totals:
     cached_tokens: int = 0
     generation_tokens: int = 0
     finished: Counter[str] = field(default_factory=Counter)  # choices, by reason
+    refused: Counter[str] = field(default_factory=Counter)  # requests, by the setting that refused them
+    engine_restarts: int = 0
 
     # The back end's time, divided by the rows of each step, and the front's time to hand the steps out.
     prompt_seconds: float = 0.0

@@ -43,8 +43,8 @@ async def _keep_registered(model: ServedModel, controller: str, worker: str) -> 
                 await _post(f"{controller}/register_worker", entry | {"multimodal": False})
                 logger.info("Registered with the controller at %s as %s", controller, worker)
             known, complained = True, False
-        except EngineDeadError:  # silence is the only way off the list
-            return
+        except EngineDeadError:  # silence is the only way off the list; the engine may be back by the next beat
+            known = False
         except (OSError, http.client.HTTPException, HeadraceError) as error:
             if not complained:
                 logger.warning("The controller at %s does not answer, and will be tried again: %s", controller, error)
