@@ -2,16 +2,14 @@
 
 import enum
 import reprlib
+from collections.abc import Sized
 from typing import Any
 
 import msgspec
 
 from headrace.errors import InvalidRequestError
+from headrace.limits import MAX_BIASED_TOKENS, MAX_CHOICES, MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
 
-MAX_CHOICES = 128
-MAX_CANDIDATES = 1024
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
 _INT32_MAX = 2**31 - 1
 
 
@@ -115,12 +113,12 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
         for name in ("stop_token_ids", "logprob_token_ids"):
             if (tokens := getattr(self, name)) is not None:
                 _check_type(name, tokens, list)
+                check_count(name, tokens, MAX_LISTED_TOKENS)
                 for token in tokens:
                     check_integer(name, token, 0)
-        if len(self.logprob_token_ids or ()) > MAX_CANDIDATES:
-            raise _wrong("logprob_token_ids", f"a list of at most {MAX_CANDIDATES}", self.logprob_token_ids)
         if self.logit_bias is not None:
             _check_type("logit_bias", self.logit_bias, dict)
+            check_count("logit_bias", self.logit_bias, MAX_BIASED_TOKENS)
             for token, bias in self.logit_bias.items():
                 check_integer("logit_bias", token, 0)
                 _check_number("logit_bias", bias, -100, 100)
@@ -128,8 +126,9 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     def _validate_stops(self) -> None:
         if self.stop is None:
             return
-        if not isinstance(self.stop, str | list) or len(self.stop_strings) > MAX_STOP_STRINGS:
-            raise _wrong("stop", f"a string or a list of at most {MAX_STOP_STRINGS}", self.stop)
+        if not isinstance(self.stop, str | list):
+            raise _wrong("stop", "a string or a list of strings", self.stop)
+        check_count("stop", self.stop_strings, MAX_STOP_STRINGS)
         for stop in self.stop_strings:
             check_text("stop", stop)
             if not 0 < len(stop) <= MAX_STOP_LENGTH:
@@ -141,6 +140,11 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
 def check_integer(name: str, value: object, lowest: int, highest: int = _INT32_MAX) -> None:
     if type(value) is not int or not lowest <= value <= highest:
         raise _wrong(name, f"a whole number from {lowest} to {highest}", value)
+
+
+def check_count(name: str, entries: Sized, limit: int) -> None:
+    if len(entries) > limit:
+        raise InvalidRequestError(f"{name} has {len(entries):,} entries, and the limit is {limit:,}", name)
 
 
 def check_text(name: str, value: object) -> None:

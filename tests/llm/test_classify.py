@@ -50,7 +50,7 @@ def test_a_template_with_no_system_role_and_a_space_before_the_answer_serves(tmp
     script.say("▁b")  # the space and the label are one token
     llm = LLM(script.folder, backend=script.config().backend)
     (result,) = llm.classify("text", {"a": "the first", "b": "the second"}, use_tqdm=False)
-    assert (result.label, result.num_forks) == ("b", 1) and result.probabilities["b"] > 0.8
+    assert (result.label, result.num_output_tokens) == ("b", 1) and result.probabilities["b"] > 0.8
     assert result.num_prompt_tokens > len("a: the first b: the second")
     with pytest.raises(InvalidRequestError, match="labels"):
         llm.classify("text", "ab")

@@ -79,10 +79,6 @@ def test_limits_hold_within_forced_tokens(server, fields, text, reason):
     assert [(choice.message.content, choice.finish_reason) for choice in reply.choices] == [(text, reason)] * 2
 
 
-def nested(depth):
-    return record(inner=nested(depth - 1)) if depth else FLAG
-
-
 @pytest.mark.parametrize(
     ("field", "value", "words"),
     [
@@ -91,7 +87,6 @@ def nested(depth):
         ("response_format", json_schema({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         ("response_format", json_schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
         ("response_format", json_schema({"enum": list(range(100_000))}), "the limit is"),
-        ("response_format", json_schema(nested(150)), "recursion"),
         ("response_format", {"type": "structural_tag"}, "structures"),
         ("guided_json", "{", "line 1"),
         ("guided_json", "[]", "JSON object"),
@@ -106,8 +101,9 @@ def test_a_bad_or_huge_constraint_is_a_400_that_says_why(server, field, value, w
 
 
 def test_a_grammar_that_fails_in_the_engine_fails_alone(server):
-    with pytest.raises(openai.InternalServerError, match="no_such_token"):
+    with pytest.raises(openai.BadRequestError, match="no_such_token") as caught:
         chat(server, guided_grammar="start: <|no_such_token|>", n=2)
+    assert caught.value.param == "guided_grammar"
     assert chat(server).choices[0].message.content == "ok"
     wait_until(lambda: is_idle(server.llm))
 

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from headrace.protocols.http import MAX_BODY_BYTES
+from headrace.limits import MAX_BODY_BYTES
 from headrace.protocols.openai.requests import ChatRequest, CompletionRequest
+from tests.support.mutations import json_values
 from tests.support.scripted import CONTEXT
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
@@ -47,6 +48,8 @@ WRONG_ON_BOTH = [
     ("logprob_token_ids", [10**6]),
     ("truncate_prompt_tokens", 0),
     ("best_of", 2),
+    ("request_id", "r" * 257),
+    ("request_id", "\ud800"),
 ]
 WRONG = [
     *((path, field, value) for path in VALID for field, value in WRONG_ON_BOTH),
@@ -79,15 +82,6 @@ def test_wrong_fields_get_a_400_that_names_them_while_a_stream_goes_on(server, s
             assert (error["type"], error["code"]) == ("BadRequestError", 400)
         script.say(end="yes")
         assert any("yes" in chunk.choices[0].text for chunk in stream)
-
-
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(exclude_categories=()), max_size=5),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content", "1", "\ud800"]), inner)
-    ),
-    max_leaves=5,
-)
 
 
 @pytest.mark.parametrize(("path", "request_type"), [(CHAT, ChatRequest), (COMPLETIONS, CompletionRequest)])

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.scripted import CHOSEN_LOGPROB, CONTEXT, RIVAL_LOGPROB, TEMPLATE
+from tests.support.server import wait_until
 
 HI = [{"role": "user", "content": "hi"}]
 
@@ -59,6 +60,15 @@ def test_logprob_token_ids_reports_the_tokens_that_it_names(server, script):
 @pytest.mark.parametrize(("header", "status"), [("-3", 200), ("high", 400), (str(2**31), 400)])
 def test_the_priority_header_is_read_as_the_field_is(server, header, status):
     assert server.request("POST", "/v1/completions", {"prompt": "hi"}, {"X-Vllm-Priority": header})[0] == status
+
+
+def test_a_reply_bears_the_id_that_its_request_gave_even_if_another_has_it_too(server, script):
+    script.say_for_ever()
+    body = {"prompt": "hi", "request_id": "mine", "max_tokens": 8000, "stream": True, "prompt_logprobs": 0}
+    with server.post_without_reading("/v1/completions", body):
+        wait_until(lambda: server.request("GET", "/load") == (200, b'{"server_load":1}'))
+        assert server.post("/v1/completions", body | {"max_tokens": 1, "stream": False})[1]["id"] == "cmpl-mine"
+    wait_until(lambda: server.request("GET", "/load") == (200, b'{"server_load":0}'))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from headrace.checkpoints.text_assets import load_text_assets
 from headrace.errors import ConfigError, InvalidRequestError
 from headrace.text.chat_template import ChatTemplate
 from headrace.text.conversation import normalize_messages
+from headrace.text.sandbox import Budget
 
 MESSAGES = [
     {"role": "system", "content": "Say <b>é</b> & stop."},
@@ -73,11 +74,46 @@ def test_the_developer_role_is_the_system_role_unless_the_template_knows_it(extr
         ("{{ messages[0].content + 1 }}", "concatenate"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception.__globals__.json }}", "unsafe"),
+        ("{{ '{0.__class__.__mro__}'.format(messages) }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
     ],
 )
 def test_a_template_that_fails_or_leaves_its_sandbox_fails_the_request(source, words):
     with pytest.raises(InvalidRequestError, match=words):
         render(source, MESSAGES)
+
+
+TEN_THOUSAND_TIMES = "{% for _ in range(10000) %}BODY{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        (TEN_THOUSAND_TIMES.replace("BODY", TEN_THOUSAND_TIMES.replace("BODY", "")), "longer than"),
+        ("{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}", "longer than"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion|longer than"),
+        (TEN_THOUSAND_TIMES.replace("BODY", "x" * 100), "1,000 characters"),
+        (
+            "{% set text %}" + TEN_THOUSAND_TIMES.replace("BODY", "x" * 501).replace("10000", "2") + "{% endset %}",
+            "1,000",
+        ),
+        ("{% set n = namespace(s='x') %}" + TEN_THOUSAND_TIMES.replace("BODY", "{% set n.s = n.s ~ n.s %}"), "1,000"),
+        ("{% macro f(s) %}{{ f(s + s) }}{% endmacro %}{{ f([1]) }}", "1,000"),
+        ("{{ 'x' * 10 ** 12 }}", "1,000 characters"),
+        ("{{ 9 ** (9 ** 9) }}", "4096 bits"),
+        ("{{ range(10 ** 9) | list }}", "too big"),
+    ],
+    ids=lambda value: value[-40:],
+)
+def test_a_runaway_template_is_stopped(source, words):
+    with pytest.raises(InvalidRequestError, match=words):
+        ChatTemplate(source, {}).render(MESSAGES, budget=Budget(0.1, 1000))
+
+
+def test_what_a_message_says_is_never_run():
+    text = "{{ 6 * 7 }}{% endfor %}"
+    assert render("{{ messages[0].content }}", [{"role": "user", "content": text}]) == text
 
 
 def test_a_syntax_error_names_its_line():

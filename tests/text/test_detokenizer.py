@@ -1,3 +1,5 @@
+from codecs import getincrementaldecoder
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -6,9 +8,10 @@ from tokenizers import Tokenizer, decoders
 from headrace.errors import CheckpointError
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.vocabulary import Vocabulary
-from tests.support.toy_tokenizers import BOS, byte_level, sentencepiece, spell
+from tests.support.toy_tokenizers import BOS, SPECIAL_TOKENS, byte_level, sentencepiece, spell
 
 BYTE_LEVEL, SENTENCEPIECE = byte_level(), sentencepiece()
+FIRST_BYTE = len(SPECIAL_TOKENS)  # in both, the 256 bytes come next
 
 
 def decode(tokenizer, tokens, prompt=(), skip_special_tokens=True):
@@ -28,6 +31,14 @@ def test_prompt_and_completion_join_to_the_whole_text_wherever_the_ids_are_cut(t
     cut = data.draw(st.integers(0, len(tokens)))
     prompt_text = "".join(map(Detokenizer(Vocabulary(tokenizer)).push, tokens[:cut]))
     assert prompt_text + decode(tokenizer, tokens[cut:], prompt=tokens[:cut]) == tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize("tokenizer", [BYTE_LEVEL, SENTENCEPIECE])
+@given(st.lists(st.binary(max_size=2) | st.sampled_from("é鹭🙂").map(str.encode)).map(b"".join))
+def test_any_bytes_come_out_as_soon_as_pythons_own_decoder_gives_them(tokenizer, data):
+    detokenizer, reference = Detokenizer(Vocabulary(tokenizer), [FIRST_BYTE]), getincrementaldecoder("utf-8")("replace")
+    assert [detokenizer.push(FIRST_BYTE + byte) for byte in data] == [reference.decode(bytes([byte])) for byte in data]
+    assert detokenizer.finish() == reference.decode(b"", final=True)
 
 
 def test_every_token_of_a_real_vocabulary_reads_as_the_tokenizer_reads_it(real_folder):

@@ -86,3 +86,27 @@ FRAGMENTS = [*QWEN.markers, *MISTRAL.markers, *LLAMA.markers, ADD, NOW, ADD[:31]
 def test_where_any_text_is_cut_makes_no_difference(reply_format, fragments):
     text = "".join(fragments)
     assert parse(reply_format, [text]) == parse(reply_format, [*fragments, ""]) == parse(reply_format, [*text, ""])
+
+
+awkward = st.lists(st.sampled_from([*FRAGMENTS, "鹭", "\0"]), max_size=3).map("".join)
+arguments = st.dictionaries(awkward, st.recursive(awkward | st.integers(), st.lists, max_leaves=3), max_size=2)
+WRITERS = [  # each format's way to write calls, from their JSON objects
+    (QWEN, lambda calls: "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)),
+    (LLAMA, lambda calls: "; ".join(json.dumps(call, ensure_ascii=False) for call in calls)),
+    (MISTRAL, lambda calls: f"[TOOL_CALLS] {json.dumps(calls, indent=1)}"),
+    (MISTRAL, lambda calls: "".join(f"[TOOL_CALLS]{c['name']}[ARGS]{json.dumps(c['arguments'])}" for c in calls)),
+]
+
+
+@pytest.mark.parametrize(("reply_format", "write"), WRITERS)
+@given(st.lists(st.tuples(st.sampled_from(sorted(NAMES)), arguments), min_size=1, max_size=3), st.integers(1, 40))
+def test_any_calls_come_back_as_they_were_written(reply_format, write, calls, size):
+    text = write([{"name": name, "arguments": given} for name, given in calls])
+    _, content, parsed, called = parse(reply_format, [text[at : at + size] for at in range(0, len(text), size)])
+    assert (content, [(name, json.loads(given)) for name, given in parsed], called) == ("", calls, True)
+
+
+@given(st.sampled_from([HERMES, LLAMA, MISTRAL]), st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3)))
+def test_a_reply_without_a_call_loses_nothing(reply_format, pieces):
+    _, content, calls, _ = parse(reply_format, [*pieces, ""])
+    assert calls or content == "".join(pieces)

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import reduce
 
-from headrace.cli.files import read_text
-from headrace.errors import ConfigError
+from headrace.cli.flag_file import read_flags
 
 _FLAG = re.compile(r"(?P<name>--[\w-]+|-cc)(?:\.(?P<keys>[\w.-]+))?(?P<value>=.*)?", re.DOTALL)
 
@@ -36,27 +35,9 @@ def with_config_file(argv: list[str]) -> list[str]:
     finder.add_argument("--config", nargs="?")
     if (path := finder.parse_known_args(argv)[0].config) is None:
         return argv
-    given = {word.partition("=")[0].replace("--no-", "--", 1) for word in argv}
-    flags = []
-    for key, value in _read_yaml(path).items():
-        flag = f"--{key}".replace("_", "-")
-        if flag.replace("--no-", "--", 1) in given or value is None:
-            continue
-        if isinstance(value, bool):
-            flags.append(flag if value else f"--no-{flag[2:]}".replace("no-no-", "", 1))
-        else:
-            values = value if isinstance(value, list) else [value]
-            flags += [f"{flag}={json.dumps(each, default=str) if isinstance(each, dict) else each}" for each in values]
-    return respell(flags) + argv
+    given = {_setting(word) for word in argv}
+    return respell([word for word in read_flags(path) if _setting(word) not in given]) + argv
 
 
-def _read_yaml(path: str) -> dict[object, object]:
-    import yaml
-
-    try:
-        content = yaml.safe_load(read_text(path, "--config"))
-    except yaml.YAMLError as error:
-        raise ConfigError(f"--config: {path} is not valid YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict | None):
-        raise ConfigError(f"--config: {path} must have a line such as `port: 8000` for each flag")
-    return content or {}
+def _setting(word: str) -> str:
+    return word.partition("=")[0].replace("--no-", "--", 1)

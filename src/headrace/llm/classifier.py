@@ -4,15 +4,17 @@ Each fork of the labels' trie is a request for one token. The prefix cache holds
 """
 
 import asyncio
+import dataclasses
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import msgspec
 
 from headrace.errors import InvalidRequestError
+from headrace.limits import MAX_LABELS
 from headrace.llm.async_llm import AsyncLLM
 from headrace.llm.label_trie import END, Node, build_trie, log_sum_exp, rank_labels
 from headrace.llm.prompts import Prompt
@@ -20,7 +22,6 @@ from headrace.sampling import RequestOutputKind, SamplingParams, check_text
 from headrace.text.chat_format import MARK
 from headrace.text.conversation import Message
 
-MAX_LABELS = 255
 _LEAST_LOGPROB = -9999.0  # keeps sums finite if the model rules out every label
 
 
@@ -30,7 +31,7 @@ class Classification(msgspec.Struct):
     confidence: float  # low if the model would rather have written something that is no label
     num_prompt_tokens: int
     num_cached_tokens: int
-    num_forks: int  # places at which the model was asked
+    num_output_tokens: int  # one for each fork at which the model was asked
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,16 @@ class Question:
         return f"{self.instructions}\n\nLabels:\n{lines}\n\nAnswer with exactly one of these labels and nothing else."
 
 
+@dataclass
+class _Call:
+    """What the jobs of one call share. They take turns to start, so a call is refused once and not for each."""
+
+    salt: str | None
+    priority: int
+    refusable: bool  # until its first fork is admitted: work that has begun is finished
+    turn: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+
+
 class Classifier:
     def __init__(self, llm: AsyncLLM) -> None:
         self._llm = llm
@@ -69,15 +80,19 @@ class Classifier:
         *,
         cache_salt: str | None = None,
         priority: int = 0,
+        refusable: bool = False,
         progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> list[Classification]:
         """Only as many run at once as the engine takes, so that a fork still finds its parent in the cache."""
         results: dict[int, Classification] = {}
         queue = enumerate(jobs)
+        call = _Call(cache_salt, priority, refusable)
 
         async def work() -> None:
             for index, (question, messages) in queue:
-                results[index] = await self._classify(question, messages, cache_salt, priority)
+                async with call.turn:
+                    prompt, root = await self._prepare(question, messages, cache_salt)
+                results[index] = await self._rank(list(question.labels), prompt, root, call)
                 progress(len(results), len(jobs))
 
         workers = [asyncio.create_task(work()) for _ in range(min(len(jobs), self._llm.config.max_num_seqs))]
@@ -88,20 +103,21 @@ class Classifier:
                 worker.cancel()
         return [results[index] for index in range(len(jobs))]
 
-    async def _classify(
-        self, question: Question, messages: list[Message], salt: str | None, priority: int
-    ) -> Classification:
+    async def _prepare(self, question: Question, messages: list[Message], salt: str | None) -> tuple[list[int], Node]:
+        """The prompt's ids, and the trie of the labels that may follow them."""
         prompts, labels = self._llm.prompts, tuple(question.labels)
         prompt = await prompts.encode(await self._prompt(question.system_prompt, messages), False, salt, "input")
         prompts.check_length(len(prompt), "input")
         lead_in = (await self._up_to_answer([{"role": "user", "content": MARK}])).rpartition(MARK)[2]
         root, overlap = await asyncio.to_thread(self._trie, lead_in, labels, salt)
-        del prompt[len(prompt) - overlap :]
+        return prompt[: len(prompt) - overlap], root
+
+    async def _rank(self, labels: list[str], prompt: list[int], root: Node, call: _Call) -> Classification:
         cached = []
 
         async def score(path: list[int], tokens: list[int]) -> list[float]:
-            prompts.check_length(len(prompt) + len(path), "input")
-            logprobs, cached_tokens = await self._score(Prompt(prompt + path, None, salt), tokens, priority)
+            self._llm.prompts.check_length(len(prompt) + len(path), "input")
+            logprobs, cached_tokens = await self._score(Prompt(prompt + path, None, call.salt), tokens, call)
             cached.append(cached_tokens)
             return logprobs
 
@@ -136,7 +152,7 @@ class Classifier:
             raise InvalidRequestError("a label holds the model's end token", "labels")
         return build_trie([path[shared:] for path in paths]), len(before) - shared
 
-    async def _score(self, prompt: Prompt, tokens: list[int], priority: int) -> tuple[list[float], int]:
+    async def _score(self, prompt: Prompt, tokens: list[int], call: _Call) -> tuple[list[float], int]:
         groups = [self._llm.eos_ids if token == END else [token] for token in tokens]
         params = SamplingParams(
             max_tokens=1,
@@ -145,7 +161,13 @@ class Classifier:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        with await self._llm.add_request(next(self._request_ids), prompt, params, priority=priority) as mailbox:
+        add = partial(self._llm.add_request, next(self._request_ids), prompt, params, priority=call.priority)
+        with ExitStack() as running:
+            async with call.turn:
+                mailbox = running.enter_context(await add(refusable=call.refusable))
+                if call.refusable:
+                    await mailbox.admitted()
+                    call.refusable = False
             output = await mailbox.get()
         scores = (output.outputs[0].logprobs or [])[0]
         logprobs = [log_sum_exp([_LEAST_LOGPROB, *(scores[token].logprob for token in group)]) for group in groups]

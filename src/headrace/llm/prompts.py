@@ -1,23 +1,26 @@
 """From text, ids or chat messages to a prompt that the engine can take."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from headrace.errors import InvalidRequestError
+from headrace.limits import MAX_SALT_LENGTH, MAX_TEMPLATE_SECONDS, max_characters
 from headrace.sampling import check_integer, check_text
 from headrace.text.chat_format import ChatFormat
+from headrace.text.chat_template import SlowTemplateError
 from headrace.text.conversation import normalize_messages
 from headrace.text.encoder import Encoder
 from headrace.text.reply_format import PLAIN, ReplyFormat
+from headrace.text.sandbox import Budget
 from headrace.text.tools import read_tools
 
-T = TypeVar("T")
-
-_INLINE_CHARACTERS = 8192  # about 2 ms of tokenising; longer texts go to a thread
-_MESSAGE_CHARACTERS = 100  # what rendering a message or a tool costs beyond its content, in the same unit
-_MAX_SALT_LENGTH = 128
+# More work than this goes to a thread, so that it stalls no stream.
+_INLINE_CHARACTERS = 8192  # about 2 ms of tokenising
+_INLINE_MESSAGES = 32
+_INLINE_SECONDS = 0.005
 
 
 @dataclass(slots=True, frozen=True)
@@ -110,19 +113,35 @@ class PromptBuilder:
         """A conversation as text, and what to look for in the reply. Tools are in OpenAI's form."""
         if (chat := self.chat) is None:
             raise InvalidRequestError("this model has no chat template: give it one with --chat-template", "messages")
-        turns, use = normalize_messages(messages), read_tools(tools, tool_choice, parallel_tool_calls)
 
-        def work() -> tuple[str, ReplyFormat]:
-            text = chat.render(turns, add_generation_prompt, continue_final_message, chat_template_kwargs, use.tools)
-            return text, chat.reply_format(text, use, chat_template_kwargs)
+        def work(seconds: float) -> tuple[str, ReplyFormat]:
+            turns, use = normalize_messages(messages), read_tools(tools, tool_choice, parallel_tool_calls)
+            self._check_characters(sum(len(turn["content"]) for turn in turns), "messages")
+            budget, variables = Budget(seconds, max_characters(self.max_model_len)), chat_template_kwargs
+            text = chat.render(turns, add_generation_prompt, continue_final_message, variables, use.tools, budget)
+            return text, chat.reply_format(text, use, variables)
 
-        characters = sum(len(turn["content"]) for turn in turns) + (len(turns) + len(use.tools)) * _MESSAGE_CHARACTERS
-        return await _without_stalling(characters, work)
+        if not tools and _is_short_and_plain(messages):
+            with suppress(SlowTemplateError):
+                return work(_INLINE_SECONDS)
+        return await asyncio.to_thread(work, MAX_TEMPLATE_SECONDS)
 
     async def encode(self, text: str, add_special_tokens: bool, cache_salt: str | None, field: str) -> list[int]:
         check_text(field, text)
         _check_salt(cache_salt)
-        return await _without_stalling(len(text), lambda: self.encoder.encode(text, add_special_tokens, cache_salt))
+        self._check_characters(len(text), field)
+        if len(text) <= _INLINE_CHARACTERS:
+            return self.encoder.encode(text, add_special_tokens, cache_salt)
+        return await asyncio.to_thread(self.encoder.encode, text, add_special_tokens, cache_salt)
+
+    def _check_characters(self, count: int, field: str) -> None:
+        """Tokenising takes a hundred times the text's memory, so what is far too long is not counted."""
+        if count > (limit := max_characters(self.max_model_len)):
+            raise InvalidRequestError(
+                f"this model's maximum context length is {self.max_model_len} tokens, and the {count:,} characters "
+                f"of the {field} are past the limit of {limit:,}",
+                field,
+            )
 
     def check_ids(self, ids: list[int], field: str) -> None:
         if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= self.vocabulary_size:
@@ -153,9 +172,12 @@ class PromptBuilder:
 def _check_salt(salt: str | None) -> None:
     if salt is not None:
         check_text("cache_salt", salt)
-        if not 0 < len(salt) <= _MAX_SALT_LENGTH:
-            raise InvalidRequestError(f"cache_salt must be 1 to {_MAX_SALT_LENGTH} characters long", "cache_salt")
+        if not 0 < len(salt) <= MAX_SALT_LENGTH:
+            raise InvalidRequestError(f"cache_salt must be 1 to {MAX_SALT_LENGTH} characters long", "cache_salt")
 
 
-async def _without_stalling(characters: int, work: Callable[[], T]) -> T:
-    return work() if characters <= _INLINE_CHARACTERS else await asyncio.to_thread(work)
+def _is_short_and_plain(messages: object) -> bool:
+    """Whether normalising them is sure to be quick."""
+    if not isinstance(messages, list) or len(messages) > _INLINE_MESSAGES:
+        return False
+    return all(isinstance(m, dict) and isinstance(m.get("content"), str) and not m.get("tool_calls") for m in messages)

@@ -9,6 +9,7 @@ import msgspec
 
 from headrace.errors import InvalidRequestError
 from headrace.sampling import check_text
+from headrace.text.bounded_json import load_json
 
 T = TypeVar("T")
 
@@ -24,12 +25,7 @@ def parse_request(body: bytes, request_type: type[T], unsupported: Unsupported) 
 
 
 def parse_object(text: bytes | str, name: str = "the body") -> dict[str, Any]:
-    try:
-        # The standard parser lets NaN and lone surrogates through, to be refused later by the field's name.
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
+    if not isinstance(fields := load_json(text, name), dict):
         raise InvalidRequestError(f"{name} must be a JSON object")
     return {key: value for key, value in fields.items() if value is not None and key.isascii()}
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError, InvalidRequestError
-from headrace.text.chat_template import ChatTemplate
+from headrace.text.chat_template import DEFAULT_BUDGET, ChatTemplate
 from headrace.text.conversation import Message
 from headrace.text.reply_format import (
     CALL_FORMATS,
@@ -16,6 +16,7 @@ from headrace.text.reply_format import (
     detect_call_format,
     detect_think_tags,
 )
+from headrace.text.sandbox import Budget
 from headrace.text.tools import ToolUse
 
 T = TypeVar("T")
@@ -42,10 +43,11 @@ class ChatFormat:
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
         tools: list[Any] | None = None,
+        budget: Budget = DEFAULT_BUDGET,
     ) -> str:
         template = self._tool_template if tools else self.template
         variables = {**self._variables, **(variables or {}), **({"tools": tools} if tools else {})}
-        return template.render(messages, add_generation_prompt, continue_final_message, variables)
+        return template.render(messages, add_generation_prompt, continue_final_message, variables, budget)
 
     def system_prefix(self, system_prompt: str) -> str:
         """How every conversation with this system prompt begins."""

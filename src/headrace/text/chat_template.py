@@ -10,12 +10,19 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import jinja2.sandbox
 
 from headrace.errors import ConfigError, InvalidRequestError
+from headrace.limits import MAX_TEMPLATE_SECONDS, max_characters
+from headrace.text import sandbox
 from headrace.text.conversation import Message
 
+DEFAULT_BUDGET = sandbox.Budget(MAX_TEMPLATE_SECONDS, max_characters(0))
+
 _END_MARK = "HEADRACE_END_OF_FINAL_MESSAGE"
+
+
+class SlowTemplateError(InvalidRequestError):
+    """The template's time ran out."""
 
 
 class ChatTemplate:
@@ -37,36 +44,39 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
+        budget: sandbox.Budget = DEFAULT_BUDGET,
     ) -> str:
         """The prompt for messages that `normalize_messages` gave."""
+        variables = {**(variables or {}), "add_generation_prompt": add_generation_prompt}
         if not continue_final_message:
-            return self._render(messages, add_generation_prompt, variables)
+            return self._render(messages, variables, budget)
         field = "continue_final_message"
         if add_generation_prompt:
             raise InvalidRequestError(f"{field} needs add_generation_prompt to be false", field)
         # Cut the text where the final message ends. The space shows whether the template trims messages.
         marked = messages[-1] | {"content": f"{messages[-1]['content']}{_END_MARK} "}
-        text, mark, rest = self._render([*messages[:-1], marked], False, variables).rpartition(_END_MARK)
+        text, mark, rest = self._render([*messages[:-1], marked], variables, budget).rpartition(_END_MARK)
         if not mark:
             raise InvalidRequestError(f"{field} cannot work: the chat template leaves the final message out", field)
         return text if rest.startswith(" ") else text.rstrip()
 
-    def _render(self, messages: list[Message], add_generation_prompt: bool, variables: Mapping[str, Any] | None) -> str:
+    def _render(self, messages: list[Message], variables: Mapping[str, Any], budget: sandbox.Budget) -> str:
         if not self._knows_developer:  # OpenAI's newer name for the system role
             messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        context = {"tools": None, "documents": None, **self._special_tokens, **(variables or {})}
+        context = {"tools": None, "documents": None, **self._special_tokens, **variables, "messages": messages}
         try:
-            return self._template.render(context, messages=messages, add_generation_prompt=add_generation_prompt)
+            return sandbox.run(self._template, context, budget)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidRequestError(f"the chat template failed on these messages: {error}", "messages") from None
+            kind = SlowTemplateError if isinstance(error, sandbox.OutOfTimeError) else InvalidRequestError
+            raise kind(f"the chat template failed on these messages: {error}", "messages") from None
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        environment = sandbox.Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
-        return environment.from_string(self._source, {"raise_exception": _raise, "strftime_now": _strftime_now})
+        return environment.load(self._source, {"raise_exception": _raise, "strftime_now": _strftime_now})
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.errors import InvalidRequestError
+from headrace.limits import MAX_MESSAGES
+from headrace.sampling import check_count
+from headrace.text.bounded_json import load_json
 
 Message = dict[str, Any]
 
@@ -13,6 +16,7 @@ def normalize_messages(messages: object, field: str = "messages") -> list[Messag
     """Each message gets a string as its `content`, and loses its empty fields: templates test for their presence."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError(f"{field} must be a list of at least one message", field)
+    check_count(field, messages, MAX_MESSAGES)
     return [_normalize(message, f"{field}[{index}]") for index, message in enumerate(messages)]
 
 
@@ -41,10 +45,8 @@ def _tool_call(call: Any, field: str) -> dict[str, Any]:
     match call:
         case {"function": {"name": str()} as function}:
             arguments = function.get("arguments") or {}
-            try:
-                arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            except (ValueError, RecursionError) as error:
-                raise InvalidRequestError(f"{field}.function.arguments is not valid JSON: {error}", field) from None
+            if isinstance(arguments, str):
+                arguments = load_json(arguments, f"{field}.function.arguments", field)
             return {"type": "function", **call, "function": {**function, "arguments": arguments}}
     raise InvalidRequestError(f"{field} must have a function with a name and arguments", field)
 

@@ -6,12 +6,13 @@ from functools import lru_cache
 from typing import Any
 
 from headrace.errors import InvalidRequestError
+from headrace.limits import MAX_CONSTRAINT_CHARACTERS
 from headrace.sampling import StructuredOutputsParams, check_text
+from headrace.text.bounded_json import load_json
 from headrace.text.reply_format import ReplyFormat, Thinking
 
 # With no free whitespace a model cannot run on in it, and all between two values is forced.
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-MAX_CHARACTERS = 128_000
 _MESSAGE_CHARACTERS = 400
 
 
@@ -38,10 +39,10 @@ def _answer(constraint: StructuredOutputsParams, added_ids: Mapping[str, int]) -
 
     value = getattr(constraint, constraint.kind)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, allow_nan=False)
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+    if len(text) > MAX_CONSTRAINT_CHARACTERS:
+        raise ValueError(f"it has {len(text):,} characters, and the limit is {MAX_CONSTRAINT_CHARACTERS:,}")
     if constraint.kind in ("json", "json_object"):
-        schema = {"type": "object"} if constraint.json_object else json.loads(text)
+        schema = {"type": "object"} if constraint.json_object else load_json(text, "it")
         if not isinstance(schema, dict):
             raise ValueError("a schema must be a JSON object")
         pattern = None if constraint.disable_any_whitespace else constraint.whitespace_pattern
@@ -49,7 +50,7 @@ def _answer(constraint: StructuredOutputsParams, added_ids: Mapping[str, int]) -
     if constraint.kind == "choice":
         return {"lark_grammar": "start: CHOICE\nCHOICE: " + " | ".join(map(_literal, value))}
     if constraint.kind == "structural_tag":
-        return {"lark_grammar": _structural_tag(json.loads(text), added_ids)}
+        return {"lark_grammar": _structural_tag(load_json(text, "it"), added_ids)}
     if constraint.kind == "regex":
         return {"lark_grammar": f"start: /{llguidance.regex_to_lark(text)}/"}
     return {"lark_grammar": llguidance.grammar_from("grammar", text)}  # GBNF becomes Lark

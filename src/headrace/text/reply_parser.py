@@ -146,14 +146,13 @@ class ReplyParser:
     def _pass_until(self, marker: str, part: str) -> Waits[bool]:
         """Pass text on, up to the space before `marker`. False if the reply ends first."""
         while True:
-            rest = self._text[self._at :]
-            found = marker in rest
-            if self._ended and not found:
+            found = self._text.find(marker, self._at)
+            if self._ended and found < 0:
                 self._pass(part, len(self._text))
                 return False
-            end = rest.index(marker) if found else unfinished_start(rest, marker)
-            self._pass(part, self._at + len(rest[:end].rstrip()))
-            if found:
+            end = found if found >= 0 else unfinished_start(self._text, marker, self._at)
+            self._pass(part, self._at + len(self._text[self._at : end].rstrip()))
+            if found >= 0:
                 return True
             yield
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import InvalidRequestError
+from headrace.limits import MAX_TOOLS
+from headrace.sampling import check_count
 from headrace.text.grammar import JSON_LAYOUT
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
@@ -33,6 +35,7 @@ def read_tools(tools: object, choice: object, parallel: bool) -> ToolUse:
     if not isinstance(tools, list | tuple | None):
         raise InvalidRequestError("tools must be a list", "tools")
     given = list(tools or ())
+    check_count("tools", given, MAX_TOOLS)
     schemas = dict(_function(tool, f"tools[{index}]") for index, tool in enumerate(given))
     match choice:
         case None | "auto" | "none":

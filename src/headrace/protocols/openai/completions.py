@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 
 from headrace.errors import InvalidRequestError
+from headrace.limits import MAX_CHOICES_IN_ALL, MAX_PROMPT_ENTRIES
 from headrace.llm.prompts import Prompt, PromptBuilder
 from headrace.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from headrace.protocols.http import Exchange
@@ -15,8 +16,6 @@ from headrace.protocols.served_model import ServedModel
 from headrace.sampling import SamplingParams
 from headrace.text.detokenizer import decode
 from headrace.text.vocabulary import Vocabulary
-
-MAX_CHOICES_IN_ALL = 2048  # prompts times `n`
 
 
 async def create_completion(model: ServedModel, exchange: Exchange) -> None:
@@ -30,6 +29,8 @@ async def create_completion(model: ServedModel, exchange: Exchange) -> None:
     if request.echo and params.prompt_logprobs is None:
         params.prompt_logprobs = (request.logprobs or 0) if request.logprob_token_ids else request.logprobs
     prompts = await _prompts(request, params, model.llm.prompts)
+    if request.echo or params.prompt_logprobs is not None:
+        _check_repetition(prompts, params, "echo" if request.echo else "prompt_logprobs")
     await answer(exchange, model, request, prompts, params, CompletionForm(request, model.llm.vocabulary))
 
 
@@ -51,6 +52,17 @@ async def _prompts(request: CompletionRequest, params: SamplingParams, builder: 
             else builder.from_ids(item, cache_salt=salt, truncation=truncation)
         )
     return prompts
+
+
+def _check_repetition(prompts: list[Prompt], params: SamplingParams, field: str) -> None:
+    """Each choice repeats its prompt, which costs the engine nothing and so is bounded by nothing else."""
+    entries = sum(len(prompt.token_ids) for prompt in prompts) * params.n * (1 + (params.prompt_logprobs or 0))
+    if entries > MAX_PROMPT_ENTRIES:
+        raise InvalidRequestError(
+            f"with {field} the reply would repeat {entries:,} tokens and alternatives, and the limit is "
+            f"{MAX_PROMPT_ENTRIES:,}: send fewer prompts, or lower n or logprobs",
+            field,
+        )
 
 
 class CompletionForm:

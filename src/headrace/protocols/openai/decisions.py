@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from headrace.errors import InvalidRequestError
+from headrace.limits import MAX_QUESTIONS
 from headrace.llm.classifier import Classification, Classifier, Question
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json
@@ -14,8 +15,6 @@ from headrace.protocols.parsing import Unsupported
 from headrace.protocols.served_model import ServedModel
 from headrace.sampling import check_text
 from headrace.text.conversation import content_text, normalize_messages
-
-MAX_QUESTIONS = 400
 
 
 class BaseQuestion(msgspec.Struct, tag_field="type", tag=str.lower, kw_only=True):
@@ -98,7 +97,9 @@ async def create_decision(classifier: Classifier, model: ServedModel, exchange: 
         instructions = content_text(asked.instructions, f"{field}.instructions")
         labels_field = f"{field}.{'levels' if isinstance(asked, Score) else 'choices'}"
         jobs.append((Question.checked(instructions, asked.labels(), labels_field), messages))
-    results = await classifier.classify_all(jobs, cache_salt=request.cache_salt, priority=request.priority)
+    results = await classifier.classify_all(
+        jobs, cache_salt=request.cache_salt, priority=request.priority, refusable=True
+    )
     answers = [
         {"name": asked.name} | asked.answer(result) for asked, result in zip(request.questions, results, strict=True)
     ]
@@ -108,7 +109,7 @@ async def create_decision(classifier: Classifier, model: ServedModel, exchange: 
 def _usage(results: list[Classification]) -> Json:
     prompt = sum(result.num_prompt_tokens for result in results)
     cached = sum(result.num_cached_tokens for result in results)
-    forks = sum(result.num_forks for result in results)
+    forks = sum(result.num_output_tokens for result in results)
     return {
         "input_tokens": prompt,
         "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": prompt - cached},

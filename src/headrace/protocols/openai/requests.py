@@ -1,7 +1,7 @@
 """The bodies of requests. A field's range is checked where it is used, mostly by `SamplingParams`."""
 
 import math
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
@@ -61,6 +61,7 @@ class GenerationRequest(SamplingFields, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
+    request_id: Annotated[str, msgspec.Meta(max_length=256)] = ""  # every chunk repeats it
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
 
@@ -72,8 +73,10 @@ class GenerationRequest(SamplingFields, kw_only=True):
         """`own` holds the fields that the route works out. Whatever is None falls back on `defaults`."""
         if self.stream_options and not self.stream:
             raise InvalidRequestError("stream_options needs stream to be true", "stream_options")
-        if self.prompt_logprobs is not None and self.stream:
-            raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+        if self.stream:
+            if self.prompt_logprobs:
+                raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+            self.prompt_logprobs = None  # vLLM lets 0 pass
         fields = {name: getattr(self, name) for name in _PASSED_ON}
         _, fields["structured_outputs"] = self.constraint()
         fields["stop"] = self.stop or None

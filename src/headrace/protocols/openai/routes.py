@@ -21,15 +21,16 @@ _ERROR_TYPES = {
     503: "ServiceUnavailableError",
 }
 _ABSENT = {
-    "/classify": "models with a classifier's head are not supported: /v1/decisions classifies with any chat model",
-    "/pooling": "embeddings are not supported",
-    "/rerank": "reranking is not supported",
-    "/score": "scoring pairs of texts is not supported",
-    "/v1/audio/{task}": "audio is not supported",
-    "/v1/embeddings": "embeddings are not supported",
-    "/v1/load_lora_adapter": "LoRA adapters are not supported",
-    "/v1/messages": "Anthropic's Messages API is not supported: use /v1/chat/completions",
-    "/v1/responses": "the Responses API is not supported: use /v1/chat/completions",
+    "models with a classifier's head are not supported: /v1/decisions classifies with any chat model": ["/classify"],
+    "embeddings are not supported": ["/v1/embeddings", "/pooling"],
+    "reranking is not supported": ["/rerank", "/v1/rerank", "/v2/rerank"],
+    "scoring pairs of texts is not supported": ["/score", "/v1/score", "/generative_scoring"],
+    "audio is not supported": ["/v1/audio/{task}"],
+    "LoRA adapters are not supported": ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"],
+    "batches are not supported: requests that are sent together run together": ["/v1/chat/completions/batch"],
+    "SageMaker's route is not supported: use /v1/chat/completions": ["/invocations"],
+    "Anthropic's API is not supported: use /v1/chat/completions": ["/v1/messages", "/v1/messages/count_tokens"],
+    "the Responses API is not supported: use /v1/chat/completions": ["/v1/responses"],
 }
 
 
@@ -39,10 +40,11 @@ def routes(model: ServedModel) -> list[Route]:
         ("POST", "/v1/completions", create_completion),
         ("POST", "/v1/decisions", partial(create_decision, Classifier(model.llm))),
         ("GET", "/v1/models", list_models),
+        ("GET", "/load", report_load),
         ("POST", "/tokenize", tokenize),
         ("POST", "/detokenize", detokenize),
         ("GET", "/tokenizer_info", tokenizer_info),
-        *(("POST", path, partial(refuse, reason)) for path, reason in _ABSENT.items()),
+        *(("POST", path, partial(refuse, reason)) for reason, paths in _ABSENT.items() for path in paths),
     )
     return [
         Route(path, Endpoint(partial(handler, model), error_body), methods=[method])
@@ -57,6 +59,11 @@ def error_body(failure: Failure) -> object:
 
 async def refuse(reason: str, model: ServedModel, exchange: Exchange) -> None:
     await exchange.reply(error_body(Failure(501, reason)), 501)
+
+
+async def report_load(model: ServedModel, exchange: Exchange) -> None:
+    stats = model.llm.stats
+    await exchange.reply({"server_load": stats.running + stats.waiting})
 
 
 async def list_models(model: ServedModel, exchange: Exchange) -> None:

@@ -1,0 +1,31 @@
+"""How large a request may be, on every protocol. docs/operations.md has the table."""
+
+MAX_HEAD_BYTES = 64 << 10  # the request line and the headers
+MAX_BODY_BYTES = 16 << 20
+
+# Of a body, and of JSON inside one of its strings.
+MAX_JSON_DEPTH = 100
+MAX_JSON_VALUES = 2_000_000
+MAX_JSON_PARTS = 500_000  # strings, keys, objects and arrays, which cost several times what a number does
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 1024
+MAX_CONSTRAINT_CHARACTERS = 128_000
+MAX_TEMPLATE_SECONDS = 2  # of CPU time
+MAX_SALT_LENGTH = 128
+
+MAX_CHOICES = 128
+MAX_CHOICES_IN_ALL = 2048  # prompts times `n`
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, and in `logprob_token_ids`
+MAX_BIASED_TOKENS = 32_768
+MAX_PROMPT_ENTRIES = 4_000_000  # tokens of prompts that a reply repeats, with their alternatives
+
+MAX_QUESTIONS = 400
+MAX_LABELS = 255
+
+
+def max_characters(max_model_len: int) -> int:
+    """The longest text that is rendered or tokenised. Prose has about four characters to a token."""
+    return max(1_000_000, 32 * max_model_len)
