@@ -92,16 +92,22 @@ void Attend::attend(const Batch& batch, const AttentionPlan& plan, int bundle_in
   const auto row_of = [&](int query) { return plan.order[bundle.begin + query / heads]; };
   const auto head_of = [&](int query) { return kv_head * heads + query % heads; };
 
-  float* work = scratch.get<float>(2 * width + count * (width + kLanes + width / 2 + 3));
-  float *sums = work + 2 * width, *codes = sums + count * (width + kLanes), *scales = codes + count * width / 2;
-  const Queries queries{
-      width, reinterpret_cast<int16_t*>(codes), scales, reinterpret_cast<int*>(scales + count), scales + 2 * count,
-      sums};
+  float* work = scratch.get<float>(3 * width + count * (width + kLanes + width / 2 + 3));
+  float *sums = work + 3 * width, *codes = sums + count * (width + kLanes), *scales = codes + count * width / 2;
+  const Queries queries{width,
+                        count,
+                        reinterpret_cast<int16_t*>(codes),
+                        scales,
+                        reinterpret_cast<int*>(scales + count),
+                        scales + 2 * count,
+                        sums};
   std::fill(sums, codes, 0.0f);
   const float to_bits = kLog2E / std::sqrt(float(size));
   for (int query = 0; query < count; ++query) {
-    queries.scales[query] =
-        to_bits * queries_.quantize(row_of(query), head_of(query), width, work, queries.from(query).codes);
+    int16_t* rounded = reinterpret_cast<int16_t*>(work + 2 * width);
+    queries.scales[query] = to_bits * queries_.quantize(row_of(query), head_of(query), width, work, rounded);
+    for (int channel = 0; channel < width; channel += kRun)
+      std::copy_n(rounded + channel, kRun, queries.from(query).codes + channel * count);
     queries.positions[query] = batch.rows[row_of(query)].position;
     queries.peaks[query] = kUnseen;
   }

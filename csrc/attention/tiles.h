@@ -15,8 +15,8 @@ constexpr float kWeightBits = 11.999f;  // kBlockSize * 2^this * kValueRange fit
 
 // Arrays with an entry for each query.
 struct Queries {
-  int width;
-  int16_t* codes;  // [width]
+  int width, count;
+  int16_t* codes;  // [width / kRun][count][kRun], so that a tile's rows are a constant distance apart
   float* scales;   // turn a dot product with a scaled key into a score in bits
   int* positions;
   float* peaks;  // the running softmax: its highest score,
@@ -24,8 +24,13 @@ struct Queries {
 
   int sum_stride() const { return width + kLanes; }
   Queries from(int query) const {
-    return {width,         codes + query * width,      scales + query, positions + query,
-            peaks + query, sums + query * sum_stride()};
+    return {width,
+            count,
+            codes + query * kRun,
+            scales + query,
+            positions + query,
+            peaks + query,
+            sums + query * sum_stride()};
   }
 };
 
@@ -68,7 +73,7 @@ HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, c
         keys[c] = block.records[page(c)].keys() + channel * kPageSize + 2 * slot(c);
         ahead[c] = next.records[page(c)].keys() + channel * kPageSize + 2 * slot(c);
       });
-      dot_run<Prefetch>(dots, queries.codes + channel, queries.width, keys, ahead, 2 * kPageSize);
+      dot_run<Prefetch>(dots, queries.codes + channel * queries.count, kRun, keys, ahead, 2 * kPageSize);
     }
     unroll<kColumnTile>(HEADRACE_LAMBDA(auto c) {
       const KvRecord::Scales& scales = block.records[page(c)].scales();
@@ -135,7 +140,8 @@ template <int Rows, bool Prefetch>
   constexpr int kPadded = round_up(Rows, kLanes);
   alignas(F32) int16_t weights[Rows][kBlockSize];
   F32 totals[Rows], old_peaks[kPadded / kLanes] = {}, block_peaks[kPadded / kLanes] = {};
-  unroll<Rows>(HEADRACE_LAMBDA(auto r) {
+#pragma GCC unroll 1
+  for (int r = 0; r < Rows; ++r) {
     const int last = queries.positions[r] - block.start, first = last - window + 1;
     const float peak = first <= 0 && last >= kBlockSize - 1
                            ? weigh_block<false>(scores[r], block, first, last, weights[r], totals[r])
@@ -143,7 +149,7 @@ template <int Rows, bool Prefetch>
     const I32 own_lane = lane_indices() == r % kLanes;
     block_peaks[r / kLanes] = own_lane ? splat(peak) : block_peaks[r / kLanes];
     old_peaks[r / kLanes] = own_lane ? splat(queries.peaks[r]) : old_peaks[r / kLanes];
-  });
+  }
 
   alignas(F32) float peaks[kPadded], keep[kPadded], gain[kPadded];
   unroll<kPadded / kLanes>(HEADRACE_LAMBDA(auto v) {

@@ -22,7 +22,8 @@ struct FloatBlock {
 template <int Bits, int Size>
 struct QuantizedBlock {
   static constexpr int kSize = Size, kBits = Bits;
-  // Without a byte dot product, each four inputs are kept as two pairs of int16: the even ones, then the odd.
+  // Without a byte dot product, two codes are read as one int16, w = a + 256 b, and a x + b y = w x + b (y - 256 x)
+  // takes a single shift to unpack them. Four inputs are then kept as int16: x0, x2, y1 - 256 x0, y3 - 256 x2.
   static constexpr bool kWide = Bits == 8 && !kHasByteDot;
 
   std::conditional_t<kWide, int16_t, int8_t> codes[Size];
@@ -38,14 +39,16 @@ struct QuantizedBlock {
       sums = (I32)((U32)sums + (U32)rounded);
       if constexpr (kWide) {
         const I32 place = lane_indices() & 3;
-        store_int16(codes + i, ((place == 1) | (place == 2)) ? swap_lanes<3>(rounded) : rounded);
+        const I32 wide = (place & 1) != 0 ? (I32)((U32)rounded - ((U32)swap_lanes<1>(rounded) << 8)) : rounded;
+        store_int16(codes + i, ((place == 1) | (place == 2)) ? swap_lanes<3>(wide) : wide);
       } else {
         store_int8(codes + i, rounded);
       }
     }
-    const int sum = static_cast<int16_t>(sum_lanes((U32)sums)[0]);  // fits, unless the inputs are not finite
+    const int sum = static_cast<int16_t>(sum_lanes((U32)sums)[0]);           // fits, unless the inputs are not finite
+    const U32 taken = kSignedBytes >> (U32)(lane_indices() % 4 * 8) & 0x80;  // from each code, as it is stored
     scale = largest * (1.0f / 127);
-    correction = ((Bits == 8 ? kByteDotBias : 0) - zero) * sum;
+    correction = (Bits == 8 && kSignedBytes ? sum_lanes((U32)sums * taken)[0] : 0) - zero * sum;
     total = scale * sum;
   }
 };

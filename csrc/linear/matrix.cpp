@@ -55,7 +55,9 @@ Matrix::Matrix(const MatrixLayout& layout, std::shared_ptr<Arena> arena)
 
 void Matrix::scatter_words(int output, const uint8_t* words, int count) {
   uint8_t* to = lane(output, layout_.weights_at(), 4);
-  for (int word = 0; word < count; ++word) std::memcpy(to + size_t(word) * kWordStride, words + word * 4, 4);
+  const uint32_t flips = layout_.bits() == 8 ? kSignedBytes : 0;
+  for (int word = 0; word < count; ++word)
+    store(to + size_t(word) * kWordStride, load<uint32_t>(words + word * 4) ^ flips);
 }
 
 void Matrix::write_floats(int first, int count, const void* values, Storage type) {
@@ -181,7 +183,7 @@ void Matrix::read_row(int output, float* out) const {
     const float scale = factor(false, output, group), offset = layout_.offset ? factor(true, output, group) : 0;
     for (; k < std::min(length, (group + 1) * layout_.group_size); ++k) {
       const int code = nibbles ? words[size_t(k / 8) * kWordStride + k % 4] >> (k & 4) & 15
-                               : words[size_t(k / 4) * kWordStride + k % 4];
+                               : words[size_t(k / 4) * kWordStride + k % 4] ^ uint8_t(kSignedBytes >> k % 4 * 8);
       out[k] = scale * (code - layout_.zero) - offset;
     }
   }

@@ -81,15 +81,16 @@ HEADRACE_INLINE void dot_block(const uint8_t* weights, const Block* inputs, I32 
   for_each_sum<Rows>(HEADRACE_LAMBDA(auto r, auto v) {
     dots[r][v] = kNibbles ? begin_nibbles(splat(inputs[r].correction)) : splat(inputs[r].correction);
   });
-#pragma GCC unroll 16
-  for (int word = 0; word < kWords; ++word) {
-    unroll<kParts>(HEADRACE_LAMBDA(auto part) {
+  // Unrolled, the longest body would not fit the share of the op cache that one of two hardware threads gets.
+  constexpr int kUnrolled = kWords * kParts * Rows > 96 ? 1 : kWords;
+#pragma GCC unroll 1
+  for (int first = 0; first < kWords; first += kUnrolled) {
+    unroll<kUnrolled * kParts>(HEADRACE_LAMBDA(auto step) {
+      const int word = first + step / kParts, part = step % kParts;
       I32 w[kTileVectors];
       unroll<kTileVectors>(HEADRACE_LAMBDA(auto v) {
         const U32 codes = load<U32>(weights + (word * kPanelWidth + v * kLanes) * 4);
-        w[v] = (I32)(kNibbles       ? codes >> (4 * part) & 0x0f0f0f0f
-                     : Block::kWide ? codes >> (8 * part) & 0x00ff00ff
-                                    : codes);
+        w[v] = kNibbles ? (I32)(codes >> (4 * part) & 0x0f0f0f0f) : (I32)((I16)codes >> (8 * part));
       });
       for_each_sum<Rows>(HEADRACE_LAMBDA(auto r, auto v) {
         const I32 x =

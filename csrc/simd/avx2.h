@@ -10,7 +10,7 @@ namespace headrace {
 
 constexpr int kRegisters = 16;
 constexpr bool kHasByteDot = false;  // vpmaddubsw would saturate, and vpmaddwd on widened bytes is as fast
-constexpr int kByteDotBias = 0;
+constexpr uint32_t kSignedBytes = 0x80008000;
 
 HEADRACE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 HEADRACE_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }

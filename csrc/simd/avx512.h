@@ -14,7 +14,7 @@ namespace headrace {
 
 constexpr int kRegisters = 32;
 constexpr bool kHasByteDot = true;
-constexpr int kByteDotBias = 0;
+constexpr uint32_t kSignedBytes = 0;
 
 HEADRACE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 HEADRACE_INLINE F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }

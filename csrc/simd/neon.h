@@ -10,7 +10,7 @@ namespace headrace {
 
 constexpr int kRegisters = 32;
 constexpr bool kHasByteDot = true;
-constexpr int kByteDotBias = 128;  // sdot wants both sides signed
+constexpr uint32_t kSignedBytes = 0x80808080;
 
 HEADRACE_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 HEADRACE_INLINE F32 max(F32 a, F32 b) { return vmaxq_f32(a, b); }
@@ -33,7 +33,7 @@ HEADRACE_INLINE I32 dot_pairs(I32 sum, I32 a, I32 b) {
 }
 
 HEADRACE_INLINE I32 dot_bytes(I32 sum, I32 codes, I32 inputs) {
-  return vdotq_s32(sum, veorq_s8((int8x16_t)codes, vdupq_n_s8(-128)), (int8x16_t)inputs);
+  return vdotq_s32(sum, (int8x16_t)codes, (int8x16_t)inputs);
 }
 
 HEADRACE_INLINE I32 begin_nibbles(I32 initial) { return initial; }

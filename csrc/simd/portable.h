@@ -8,9 +8,8 @@ namespace headrace {
 
 constexpr int kRegisters = 16;
 constexpr bool kHasByteDot = false;
-constexpr int kByteDotBias = 0;
+constexpr uint32_t kSignedBytes = 0x80008000;
 
-using I16 = int16_t __attribute__((vector_size(16)));
 using U16 = uint16_t __attribute__((vector_size(16)));
 using NarrowI16 = int16_t __attribute__((vector_size(8)));
 using NarrowI8 = int8_t __attribute__((vector_size(4)));

@@ -4,8 +4,8 @@
 //   fma, max, round_to_int, any   lane by lane; `any` takes the result of a comparison
 //   load_*, store_*               kLanes narrow values to or from 32-bit lanes; stored values must fit
 //   dot_pairs(sum, a, b)          adds the products of each lane's two int16
-//   dot_bytes(sum, codes, x)      adds the products of each lane's four (uint8 - kByteDotBias) and four int8;
-//                                 only if kHasByteDot
+//   dot_bytes(sum, codes, x)      adds the products of each lane's four bytes and four int8; only if kHasByteDot
+//   kSignedBytes                  0x80 in each of a lane's four bytes of codes that the kernels read as signed
 //   begin_, dot_, end_nibbles     the same for codes below 16, at most eight times between begin and end; the sum
 //                                 starts at `initial`, which both are given
 #pragma once

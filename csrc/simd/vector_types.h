@@ -11,6 +11,7 @@ namespace headrace {
 using F32 = float __attribute__((vector_size(HEADRACE_VECTOR_BYTES)));
 using I32 = int32_t __attribute__((vector_size(HEADRACE_VECTOR_BYTES)));
 using U32 = uint32_t __attribute__((vector_size(HEADRACE_VECTOR_BYTES)));
+using I16 = int16_t __attribute__((vector_size(HEADRACE_VECTOR_BYTES)));
 
 constexpr int kLanes = HEADRACE_VECTOR_BYTES / 4;
 

@@ -49,7 +49,7 @@ def test_a_gpu_is_used_when_it_is_there_or_asked_for(settle, gpus, settings, exp
     [(1, {}), (0, {"device": "cuda"}), (0, {"tensor_parallel_size": 2}), (0, {"gpu_memory_utilization": 0.5})],
 )
 def test_a_missing_extra_stops_with_the_install_command(settle, gpus, settings, installed):
-    with pytest.raises(ConfigError, match=r"triton: run `pip install 'headrace\[gpu\]'`, or pass --device cpu"):
+    with pytest.raises(ConfigError, match=r"triton: run `pip install '.\[gpu\]'` .*, or pass --device cpu"):
         settle(gpus, installed, **settings)
 
 
