@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from headrace.errors import HeadraceError, InvalidRequestError, OverloadedError
+    from headrace.errors import EngineDeadError, HeadraceError, InvalidRequestError, OverloadedError
     from headrace.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from headrace.llm.classifier import Classification
     from headrace.llm.llm import LLM
@@ -20,6 +20,7 @@ __all__ = [
     "AsyncLLMEngine",
     "Classification",
     "CompletionOutput",
+    "EngineDeadError",
     "HeadraceError",
     "InvalidRequestError",
     "OverloadedError",
