@@ -100,11 +100,17 @@ HEADRACE_INLINE float weigh_block(const F32 (&scores)[kBlockVectors], const KvBl
   peak = max_lanes(peak);
 
   total = F32{};
-  unroll<kBlockVectors>(HEADRACE_LAMBDA(auto v) {
-    const float* gains = block.records[v * kLanes / kPageSize].scales().value_gain + v * kLanes % kPageSize;
-    const F32 weight = if_seen(v, exp2(scores[v] - peak + kWeightBits), 0);
-    total = fma(weight, if_seen(v, load<F32>(gains), 0), total);
-    store_int16(weights + v * kLanes, round_to_int(weight));
+  unroll<kBlockVectors / 4>(HEADRACE_LAMBDA(auto four) {
+    F32 powers[4];
+    unroll<4>(HEADRACE_LAMBDA(auto i) { powers[i] = scores[4 * four + i] - peak + kWeightBits; });
+    exp2(powers);
+    unroll<4>(HEADRACE_LAMBDA(auto i) {
+      constexpr int v = 4 * four + i;
+      const float* gains = block.records[v * kLanes / kPageSize].scales().value_gain + v * kLanes % kPageSize;
+      const F32 weight = if_seen(v, powers[i], 0);
+      total = fma(weight, if_seen(v, load<F32>(gains), 0), total);
+      store_int16(weights + v * kLanes, round_to_int(weight));
+    });
   });
   return peak[0];
 }

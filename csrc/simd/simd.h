@@ -86,15 +86,28 @@ HEADRACE_INLINE F32 max_lanes(F32 x) {
 }
 
 // 2^x for x up to 127, within 3e-7 of it, and exactly 1 at 0. Below -125 it gives 2^-125.
-HEADRACE_INLINE F32 exp2(F32 x) {
-  x = max(splat(-125.0f), x);
-  const F32 shifted = x + 0x1.8p23f;  // rounds; the whole part is now in the low bits
-  const F32 fraction = x - (shifted - 0x1.8p23f);
-  F32 power = splat(1.3264727e-3f);
+// In place, and stage by stage: one vector's chain of operations is too long to keep the CPU busy.
+template <int N>
+HEADRACE_INLINE void exp2(F32 (&x)[N]) {
+  F32 shifted[N], power[N];
+  unroll<N>(HEADRACE_LAMBDA(auto v) {
+    x[v] = max(splat(-125.0f), x[v]);
+    shifted[v] = x[v] + 0x1.8p23f;  // rounds; the whole part is now in the low bits
+  });
+  unroll<N>(HEADRACE_LAMBDA(auto v) {
+    x[v] -= shifted[v] - 0x1.8p23f;
+    power[v] = splat(1.3264727e-3f);
+  });
   for (float coefficient : {9.6715130e-3f, 5.5507336e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.0f}) {
-    power = fma(power, fraction, splat(coefficient));
+    unroll<N>(HEADRACE_LAMBDA(auto v) { power[v] = fma(power[v], x[v], splat(coefficient)); });
   }
-  return (F32)((U32)power + ((U32)shifted << 23));
+  unroll<N>(HEADRACE_LAMBDA(auto v) { x[v] = (F32)((U32)power[v] + ((U32)shifted[v] << 23)); });
+}
+
+HEADRACE_INLINE F32 exp2(F32 x) {
+  F32 one[] = {x};
+  exp2(one);
+  return one[0];
 }
 
 }  // namespace headrace
