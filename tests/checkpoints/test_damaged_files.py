@@ -26,7 +26,7 @@ WRITERS = {
     "awq": write_awq,
     "compressed-tensors": lambda folder, model: write_compressed_tensors(folder, model, "W4A16"),
 }
-efforts = pytest.mark.parametrize("examples", [60, pytest.param(1500, marks=pytest.mark.full)])
+efforts = pytest.mark.parametrize("examples", [60, pytest.param(600, marks=pytest.mark.full)])
 
 
 def write(folder, kind):

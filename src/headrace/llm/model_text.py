@@ -7,9 +7,11 @@ from headrace.checkpoints.files import read_json
 from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import TextAssets, load_text_assets
 from headrace.config import EngineConfig
+from headrace.llm.params import check_override
 
 
 def load_model_text(path: Path, config: EngineConfig, chat_template: str | None) -> TextAssets:
+    check_override(config.override_generation_config or {})
     own = assets = load_text_assets(path)
     if config.tokenizer not in (None, config.model):
         assets = load_text_assets(locate(str(config.tokenizer), None, config.download_dir))

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from headrace.errors import InvalidRequestError
+from headrace.errors import ConfigError, InvalidRequestError
 from headrace.sampling import SamplingParams, check_integer
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,17 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
         else:
             defaults[field] = value
     return defaults
+
+
+def check_override(override: Mapping[str, Any]) -> None:
+    """A model's own file may hold anything, but what the operator asks for must take effect."""
+    for key, value in override.items():
+        if key not in _DEFAULT_FIELDS:
+            raise ConfigError(f"override_generation_config cannot set {key!r}, only {', '.join(_DEFAULT_FIELDS)}")
+        try:
+            SamplingParams(**{} if value is None else {_DEFAULT_FIELDS[key]: value})
+        except InvalidRequestError as error:
+            raise ConfigError(f"override_generation_config is wrong: {error}") from None
 
 
 def fit_params(params: SamplingParams, room: int, vocabulary_size: int, max_logprobs: int) -> SamplingParams:
