@@ -1,11 +1,15 @@
 """What each protocol costs, with 64 streams at once. Run it from the repository's root:
 
-    python -m benchmarks.delivery engine --paths openai triton-grpc --pairs 5
+    python -m benchmarks.delivery engine --paths openai openai:whole triton-grpc inside-grpc
     python -m benchmarks.delivery paced
 
-`engine` runs the chat workload (about 234 tokens in and 239 out) through `LLM.generate` and a path by turns, and
-prints the path's share of `LLM.generate`'s tokens/s. The client shares the machine, so its CPU time, divided by the
-cores, is taken off the path's time. `paced` replaces the model by a back end that gives each stream a token every 3 ms.
+`engine` runs the chat workload (about 234 tokens in and 239 out) and prints each path's share of `LLM.generate`'s
+tokens/s. A path streams, unless its name ends in `:whole`. A round runs every path once, in the reverse of the last
+round's order, and `LLM.generate` runs before, between and after the rounds. A path is compared with the two runs of
+`LLM.generate` around it, weighted by nearness, so that a steady drift of the machine cancels. The client shares the
+machine, so its CPU time, divided by the cores, is taken off the path's time.
+
+`paced` replaces the model by a back end that gives each stream a token every 3 ms.
 """
 
 import argparse
@@ -31,7 +35,7 @@ from headrace.text.chat_format import ChatFormat
 from tests.support.server import REAL_MODEL, ROOT, free_port, serve_command
 from tests.support.triton import add_model, real_triton
 
-PATHS = {
+CLIENTS = {
     "openai": clients.OpenAI(),
     "triton-http": clients.TritonHttp(),
     "triton-grpc": clients.TritonGrpc(),
@@ -40,7 +44,12 @@ PATHS = {
     "ollama": clients.Ollama(),
     "fastchat": clients.FastChat(),
 }
-PACED_ONLY = ("ollama", "fastchat")  # they cannot ignore EOS, so a real model would end its answers early
+WHOLE = ":whole"
+PATHS = {
+    # Ollama and FastChat cannot ignore EOS, so a real model would end their answers early.
+    "engine": [name + form for name in CLIENTS if name not in ("ollama", "fastchat") for form in ("", WHOLE)],
+    "paced": list(CLIENTS),
+}
 CORES = len(os.sched_getaffinity(0))
 PASSAGE_WORDS = 164
 
@@ -51,6 +60,15 @@ class Run(NamedTuple):
     server_cpu: float  # of all its processes but the engine's
     messages: int
     arrivals: list[list[float]]
+
+
+class Pair(NamedTuple):
+    direct_seconds: float  # what `LLM.generate` would have taken at the time of the run
+    run: Run
+
+    @property
+    def share(self):
+        return self.direct_seconds / (self.run.seconds - self.run.client_cpu / CORES)
 
 
 class Workload:
@@ -91,8 +109,8 @@ def server_cpu(server):
     return sum(sum(each.cpu_times()[:2]) for each in family if "headrace.engine" not in each.cmdline())
 
 
-def run_path(path, server, jobs, stream):
-    client = PATHS[path]
+def run_path(path, server, jobs):
+    client, stream = CLIENTS[path.removesuffix(WHOLE)], not path.endswith(WHOLE)
     their_cpu, our_cpu, start = server_cpu(server), time.process_time(), time.perf_counter()
     replies = uvloop.run(client.run(server, jobs, stream))
     seconds, our_cpu = time.perf_counter() - start, time.process_time() - our_cpu
@@ -110,35 +128,41 @@ def run_direct(llm, jobs):
 
 def against_the_engine(args, workload, stack):
     settings = {"model": args.model, "kv_cache_memory_bytes": 1 << 30}
-    tokens, stream = args.tokens or 239, not args.whole
+    tokens = args.tokens or 239
     servers, llm = start_servers(args.paths, settings, stack), LLM(**settings)
     stack.callback(llm.shutdown)
     run_direct(llm, workload.jobs(2, count=1))
     for path, server in servers.items():
-        run_path(path, server, workload.jobs(2, count=1), stream)
-    print("| Path | Share | Each pair | Before subtracting | Tokens/s of LLM.generate | Client CPU s | Server CPU s |")
-    for first in range(0, len(args.paths), 2):
-        pairs = {path: [] for path in args.paths[first : first + 2]}
-        order = list(pairs)
-        order.insert(1, None)  # `LLM.generate` stands between two paths, and makes a pair with each
-        for _ in range(args.pairs):
-            runs = {
-                path: run_path(path, servers[path], jobs, stream) if path else run_direct(llm, jobs)
-                for path, jobs in ((path, workload.jobs(tokens)) for path in order)
-            }
-            for path in pairs:
-                pairs[path].append((runs[None], runs[path]))
-            order.reverse()
-        for path in pairs:
-            print(f"| {path}{', whole' * args.whole} | {summarize(pairs[path], args.streams * tokens)} |", flush=True)
+        run_path(path, server, workload.jobs(2, count=1))
+
+    def direct():
+        seconds = run_direct(llm, workload.jobs(tokens))
+        print(f"LLM.generate: {seconds:.2f} s", flush=True)
+        return seconds
+
+    pairs, order, before = {path: [] for path in servers}, list(servers), direct()
+    for number in range(1, args.rounds + 1):
+        runs = []
+        for path in order:
+            runs.append(run := run_path(path, servers[path], workload.jobs(tokens)))
+            print(f"{path}: {run.seconds:.2f} s, and {run.client_cpu:.2f} s of the client's CPU", flush=True)
+        after = direct()
+        for place, (path, run) in enumerate(zip(order, runs, strict=True), 1):
+            pairs[path].append(Pair(before + (after - before) * place / (len(order) + 1), run))
+        print(f"\nMedians of {number} of {args.rounds} rounds\n{table(pairs, args.streams * tokens)}\n", flush=True)
+        before = after
+        order.reverse()
 
 
-def summarize(pairs, tokens):
-    shares = [direct / (run.seconds - run.client_cpu / CORES) for direct, run in pairs]
-    figures = [(direct / run.seconds, tokens / direct, run.client_cpu, run.server_cpu) for direct, run in pairs]
-    raw, speed, ours, theirs = map(statistics.median, zip(*figures, strict=True))
-    each = " ".join(f"{share * 100:.1f}" for share in shares)
-    return f"{statistics.median(shares):.1%} | {each} | {raw:.1%} | {speed:,.0f} | {ours:.2f} | {theirs:.2f}"
+def table(pairs, tokens):
+    rows = ["| Path | Share | Each round | Before subtracting | LLM.generate tokens/s | Client CPU s | Server CPU s |"]
+    for path, own in pairs.items():
+        figures = [(direct / run.seconds, tokens / direct, run.client_cpu, run.server_cpu) for direct, run in own]
+        raw, speed, ours, theirs = map(statistics.median, zip(*figures, strict=True))
+        share = statistics.median(pair.share for pair in own)
+        each = " ".join(f"{pair.share * 100:.1f}" for pair in own)
+        rows.append(f"| {path} | {share:.1%} | {each} | {raw:.1%} | {speed:,.0f} | {ours:.2f} | {theirs:.2f} |")
+    return "\n".join(rows)
 
 
 def at_a_gpus_pace(args, workload, stack):
@@ -148,8 +172,8 @@ def at_a_gpus_pace(args, workload, stack):
     )
     print(f"| Path | ms a token (of {STEP_SECONDS * 1000:g}) | Messages/s | P99 gap, ms | Server CPU, cores |")
     for path, server in servers.items():
-        run_path(path, server, workload.jobs(2), stream=True)
-        run = run_path(path, server, workload.jobs(tokens), stream=True)
+        run_path(path, server, workload.jobs(2))
+        run = run_path(path, server, workload.jobs(tokens))
         pace = max(times[-1] - times[0] for times in run.arrivals) / (tokens - 1)  # of the slowest stream
         gaps = [later - earlier for times in run.arrivals for earlier, later in itertools.pairwise(times)]
         p99 = statistics.quantiles(gaps, n=100)[-1]
@@ -159,16 +183,17 @@ def at_a_gpus_pace(args, workload, stack):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("mode", choices=("engine", "paced"))
-    parser.add_argument("--paths", nargs="+", choices=PATHS, help="default: all that the mode can run")
-    parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--whole", action="store_true", help="in `engine`, ask for whole replies and not streams")
+    parser.add_argument("mode", choices=PATHS)
+    parser.add_argument("--paths", nargs="+", metavar="PATH", help=f"of {', '.join(CLIENTS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--tokens", type=int, help="in each answer (default: 239, or 2000 when paced)")
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--text", type=Path, default=ROOT / "tests/data/prose.txt", help="where passages come from")
     args = parser.parse_args()
-    args.paths = args.paths or [path for path in PATHS if args.mode == "paced" or path not in PACED_ONLY]
+    args.paths = args.paths or PATHS[args.mode]
+    if unknown := [path for path in args.paths if path not in PATHS[args.mode]]:
+        parser.error(f"{args.mode} has no path {unknown[0]}: choose from {', '.join(PATHS[args.mode])}")
     with ExitStack() as stack:
         (at_a_gpus_pace if args.mode == "paced" else against_the_engine)(args, Workload(args), stack)
 
