@@ -51,6 +51,8 @@ def test_a_file_gives_the_same_prompts_however_it_was_saved(tmp_path, name):
         ("a.csv", b'id,prompt\n1,a\n2,"open\n3,b\n', "line 3: a quoted cell does not end"),
         ("a.csv", b"id,prompt\n1,a\nid,max_tokens,prompt\n", "line 3: 3 cells"),
         ("a.csv", b"prompt;Max Tokens\na;1.000", "line 2: max_tokens must be a whole number"),
+        ("a.csv", b"prompt;max_tokens\na;1,25E+01", "line 2: max_tokens must be a whole number"),
+        ("a.csv", b"\r\n", "is empty"),
         ("a.csv", b"PK\x03\x04", "a workbook"),
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": b}', "line 3: not JSON at column 12"),
         ("a.jsonl", b'{"prompt": "a"}\n{"body": "b"}', "line 2: no field is called prompt"),
@@ -64,8 +66,9 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_line_and_the_cause(tmp_p
         read_rows(tmp_path / name)
 
 
-def test_a_row_may_bring_its_system_prompt_and_its_length(tmp_path):
-    (tmp_path / "a.csv").write_text("System,Customer says,Output-Tokens\nBe brief,Hello,32.0\n,Bye,\n")
+@pytest.mark.parametrize("length", ["32", "32.0", '"32,00"', "3.2E+01", '"3,20e1"'])
+def test_a_row_may_bring_its_system_prompt_and_its_length(tmp_path, length):
+    (tmp_path / "a.csv").write_text(f"System,Customer says,Output-Tokens\nBe brief,Hello,{length}\n,Bye,\n")
     assert read_rows(tmp_path / "a.csv", column="customer says") == [
         Row([{"role": "system", "content": "Be brief"}, *user("Hello")], 32),
         Row(user("Bye")),

@@ -23,7 +23,8 @@ class Row(NamedTuple):
 
 def read_rows(path: Path, form: str = "custom", column: str | None = None) -> list[Row]:
     """`form` is jsonl, sharegpt, csv or text; custom goes by the file's name, or else by its first character."""
-    text = read_text(path)
+    if not (text := read_text(path)).strip():
+        raise BenchError(f"{path} is empty")
     if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL):  # as copied from a chat or a ticket
         text = fenced[1]
     if form == "custom":
@@ -102,6 +103,8 @@ def _text(value: object) -> str:
 def _max_tokens(fields: dict[str, Any]) -> int | None:
     for key in _LENGTH_KEYS:
         if (value := fields.get(key)) is not None and (text := str(value).strip()):
+            if re.fullmatch(r"[1-9]([.,][0-9]+)?[eE]\+?0?[0-8]", text):  # a spreadsheet's "3.2E+01"
+                text = f"{float(text.replace(',', '.')):.10g}"
             # "1.000" could be one or a thousand; a spreadsheet's "32.0" or "32,00" cannot be mistaken.
             if not (whole := re.fullmatch(r"0*([1-9][0-9]{0,8})([.,]00?)?", text)):
                 raise BenchError(f"{key} must be a whole number of at least 1, in digits alone, not {_shown(value)}")
