@@ -175,6 +175,7 @@ def test_a_long_prompt_is_cut_only_on_request(capable):
         ("chat", {"messages": [HI[0] | {"images": ["AAAA"]}]}, 400, "images is not supported"),
         ("chat", {"messages": [{"content": "hi"}]}, 400, "role must be"),
         ("chat", {"messages": [HI[0] | {"tool_calls": [3]}]}, 400, "tool_calls[0]"),
+        ("chat", {"messages": [HI[0] | {"tool_calls": [{}] * 1025}]}, 400, "tool_calls has 1,025 entries"),
         ("chat", {"format": "xml"}, 400, "format"),
         ("chat", {"format": {"type": "nothing"}}, 400, "nothing"),
         ("chat", {"options": {"stop": "x"}}, 400, "stop"),

@@ -75,7 +75,6 @@ def test_a_model_from_ollamas_store_keeps_its_system_prompt_and_parameters(tmp_p
     assert shown.modelinfo["general.parameter_count"] == model.num_parameters()
 
 
-@pytest.mark.full
 @pytest.mark.skipif(not (shutil.which("ollama") or shutil.which("micromamba")), reason="needs ollama or micromamba")
 def test_the_ollama_program_lists_shows_and_runs_the_model(tmp_path):
     def run(*words):

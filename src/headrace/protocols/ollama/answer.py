@@ -3,6 +3,7 @@
 import json
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
@@ -102,10 +103,13 @@ def _nanoseconds(start: float | None, end: float | None) -> int:
 
 def _whole_calls(pieces: list[ToolCall]) -> list[Json]:
     """A call whose arguments are cut off or are no object cannot be sent."""
+    texts: defaultdict[int, list[str]] = defaultdict(list)
+    for piece in pieces:
+        texts[piece.index].append(piece.arguments)
     calls: list[Json] = []
     for head in (piece for piece in pieces if piece.name):
         try:
-            arguments = json.loads("".join(piece.arguments for piece in pieces if piece.index == head.index))
+            arguments = json.loads("".join(texts[head.index]))
         except (ValueError, RecursionError):
             continue
         if isinstance(arguments, dict):

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from itertools import count
 
 from headrace.errors import InvalidRequestError
+from headrace.limits import MAX_MESSAGES, MAX_TOOLS
 from headrace.llm.prompts import Prompt, PromptBuilder
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Answer, Json
 from headrace.protocols.ollama.model import OllamaModel
 from headrace.protocols.ollama.requests import ChatRequest, answer_room
 from headrace.protocols.parsing import parse_request
+from headrace.sampling import check_count
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ async def chat(model: OllamaModel, exchange: Exchange) -> None:
         return
     if request.tools and "tools" not in model.capabilities:
         raise InvalidRequestError(f"{request.model!r} does not support tools", "tools")
+    check_count("messages", request.messages, MAX_MESSAGES)
     params = request.sampling_params(model)
     messages = list(_in_openai_form(request.messages))
     if model.system and messages[0].get("role") != "system":
@@ -63,6 +66,7 @@ def _in_openai_form(messages: list[Json]) -> Iterator[Json]:
             "tool_calls": (calls := message.get("tool_calls")),
         }
         if calls and isinstance(calls, list) and all(isinstance(call, dict) for call in calls):
+            check_count(f"messages[{position}].tool_calls", calls, MAX_TOOLS)  # each result searches them
             unanswered = deque((call.get("id"), next(new_ids)) for call in calls)
             turn["tool_calls"] = [call | {"id": ours} for call, (_, ours) in zip(calls, unanswered, strict=True)]
         elif turn["role"] == "tool" and unanswered:
