@@ -10,7 +10,8 @@ def _real_triton(_shared_script, tmp_path_factory):
     config = CONFIG + 'parameters { key: "REPORT_CUSTOM_METRICS" value { string_value: "True" } }'
     engine_args = {"model": str(_shared_script.folder), "backend": BACKEND, "enforce_eager": "true"}
     add_model(folder / "models", "test", engine_args, config)
-    with real_triton(folder / "models", folder) as server:
+    # Triton cannot unload a model once it has itself rejected a streamed request's tensors, as some tests make it.
+    with real_triton(folder / "models", folder, "--exit-timeout-secs=1") as server:
         yield server
 
 

@@ -49,6 +49,8 @@ def test_cancelled_requests_free_the_engine_whether_they_stream_or_wait(one_at_a
 def test_unloading_ends_running_requests_and_every_process_and_the_model_loads_again(one_at_a_time, script):
     script.say_for_ever()
     with Stream(one_at_a_time.grpc_address) as stream:
+        with pytest.raises(InferenceServerException, match="top_p"):  # a failed request must not hold the model
+            stream.ask(text_input="a", sampling_parameters={"top_p": 7})
         stream.send(**FOR_EVER, stream=True)
         stream.next()
         stream.client.unload_model("test")

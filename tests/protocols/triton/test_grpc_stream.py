@@ -49,7 +49,7 @@ def test_requested_outputs_filter_the_response_and_switch_nothing_on(either):
 
 def test_parameters_sample_and_tritons_own_do_not(either, script):
     script.say(end="ok")
-    options = {"parameters": {"max_tokens": 3, "temperature": 0.5, "ignore_eos": False}, "timeout": 10**9}
+    options = {"parameters": {"max_tokens": 3, "temperature": "0.5", "ignore_eos": False}, "timeout": 10**9}
     with Stream(either.grpc_address) as stream:
         assert text_of(stream.ask(options=options, text_input="a")) == "aokokok"
 
@@ -96,9 +96,10 @@ def test_an_error_ends_the_stream_on_request(either):
         assert caught.value.status() == "StatusCode.INVALID_ARGUMENT"
 
 
-def test_inputs_may_come_as_typed_contents_and_raw_ones_are_checked(server):
+def test_inputs_may_come_as_typed_contents_and_raw_ones_are_checked(server, submitted):
     def request(**fields):
         message = service_pb2.ModelInferRequest(model_name="test", id="r", **fields)
+        message.parameters["temperature"].double_param = 0.5
         message.inputs.add(name="text_input", datatype="BYTES", shape=[1]).contents.bytes_contents.append(b"a")
         message.inputs.add(name="stream", datatype="BOOL", shape=[1]).contents.bool_contents.append(False)
         return message
@@ -109,6 +110,7 @@ def test_inputs_may_come_as_typed_contents_and_raw_ones_are_checked(server):
         (cut,) = infer(iter([request(raw_input_contents=[b"\x09\0\0\0a", b"\0"])]))
         (short,) = infer(iter([request(raw_input_contents=[b"\0"])]))
     assert good.infer_response.raw_output_contents == [b"\x03\0\0\0aok"]
+    assert submitted[0].params.temperature == 0.5
     assert ("4-byte length" in cut.error_message, "1 entries for 2 inputs" in short.error_message) == (True, True)
     assert (cut.infer_response.id, cut.infer_response.parameters["triton_final_response"].bool_param) == ("r", True)
 
