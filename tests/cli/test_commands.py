@@ -1,9 +1,7 @@
-import signal
 import socket
 import subprocess
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support.scripted import BACKEND
@@ -31,19 +29,6 @@ def test_serve_takes_its_flags_and_says_where_and_how_it_runs(script):
 def test_the_servers_process_does_without_numpy(real_server):
     real_server.client.completions.create(model="test", prompt="hi", max_tokens=1)
     assert "numpy" not in Path(f"/proc/{real_server.process.pid}/maps").read_text()
-
-
-@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_lets_running_requests_finish_and_leaves_no_engine(script, signal_number):
-    script.say(*["ok"] * 30, step_seconds=0.01)
-    with serve_command(script.folder, "--backend", BACKEND) as server:
-        (engine,) = psutil.Process(server.process.pid).children()
-        stream = server.client.completions.create(model=str(script.folder), prompt="hi", max_tokens=50, stream=True)
-        server.process.send_signal(signal_number)
-        assert "".join(chunk.choices[0].text for chunk in stream) == "ok" * 30
-        assert server.process.wait(30) == 0
-        assert "Traceback" not in server.process.stderr.read()
-    assert not engine.is_running()
 
 
 def test_a_busy_port_is_reported_before_the_model_is_looked_for():

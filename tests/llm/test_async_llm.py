@@ -150,6 +150,18 @@ async def test_when_the_engine_dies_running_and_later_requests_fail(script):
     for call in (mailbox.get, llm.check_health, lambda: llm.add_request("b", "hi", ENDLESS)):
         with pytest.raises(EngineDeadError, match="signal 9"):
             await call()
+    llm.shutdown()
+
+
+async def test_a_fault_in_one_requests_delivery_fails_that_request_alone(llm, script):
+    script.say(end="ok")
+    params = SamplingParams(max_tokens=5, output_kind=RequestOutputKind.FINAL_ONLY)
+    failing, sound = [await llm.add_request(name, "hi", params) for name in "ab"]
+    failing.choices[0].add = lambda update: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        await failing.get()
+    assert (await sound.get()).outputs[0].text == "ok" * 5
+    await until(lambda: is_idle(llm))
 
 
 def test_dropping_the_object_ends_the_engine(script):

@@ -2,14 +2,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 import headrace
 from headrace import LLM, InvalidRequestError, SamplingParams
 from headrace.errors import EngineDeadError
 from tests.support.scripted import BACKEND, CHOSEN_LOGPROB
-from tests.support.server import ROOT, is_idle, wait_until
+from tests.support.server import ROOT, has_ended, is_idle, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -21,13 +20,6 @@ def llm(_shared_script):
 
 def run_python(code):
     return subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=60)
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_outputs_come_in_the_order_of_the_prompts_each_with_its_own_settings(llm, script):

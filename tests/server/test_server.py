@@ -1,7 +1,5 @@
 import json
 
-import openai
-import psutil
 import pytest
 from starlette.testclient import TestClient
 
@@ -14,7 +12,7 @@ LONG = {"prompt": "hi", "max_tokens": 8000}
 
 
 def test_health_version_and_an_unknown_route(server):
-    assert server.request("GET", "/health") == (200, b"")
+    assert server.request("GET", "/health") == server.request("POST", "/ping") == (200, b"")
     assert json.loads(server.request("GET", "/version")[1]) == {"version": headrace.__version__}
     status, reply = server.post("/v1/unknown", {})
     assert (status, "/v1/unknown" in reply["error"]["message"]) == (404, True)
@@ -48,19 +46,6 @@ def test_a_client_that_does_not_read_holds_up_neither_the_engine_nor_others(serv
     with server.post_without_reading("/v1/completions", megabytes):
         wait_until(lambda: server.llm.stats.steps >= steps + 2000)
         assert server.client.completions.create(model="test", prompt="hi", max_tokens=2).choices[0].text == "okok"
-
-
-def test_when_the_engine_dies_streams_fail_and_health_says_so(script, caplog):
-    script.say_for_ever()
-    with serve_in_thread(script.config()) as server:
-        stream = server.client.completions.create(model="test", stream=True, **LONG)
-        next(stream)
-        psutil.Process(server.llm._process.pid).kill()
-        with pytest.raises(openai.APIError, match="signal 9"):
-            list(stream)
-        assert server.request("GET", "/health")[0] == 503
-        assert server.post("/v1/completions", LONG)[0] == 503
-    assert caplog.text.count("signal 9") == 1
 
 
 def test_keys_guard_every_route_but_health(script):

@@ -2,10 +2,12 @@
 
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from headrace.backends.interface import BackendInfo, Drawn, TokenLogprobs
 from headrace.config import EngineConfig
+from headrace.errors import CheckpointError
 from tests.support.toy_tokenizers import END_OF_TURN, EOS, byte_level, spell
 
 BACKEND = "tests.support.scripted:ScriptedBackend"
@@ -24,13 +26,17 @@ class ScriptedModel:
         self.folder = folder
         self.tokenizer = tokenizer or byte_level()
         self.tokenizer.save(str(folder / "tokenizer.json"))
-        self._write("config.json", {"eos_token_id": EOS})
+        self.load_with()
         self._write("generation_config.json", {"eos_token_id": [EOS, END_OF_TURN], **generation_config})
         self._write("tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template})
         self.say()
 
     def config(self, **settings):
         return EngineConfig(model=str(self.folder), backend=BACKEND, **settings)
+
+    def load_with(self, **fields):
+        """For engines that start from now on: `vocab_size`, `load_seconds` or `load_error`."""
+        self._write("config.json", {"eos_token_id": EOS, **fields})
 
     def say(self, *pieces, end=EOS, step_seconds=0.0, after=None):
         """A piece is one token: its id, text or bytes. After the pieces, `end` repeats for ever.
@@ -76,6 +82,11 @@ class ScriptedBackend:
     def __init__(self, config, model_path, tokenizer_size, progress):
         self._script = Path(model_path) / "script.json"
         self._size = tokenizer_size
+        loading = json.loads((Path(model_path) / "config.json").read_text())
+        time.sleep(loading.get("load_seconds", 0))
+        if "load_error" in loading:
+            raise CheckpointError(loading["load_error"])
+        self.info = replace(self.info, vocabulary_size=loading.get("vocab_size"))
         progress(1, 1)
 
     def step(self, copies, chunks):

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import openai
+import psutil
 
 from headrace import AsyncLLM
 from headrace.protocols.served_model import ServedModel
@@ -32,6 +33,13 @@ def wait_until(condition, seconds=PATIENCE_SECONDS):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def free_port():
@@ -100,10 +108,10 @@ def serve_in_thread(config, api_keys=(), grpc=False, **app_options):
 
 
 @contextmanager
-def serve_command(*arguments):
+def serve_command(*arguments, **popen_options):
     """Runs `headrace serve`; the server has its `process` and `start_line`, and what it `said` up to that line."""
     command = [*HEADRACE, "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT, **popen_options) as process:
         try:
             said = ""
             while not (started := re.search(r"Serving .* at https?://127\.0\.0\.1:(\d+).*", said)):

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> None:
         from headrace.server.app import create_app
         from headrace.server.http_server import Companion, Drain, create_server
 
-        companions: list[Companion] = []
+        companions: list[Companion] = [monitor.watch_engines(catalog)]
         if args.grpc_port is not None:
             from headrace.server.grpc_server import serve_grpc
 

@@ -109,13 +109,19 @@ class Scheduler:
         self._overtakes = max(0, self._overtakes + (len(batch.chunks) > streams))
 
     def _rank_prompts(self, batch: Batch) -> list[Sequence]:
-        uncached = {sequence: sequence.uncomputed for sequence in self.running.values() if sequence not in batch.chunks}
+        prompts = [sequence for sequence in self.running.values() if sequence not in batch.chunks]
         if len(self.running) < self.max_sequences:
-            for sequence in self.waiting[:LOOKAHEAD]:
-                uncached[sequence] = len(sequence.tokens) - self.look_up(sequence).length
+            prompts += self.waiting[:LOOKAHEAD]
         if self._in_order:
-            return sorted(uncached, key=_order)
-        return sorted(uncached, key=lambda s: (s.order[0], uncached[s] // WORK_CLASS, s.order[1]))
+            return sorted(prompts, key=_order)
+        return sorted(prompts, key=lambda s: (s.order[0], self._work_class(s), s.order[1]))
+
+    def _work_class(self, sequence: Sequence) -> int:
+        if sequence.table in self.running:
+            return sequence.uncomputed // WORK_CLASS
+        if len(sequence.tokens) - sequence.match.length < WORK_CLASS:  # no new look-up could rank it higher
+            return 0
+        return (len(sequence.tokens) - self.look_up(sequence).length) // WORK_CLASS
 
     def _admit(self, batch: Batch, sequence: Sequence) -> bool:
         cache, match = self._cache, sequence.match

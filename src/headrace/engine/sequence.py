@@ -90,13 +90,14 @@ class Sequence:
                 return self._append(token)
         return None
 
-    def fail(self, error: str) -> Update:
-        return Update(self.request.spec.request, self.choice, [], "error", error=error)
+    def fail(self, error: str, param: str | None = None) -> Update:
+        return Update(self.request.spec.request, self.choice, [], "error", error=error, param=param)
 
     def _append(self, token: int) -> Update:
         request, tokens, grammar = self.request, self.tokens, self._grammar
         if grammar is not None and grammar.is_error():
-            return self.fail(f"the grammar failed: {grammar.get_error()}")
+            cause = grammar.get_error().partition("\n")[0]
+            return self.fail(f"the grammar failed: {cause}", "structured_outputs")
         tokens.append(token)
         update = Update(request.spec.request, self.choice, tokens[self._reported :], self._finish_reason())
         if self._logprobs:

@@ -1,7 +1,10 @@
 """The requests in flight: hands them to the engine, and each step's tokens to their mailboxes."""
 
+import asyncio
 import itertools
 import time
+from contextlib import suppress
+from functools import partial
 
 from headrace.engine.messages import Abort, Add, Refused, Stats, Step, Update
 from headrace.errors import EngineDeadError, InvalidRequestError, OverloadedError
@@ -22,7 +25,7 @@ class Dispatcher:
         self._config = recorder.config
         self._unanswered: dict[int, Add] = {}  # the requests that have had no token yet
         self._link = EngineLink(supervisor.process, self, self._config.step_timeout)
-        self._successors: list[EngineProcess] = []  # the supervisor's thread leaves a new engine here
+        self._successors: list[EngineProcess] = []  # a new engine, until `connect` takes it
         self._closed = False
 
     @property
@@ -97,7 +100,18 @@ class Dispatcher:
 
     def on_death(self, death: EngineDeadError) -> None:
         self._fail_all(death)
-        self._supervisor.restart(death, self._successors.append)
+        self._supervisor.restart(death, partial(self._take_over, asyncio.get_running_loop()))
+
+    def _take_over(self, loop: asyncio.AbstractEventLoop, process: EngineProcess) -> None:
+        """From the supervisor's thread. If the loop has closed meanwhile, the next request connects."""
+
+        def watch() -> None:
+            with suppress(EngineDeadError):
+                self.connect()
+
+        self._successors.append(process)
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(watch)
 
     def _deliver(self, update: Update, mailbox: Mailbox, is_first: bool) -> None:
         if mailbox.put(update):

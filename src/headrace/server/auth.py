@@ -18,7 +18,8 @@ class Keys:
         """Whether the value of an `authorization` header bears one of the keys."""
         scheme, _, key = authorization.partition(" ")
         given = hashlib.sha256(key.encode("latin-1", errors="replace")).digest()
-        return scheme.lower() == "bearer" and any(hmac.compare_digest(given, digest) for digest in self._digests)
+        matches = [hmac.compare_digest(given, digest) for digest in self._digests]  # all, whichever it is
+        return scheme.lower() == "bearer" and any(matches)
 
 
 def require_key(app: ASGIApp, keys: Keys) -> ASGIApp:

@@ -1,5 +1,7 @@
 """What an operator can see: Prometheus's page, the samples that `headrace doctor` reads, and the log."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
 from starlette.requests import Request
@@ -10,6 +12,7 @@ from headrace.llm.async_llm import AsyncLLM
 from headrace.metrics.load_log import LoadLog
 from headrace.protocols.http import encode_json
 from headrace.protocols.served_model import ServedModel
+from headrace.protocols.triton.catalog import Catalog
 
 if TYPE_CHECKING:
     from prometheus_client.registry import Collector
@@ -32,6 +35,14 @@ def routes(model: ServedModel, *collectors: "Collector") -> list[Route]:
         return Response(encode_json(body), media_type="application/json")
 
     return [Route("/metrics", metrics), Route("/diagnostics", diagnostics)]
+
+
+@asynccontextmanager
+async def watch_engines(catalog: Catalog) -> AsyncIterator[None]:
+    """An engine is watched from its first use, and one that dies before any request must be restarted too."""
+    for model in catalog.models:
+        await model.is_ready()
+    yield
 
 
 def log_load(llm: AsyncLLM) -> None:
