@@ -20,7 +20,7 @@ from headrace.backends.cpu.resources import usable_cores
 ROOT = Path(__file__).parents[1]
 WORKING_SET = 200 << 20
 MATRICES = {"135M up": (3072, 576), "135M down": (576, 1536), "1.7B up": (8192, 2048), "1.7B down": (2048, 8192)}
-ARITHMETIC = {"int8": "int8", "q8_0": "int8", "q4_0": "int4", "bfloat16": "float32"}
+ARITHMETIC = {"int8": "int8", "q8_0": "int8", "q4_0": "int8", "bfloat16": "float32"}
 HEADS = {"9/3 x 64": (9, 3, 64), "32/32 x 64": (32, 32, 64), "28/4 x 128": (28, 4, 128)}
 BATCHES = {  # sequences, tokens of each, context, how much of it they share
     "decode 1": (1, 1, 354, 0),

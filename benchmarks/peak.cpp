@@ -12,6 +12,7 @@
 using namespace headrace;
 
 constexpr int kChains = 12;  // independent sums, to hide the latency
+constexpr int kStreams = 8;  // for each thread, to keep its prefetchers busy
 constexpr int kRounds = 10'000'000;
 
 #ifdef __aarch64__
@@ -54,20 +55,20 @@ int main(int, char** arguments) {
   };
   const double floats = lanes_per_second(F32{}, [](F32 sum, F32 a, F32 b) { return fma(a, b, sum); });
   const double pairs = 2 * lanes_per_second(I32{}, [](I32 sum, I32 a, I32 b) { return dot_pairs(sum, a, b); });
-  const double nibbles = 4 * lanes_per_second(I32{}, [](I32 sum, I32 a, I32 b) { return dot_nibbles(sum, a, b); });
+  const double bytes = 4 * lanes_per_second(I32{}, [](I32 sum, I32 a, I32 b) { return dot_bytes(sum, a, b); });
 
   const Mapping memory(size_t{1} << 29, true);
   std::memset(memory.data(), 1, memory.size());
   const size_t stream =
-      memory.size() / threads / 4 / kCacheLine * kCacheLine;  // four a thread keep the prefetchers busy
+      (memory.size() / threads / kStreams / kCacheLine - 5) * kCacheLine;  // not in the same cache sets
   const double seconds = best_seconds(threads, [&](int thread) {
-    const uint8_t* from = memory.data() + 4 * stream * thread;
+    const uint8_t* from = memory.data() + kStreams * stream * thread;
     I32 sum{};
     for (size_t at = 0; at < stream; at += sizeof(I32)) {
-      unroll<4>(HEADRACE_LAMBDA(auto part) { sum ^= load<I32>(from + part * stream + at); });
+      unroll<kStreams>(HEADRACE_LAMBDA(auto part) { sum ^= load<I32>(from + part * stream + at); });
     }
     OPAQUE(sum);
   });
-  std::printf(R"({"float32": %g, "int16": %g, "int8": %g, "int4": %g, "bytes": %g})", floats, pairs,
-              kHasByteDot ? nibbles : pairs, nibbles, memory.size() / seconds);
+  std::printf(R"({"float32": %g, "int16": %g, "int8": %g, "bytes": %g})", floats, pairs, bytes,
+              memory.size() / seconds);
 }

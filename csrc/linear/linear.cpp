@@ -6,48 +6,102 @@ namespace headrace {
 namespace {
 
 constexpr int kTasksPerThread = 16;  // enough that the last task to finish leaves the others idle only briefly
+constexpr int kFewRows = 2;          // up to this many wait on memory alone
+
+// The tile of row 0 and `count` panels, which are `step` apart from `panel` on.
+Tile tile_of(const Projection& projection, int blocks, int panel, int count, int step, Scratch& scratch) {
+  const Matrix& matrix = *projection.matrix;
+  const MatrixLayout& layout = matrix.layout();
+  const size_t weight_step = matrix.panel(step) - matrix.panel(0), output = panel * kPanelWidth;
+  Tile tile{.blocks = blocks,
+            .weights = matrix.weights(panel),
+            .weight_step = weight_step,
+            .scales = reinterpret_cast<const float*>(matrix.panel(panel)),
+            .offsets = nullptr,
+            .factor_step = weight_step / sizeof(float),
+            .bias = projection.bias.empty() ? nullptr : &projection.bias[output],
+            .out = projection.output->row(0) + output,
+            .out_step = size_t(step) * kPanelWidth,
+            .out_stride = projection.output->stride(),
+            .accumulate = projection.accumulate,
+            .prefetcher = {}};
+  if (layout.is_coded()) {
+    tile.factor_step = blocks * kPanelWidth;
+    float *scales = scratch.get<float>(2 * count * tile.factor_step), *offsets = scales + count * tile.factor_step;
+    for (int i = 0; i < count; ++i) {
+      matrix.expand_factor(false, panel + i * step, scales + i * tile.factor_step);
+      if (layout.offset) matrix.expand_factor(true, panel + i * step, offsets + i * tile.factor_step);
+    }
+    tile.scales = scales;
+    tile.offsets = offsets;
+  }
+  return tile;
+}
 
 // One panel times `rows` rows from `first_row`, while the share of the next panel that matches those rows is fetched.
 template <typename Block>
 void multiply_panel(const Projection& projection, int panel, const Block* inputs, int first_row, int rows, int all_rows,
                     Scratch& scratch) {
   const Matrix& matrix = *projection.matrix;
-  const MatrixLayout& layout = matrix.layout();
-  const int blocks = layout.padded_inputs() / Block::kSize;
-  const uint8_t *weights = matrix.panel(panel) + layout.weights_at(), *next = matrix.panel(panel + 1);
+  const int blocks = matrix.layout().padded_inputs() / Block::kSize;
+  Tile tile = tile_of(projection, blocks, panel, 1, 1, scratch);
 
-  const float *scales = reinterpret_cast<const float*>(matrix.panel(panel)), *offsets = scales;
-  if (layout.is_coded()) {
-    float* expanded = scratch.get<float>(2 * blocks * kPanelWidth);
-    matrix.expand_factor(false, panel, expanded);
-    if (layout.offset) matrix.expand_factor(true, panel, expanded + blocks * kPanelWidth);
-    scales = expanded;
-    offsets = expanded + blocks * kPanelWidth;
-  }
+  const int bytes_per_block = ceil_div(tile.weight_step, size_t(blocks) * ceil_div(all_rows, kTileRows));
+  const int fetches = ceil_div(bytes_per_block, kCacheLine), step = ceil_div(bytes_per_block, fetches);
+  tile.prefetcher = {matrix.panel(panel + 1) + size_t(first_row / kTileRows) * blocks * fetches * step, fetches, step};
 
-  const int lane_bytes = layout.is_float() ? float_bytes(layout.storage) : 4;
-  const int blocks_per_tile = blocks * (kPanelWidth / kTileWidth);
-  const int lines =
-      ceil_div((next - matrix.panel(panel)) / kCacheLine, blocks_per_tile * ceil_div(all_rows, kTileRows));
-  Prefetcher prefetcher{next + size_t(first_row / kTileRows) * blocks_per_tile * lines * kCacheLine, lines};
-
+  float* out = tile.out;
   for (int row = first_row; row < first_row + rows; row += kTileRows) {
-    for (int column = 0; column < kPanelWidth; column += kTileWidth) {
-      const int output = panel * kPanelWidth + column;
-      Tile tile{blocks,
-                weights + column * lane_bytes,
-                scales + column,
-                offsets + column,
-                projection.bias.empty() ? nullptr : &projection.bias[output],
-                projection.output->row(row) + output,
-                projection.output->stride(),
-                projection.accumulate,
-                prefetcher};
-      with_constant<kTileRows>(first_row + rows - row,
-                               [&](auto count) { multiply_tile<count>(layout, tile, inputs + size_t(row) * blocks); });
-      prefetcher = tile.prefetcher;
-    }
+    tile.out = out + row * tile.out_stride;
+    with_constant<kTileRows>(first_row + rows - row, [&](auto count) {
+      multiply_tile<count, 1>(matrix.layout(), tile, inputs + size_t(row) * blocks);
+    });
   }
+}
+
+// Calls body(projection, task, scratch) for each of the tasks_of(projection) tasks of every projection, as one job.
+template <typename Count, typename Body>
+void run_tasks(ThreadPool& pool, const std::vector<Projection>& projections, Count tasks_of, Body body) {
+  int tasks = 0;
+  for (const Projection& projection : projections) tasks += tasks_of(projection);
+  pool.run(tasks, [&](int task, Scratch& scratch) {
+    const Projection* projection = projections.data();
+    for (; task >= tasks_of(*projection); ++projection) task -= tasks_of(*projection);
+    body(*projection, task, scratch);
+  });
+}
+
+int panels_of(const Projection& projection) { return projection.matrix->layout().panels(); }
+
+// A task is a panel; where those are too few to balance the threads, it is some of the rows of one.
+template <typename Block>
+void multiply_rows(ThreadPool& pool, const std::vector<Projection>& projections, int panels, const Block* inputs,
+                   int rows) {
+  const int task_rows = round_up(ceil_div(rows, ceil_div(kTasksPerThread * pool.size(), panels)), kTileRows);
+  const int splits = ceil_div(rows, task_rows);
+  run_tasks(
+      pool, projections, [&](const Projection& projection) { return panels_of(projection) * splits; },
+      [&](const Projection& projection, int task, Scratch& scratch) {
+        const int first_row = task % splits * task_rows;
+        multiply_panel(projection, task / splits, inputs, first_row, std::min(task_rows, rows - first_row), rows,
+                       scratch);
+      });
+}
+
+// A core reads several streams of memory faster than one, so the matrix is cut into parts, and a task is a panel of
+// each. A panel that is left over is a task of its own.
+template <int Rows, typename Block>
+void multiply_few_rows(ThreadPool& pool, const std::vector<Projection>& projections, const Block* inputs) {
+  constexpr int kParts = kTileRows / Rows;
+  run_tasks(
+      pool, projections, [](const Projection& each) { return panels_of(each) / kParts + panels_of(each) % kParts; },
+      [&](const Projection& projection, int task, Scratch& scratch) {
+        const MatrixLayout& layout = projection.matrix->layout();
+        const int part = layout.panels() / kParts;
+        if (task >= part) return multiply_panel(projection, task + part * (kParts - 1), inputs, 0, Rows, Rows, scratch);
+        Tile tile = tile_of(projection, layout.padded_inputs() / Block::kSize, task, kParts, part, scratch);
+        multiply_tile<Rows, kParts>(layout, tile, inputs);
+      });
 }
 
 }  // namespace
@@ -129,18 +183,10 @@ void Linear::apply(ThreadPool& pool, int first, int rows) const {
 template <typename Block>
 void Linear::multiply(ThreadPool& pool, const Block* inputs, int rows) const {
   int panels = 0;
-  for (const Projection& projection : projections_) panels += projection.matrix->layout().panels();
-  // A task is a panel; where those are too few to balance the threads, it is some of the rows of one.
-  const int task_rows = round_up(ceil_div(rows, ceil_div(kTasksPerThread * pool.size(), panels)), kTileRows);
-  const int splits = ceil_div(rows, task_rows);
-
-  pool.run(panels * splits, [&](int task, Scratch& scratch) {
-    const Projection* projection = projections_.data();
-    int panel = task / splits;
-    for (; panel >= projection->matrix->layout().panels(); ++projection) panel -= projection->matrix->layout().panels();
-    const int first_row = task % splits * task_rows;
-    multiply_panel(*projection, panel, inputs, first_row, std::min(task_rows, rows - first_row), rows, scratch);
-  });
+  for (const Projection& projection : projections_) panels += panels_of(projection);
+  if (rows > kFewRows || panels * rows / kTileRows < 2 * pool.size())
+    return multiply_rows(pool, projections_, panels, inputs, rows);
+  with_constant<kFewRows>(rows, [&](auto count) { multiply_few_rows<count>(pool, projections_, inputs); });
 }
 
 Embed::Embed(std::shared_ptr<Matrix> table, BufferPtr output) : table_(std::move(table)), output_(std::move(output)) {

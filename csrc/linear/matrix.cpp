@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "linear/floats.h"
-#include "simd/rows.h"
+#include "linear/rounding.h"
 
 namespace headrace {
 namespace {
@@ -51,11 +51,12 @@ Matrix::Matrix(const MatrixLayout& layout, std::shared_ptr<Arena> arena)
     : layout_(layout),
       arena_(std::move(arena)),
       panel_bytes_(layout.panel_bytes()),
+      weights_at_(layout.weights_at()),
       data_(arena_->allocate(layout.bytes())) {}
 
 void Matrix::scatter_words(int output, const uint8_t* words, int count) {
   uint8_t* to = lane(output, layout_.weights_at(), 4);
-  const uint32_t flips = layout_.bits() == 8 ? kSignedBytes : 0;
+  const uint32_t flips = signed_bytes(layout_.storage);
   for (int word = 0; word < count; ++word)
     store(to + size_t(word) * kWordStride, load<uint32_t>(words + word * 4) ^ flips);
 }
@@ -89,11 +90,13 @@ void Matrix::write_rotated(int output, const uint8_t* values, Storage type, Scra
   for (; k < length; ++k) row[k] = k < inputs ? load_one_float(values + k * width, type) : 0;
 
   rotate(row, length, row);
-  const float largest = max_magnitude(row, length), gain = 127 / std::max(largest, 1e-30f);
+  F32 squared{};
+  for (k = 0; k < length; k += kRotatedBlock) squared = max(squared, squared_range<false>(row + k));
+  const float range = std::sqrt(max_lanes(squared)[0]), gain = 127 / std::max(range, kLeastRange);
   for (k = 0; k < length; k += kLanes) store_int8(codes + k, round_to_int(load<F32>(row + k) * gain));
   for (k = 0; k < length; ++k) codes[k] ^= 0x80;  // adds the zero point
   scatter_words(output, codes, length / 4);
-  store(lane(output, 0, 4), std::isnan(sum_of_squares(row, length)) ? NAN : largest / 127);
+  store(lane(output, 0, 4), std::isnan(sum_of_squares(row, length)) ? NAN : range / 127);
 }
 
 void Matrix::write_codes(int first, int count, const uint8_t* codes) {
@@ -179,11 +182,12 @@ void Matrix::read_row(int output, float* out) const {
   }
   const uint8_t* words = lane(output, layout_.weights_at(), 4);
   const bool nibbles = layout_.bits() == 4;
+  const uint32_t flips = signed_bytes(layout_.storage);
   for (int group = 0, k = 0; group < layout_.groups(); ++group) {
     const float scale = factor(false, output, group), offset = layout_.offset ? factor(true, output, group) : 0;
     for (; k < std::min(length, (group + 1) * layout_.group_size); ++k) {
       const int code = nibbles ? words[size_t(k / 8) * kWordStride + k % 4] >> (k & 4) & 15
-                               : words[size_t(k / 4) * kWordStride + k % 4] ^ uint8_t(kSignedBytes >> k % 4 * 8);
+                               : words[size_t(k / 4) * kWordStride + k % 4] ^ uint8_t(flips >> k % 4 * 8);
       out[k] = scale * (code - layout_.zero) - offset;
     }
   }

@@ -2,7 +2,7 @@
 //
 // It is a run of panels of kPanelWidth outputs. A panel holds its scales, its offsets and then its weights:
 //   floats   [inputs][kPanelWidth]
-//   8 bits   [inputs / 4][kPanelWidth][4], where the bytes that kSignedBytes names hold code - 128
+//   8 bits   [inputs / 4][kPanelWidth][4], where the bytes that `signed_bytes` names hold code - 128
 //   4 bits   [inputs / 8][kPanelWidth][4], where byte j has input j in its low half and input j + 4 in its high half
 #pragma once
 
@@ -10,10 +10,12 @@
 #include <optional>
 
 #include "runtime/memory.h"
+#include "simd/simd.h"
 
 namespace headrace {
 
-constexpr int kPanelWidth = 32;
+constexpr int kPanelVectors = 2;
+constexpr int kPanelWidth = kPanelVectors * kLanes;
 
 enum class Storage {
   kFloat32,
@@ -32,7 +34,7 @@ struct FactorLayout {
 
   size_t base_bytes(int groups) const { return size_t(ceil_div(groups, span)) * kPanelWidth * (half ? 2 : 4); }
   size_t bytes(int groups) const {
-    return base_bytes(groups) + (has_multiplier ? round_up(size_t(groups) * kPanelWidth, 64) : 0);
+    return round_up(base_bytes(groups) + (has_multiplier ? size_t(groups) * kPanelWidth : 0), kCacheLine);
   }
 };
 
@@ -68,6 +70,7 @@ class Matrix {
 
   const MatrixLayout& layout() const { return layout_; }
   uint8_t* panel(int index) const { return data_ + index * panel_bytes_; }
+  const uint8_t* weights(int index) const { return panel(index) + weights_at_; }
 
   // These fill `count` outputs from `first`. Threads may fill different outputs at once.
   void write_floats(int first, int count, const void* values, Storage type);  // [count, inputs]
@@ -91,7 +94,7 @@ class Matrix {
 
   MatrixLayout layout_;
   std::shared_ptr<Arena> arena_;
-  size_t panel_bytes_;
+  size_t panel_bytes_, weights_at_;
   uint8_t* data_;
 };
 

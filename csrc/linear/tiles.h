@@ -1,4 +1,4 @@
-// The inner kernels of a matrix product: up to kTileRows rows by kTileVectors vectors of one panel.
+// The inner kernels of a matrix product: some rows by some panels, kTileRows pairs of them at most.
 //
 // Each output is a sum over blocks in ascending order, whatever the tile's shape, so a row's result does not depend on
 // the rows beside it.
@@ -9,146 +9,146 @@
 
 namespace headrace {
 
-constexpr int kTileVectors = 2;
-constexpr int kTileWidth = kTileVectors * kLanes;
-
-// Fetches memory that will be needed later, a few lines for each block, so that reading overlaps arithmetic.
+// Fetches memory that will be needed later, a little for each block, so that reading overlaps arithmetic.
 struct Prefetcher {
   const uint8_t* next;
-  int lines_per_block;
+  int fetches_per_block;
+  int step;  // a cache line at most
 
   HEADRACE_INLINE void advance() {
-    for (int line = 0; line < lines_per_block; ++line, next += kCacheLine) prefetch(next);
+    for (int fetch = 0; fetch < fetches_per_block; ++fetch, next += step) prefetch(next);
   }
 };
 
-// Pointers are to the tile's first output.
+// Pointers are to the tile's first output, and steps are from each of its panels to the next.
 struct Tile {
   int blocks;
   const uint8_t* weights;
+  size_t weight_step;
   const float* scales;   // [blocks][kPanelWidth]; for a rotated matrix, [kPanelWidth]
   const float* offsets;  // [blocks][kPanelWidth]
-  const float* bias;     // or null
+  size_t factor_step;
+  const float* bias;  // or null
   float* out;
-  size_t out_stride;
+  size_t out_step, out_stride;
   bool accumulate;
   Prefetcher prefetcher;
 };
 
-template <int Rows, typename Body>
-HEADRACE_INLINE void for_each_sum(Body&& body) {
-  unroll<Rows>(HEADRACE_LAMBDA(auto r) { unroll<kTileVectors>(HEADRACE_LAMBDA(auto v) { body(r, v); }); });
+// A tile's columns are its panels' vectors. This is where one starts, if the panels are `step` apart.
+HEADRACE_INLINE size_t column_at(int column, size_t step, int lane_size = 1) {
+  return column / kPanelVectors * step + column % kPanelVectors * kLanes * lane_size;
 }
 
-template <int Rows>
-HEADRACE_INLINE void write_tile(const Tile tile, const F32 (&sums)[Rows][kTileVectors]) {
-  for_each_sum<Rows>(HEADRACE_LAMBDA(auto r, auto v) {
-    float* out = tile.out + r * tile.out_stride + v * kLanes;
-    F32 result = sums[r][v];
-    if (tile.bias) result += load<F32>(tile.bias + v * kLanes);
+template <int Rows, int Columns, typename Body>
+HEADRACE_INLINE void for_each_sum(Body&& body) {
+  unroll<Rows>(HEADRACE_LAMBDA(auto r) { unroll<Columns>(HEADRACE_LAMBDA(auto c) { body(r, c); }); });
+}
+
+// Calls body(row, column, unpack(column)), unpacking one panel at a time so that it stays in registers.
+template <int Rows, int Columns, typename Unpack, typename Body>
+HEADRACE_INLINE void for_each_product(Unpack&& unpack, Body&& body) {
+  unroll<Columns / kPanelVectors>(HEADRACE_LAMBDA(auto panel) {
+    decltype(unpack(0)) weights[kPanelVectors];
+    unroll<kPanelVectors>(HEADRACE_LAMBDA(auto v) { weights[v] = unpack(panel * kPanelVectors + v); });
+    for_each_sum<Rows, kPanelVectors>(
+        HEADRACE_LAMBDA(auto r, auto v) { body(r, panel * kPanelVectors + v, weights[v]); });
+  });
+}
+
+template <int Rows, int Columns>
+HEADRACE_INLINE void write_tile(const Tile tile, const F32 (&sums)[Rows][Columns]) {
+  for_each_sum<Rows, Columns>(HEADRACE_LAMBDA(auto r, auto c) {
+    float* out = tile.out + r * tile.out_stride + column_at(c, tile.out_step);
+    F32 result = sums[r][c];
+    if (tile.bias) result += load<F32>(tile.bias + column_at(c, tile.out_step));
     if (tile.accumulate) result += load<F32>(out);
     store(out, result);
   });
 }
 
-template <int Rows, Storage Type>
+template <int Rows, int Columns, Storage Type>
 void multiply_floats(Tile& tile, const FloatBlock* inputs) {
-  F32 sums[Rows][kTileVectors];
+  F32 sums[Rows][Columns];
   clear(sums);
   const uint8_t* weights = tile.weights;
   Prefetcher prefetcher = tile.prefetcher;
   for (int block = 0; block < tile.blocks; ++block, inputs += kTileRows) {
     prefetcher.advance();
     for (int k = 0; k < FloatBlock::kSize; ++k, weights += kPanelWidth * float_bytes(Type)) {
-      F32 w[kTileVectors];
-      unroll<kTileVectors>(
-          HEADRACE_LAMBDA(auto v) { w[v] = load_floats(weights + v * kLanes * float_bytes(Type), Type); });
-      for_each_sum<Rows>(
-          HEADRACE_LAMBDA(auto r, auto v) { sums[r][v] = fma(w[v], splat(inputs[r].values[k]), sums[r][v]); });
+      for_each_product<Rows, Columns>(
+          HEADRACE_LAMBDA(int c) {
+            return load_floats(weights + column_at(c, tile.weight_step, float_bytes(Type)), Type);
+          },
+          HEADRACE_LAMBDA(int r, int c, F32 w) { sums[r][c] = fma(w, splat(inputs[r].values[k]), sums[r][c]); });
     }
   }
   tile.prefetcher = prefetcher;
   write_tile(tile, sums);
 }
 
-// The exact dot products of one block of inputs with its weights, less their zero point.
-template <int Rows, typename Block>
-HEADRACE_INLINE void dot_block(const uint8_t* weights, const Block* inputs, I32 (&dots)[Rows][kTileVectors]) {
+// The exact dot products of one block of inputs with its weights, less their zero point; `end_bytes` is still to do.
+template <int Rows, int Columns, typename Block>
+HEADRACE_INLINE void dot_block(const uint8_t* weights, size_t step, const Block* inputs, I32 (&dots)[Rows][Columns]) {
   constexpr bool kNibbles = Block::kBits == 4;
   constexpr int kWords = Block::kSize * Block::kBits / 32;
   constexpr int kParts = kNibbles || Block::kWide ? 2 : 1;  // a word of weights meets this many words of inputs
 
-  for_each_sum<Rows>(HEADRACE_LAMBDA(auto r, auto v) {
-    dots[r][v] = kNibbles ? begin_nibbles(splat(inputs[r].correction)) : splat(inputs[r].correction);
+  for_each_sum<Rows, Columns>(HEADRACE_LAMBDA(auto r, auto c) { dots[r][c] = splat(inputs[r].correction); });
+  unroll<kWords * kParts>(HEADRACE_LAMBDA(auto index) {
+    constexpr int word = index / kParts, part = index % kParts;
+    for_each_product<Rows, Columns>(
+        HEADRACE_LAMBDA(int c) {
+          const U32 codes = load<U32>(weights + word * kPanelWidth * 4 + column_at(c, step, 4));
+          return kNibbles ? (I32)(codes >> (4 * part) & 0x0f0f0f0f) : (I32)((I16)codes >> (8 * part));
+        },
+        HEADRACE_LAMBDA(int r, int c, I32 w) {
+          const I32 x = splat(load<int32_t>(reinterpret_cast<const uint8_t*>(inputs[r].codes) + index * 4));
+          dots[r][c] = Block::kWide ? dot_pairs(dots[r][c], w, x) : dot_bytes(dots[r][c], w, x);
+        });
   });
-  // Unrolled, the longest body would not fit the share of the op cache that one of two hardware threads gets.
-  constexpr int kUnrolled = kWords * kParts * Rows > 96 ? 1 : kWords;
-#pragma GCC unroll 1
-  for (int first = 0; first < kWords; first += kUnrolled) {
-    unroll<kUnrolled * kParts>(HEADRACE_LAMBDA(auto step) {
-      const int word = first + step / kParts, part = step % kParts;
-      I32 w[kTileVectors];
-      unroll<kTileVectors>(HEADRACE_LAMBDA(auto v) {
-        const U32 codes = load<U32>(weights + (word * kPanelWidth + v * kLanes) * 4);
-        w[v] = kNibbles ? (I32)(codes >> (4 * part) & 0x0f0f0f0f) : (I32)((I16)codes >> (8 * part));
-      });
-      for_each_sum<Rows>(HEADRACE_LAMBDA(auto r, auto v) {
-        const I32 x =
-            splat(load<int32_t>(reinterpret_cast<const uint8_t*>(inputs[r].codes) + (word * kParts + part) * 4));
-        if constexpr (kNibbles)
-          dots[r][v] = dot_nibbles(dots[r][v], w[v], x);
-        else if constexpr (Block::kWide)
-          dots[r][v] = dot_pairs(dots[r][v], w[v], x);
-        else
-          dots[r][v] = dot_bytes(dots[r][v], w[v], x);
-      });
-    });
-  }
-  if constexpr (kNibbles) {
-    for_each_sum<Rows>(
-        HEADRACE_LAMBDA(auto r, auto v) { dots[r][v] = end_nibbles(dots[r][v], splat(inputs[r].correction)); });
-  }
 }
 
-template <int Rows, bool HasOffsets, typename Block>
+template <int Rows, int Columns, bool HasOffsets, typename Block>
 void multiply_quantized(Tile& tile, const Block* inputs) {
-  constexpr bool kRotated = Block::kSize == kRotation;
-  F32 sums[Rows][kTileVectors];
+  F32 sums[Rows][Columns];
   clear(sums);
   const uint8_t* weights = tile.weights;
   Prefetcher prefetcher = tile.prefetcher;
   for (int block = 0; block < tile.blocks; ++block) {
     prefetcher.advance();
-    I32 dots[Rows][kTileVectors];
-    dot_block(weights, inputs, dots);
-    for_each_sum<Rows>(HEADRACE_LAMBDA(auto r, auto v) {
-      const int at = block * kPanelWidth + v * kLanes;
+    I32 dots[Rows][Columns];
+    dot_block(weights, tile.weight_step, inputs, dots);
+    for_each_sum<Rows, Columns>(HEADRACE_LAMBDA(auto r, auto c) {
+      const size_t at = block * kPanelWidth + column_at(c, tile.factor_step);
       F32 scale = splat(inputs[r].scale);
-      if constexpr (!kRotated) scale *= load<F32>(tile.scales + at);
-      sums[r][v] = fma(to_float(dots[r][v]), scale, sums[r][v]);
-      if constexpr (HasOffsets) sums[r][v] = fma(-load<F32>(tile.offsets + at), splat(inputs[r].total), sums[r][v]);
+      if constexpr (!Block::kRotated) scale *= load<F32>(tile.scales + at);
+      sums[r][c] = fma(to_float(Block::kWide ? dots[r][c] : end_bytes(dots[r][c])), scale, sums[r][c]);
+      if constexpr (HasOffsets) sums[r][c] = fma(-load<F32>(tile.offsets + at), splat(inputs[r].total), sums[r][c]);
     });
     weights += Block::kSize * kPanelWidth * Block::kBits / 8;
     inputs += kTileRows;
   }
-  if constexpr (kRotated) {
-    for_each_sum<Rows>(HEADRACE_LAMBDA(auto r, auto v) { sums[r][v] *= load<F32>(tile.scales + v * kLanes); });
+  if constexpr (Block::kRotated) {
+    for_each_sum<Rows, Columns>(
+        HEADRACE_LAMBDA(auto r, auto c) { sums[r][c] *= load<F32>(tile.scales + column_at(c, tile.factor_step)); });
   }
   tile.prefetcher = prefetcher;
   write_tile(tile, sums);
 }
 
-template <int Rows, typename Block>
+template <int Rows, int Panels, typename Block>
 void multiply_tile(const MatrixLayout& layout, Tile& tile, const Block* inputs) {
+  constexpr int kColumns = Panels * kPanelVectors;
   if constexpr (std::is_same_v<Block, FloatBlock>) {
-    if (layout.storage == Storage::kFloat32) return multiply_floats<Rows, Storage::kFloat32>(tile, inputs);
-    if (layout.storage == Storage::kFloat16) return multiply_floats<Rows, Storage::kFloat16>(tile, inputs);
-    multiply_floats<Rows, Storage::kBfloat16>(tile, inputs);
+    if (layout.storage == Storage::kFloat32) return multiply_floats<Rows, kColumns, Storage::kFloat32>(tile, inputs);
+    if (layout.storage == Storage::kFloat16) return multiply_floats<Rows, kColumns, Storage::kFloat16>(tile, inputs);
+    multiply_floats<Rows, kColumns, Storage::kBfloat16>(tile, inputs);
   } else {
-    if constexpr (Block::kSize != kRotation) {
-      if (layout.offset) return multiply_quantized<Rows, true>(tile, inputs);
+    if constexpr (!Block::kRotated) {
+      if (layout.offset) return multiply_quantized<Rows, kColumns, true>(tile, inputs);
     }
-    multiply_quantized<Rows, false>(tile, inputs);
+    multiply_quantized<Rows, kColumns, false>(tile, inputs);
   }
 }
 

@@ -9,8 +9,7 @@
 namespace headrace {
 
 constexpr int kRegisters = 16;
-constexpr bool kHasByteDot = false;  // vpmaddubsw would saturate, and vpmaddwd on widened bytes is as fast
-constexpr uint32_t kSignedBytes = 0x80008000;
+constexpr bool kSignedCodes = false, kHalfSums = true;
 
 HEADRACE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 HEADRACE_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
@@ -34,15 +33,12 @@ HEADRACE_INLINE I32 dot_pairs(I32 sum, I32 a, I32 b) {
   return sum;
 }
 
-I32 dot_bytes(I32 sum, I32 codes, I32 inputs);  // named by the kernels, but never called
-
-// The partial sums are 16 bits wide: 8 * 2 * 15 * 127 fits.
-HEADRACE_INLINE I32 begin_nibbles(I32) { return I32{}; }
-HEADRACE_INLINE I32 dot_nibbles(I32 partial, I32 codes, I32 inputs) {
-  I32 products;
-  asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(partial), "=&x"(products) : "x"(codes), "x"(inputs));
-  return partial;
+HEADRACE_INLINE I32 dot_bytes(I32 sum, I32 codes, I32 inputs) {
+  I32 result, products;
+  asm("vpmaddubsw %4, %3, %1\n\tvpaddw %1, %2, %0" : "=x"(result), "=&x"(products) : "x"(sum), "x"(codes), "x"(inputs));
+  return result;
 }
-HEADRACE_INLINE I32 end_nibbles(I32 partial, I32 initial) { return dot_pairs(initial, partial, splat(0x00010001)); }
+
+HEADRACE_INLINE I32 end_bytes(I32 sum) { return (I32)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
 }  // namespace headrace

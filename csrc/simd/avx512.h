@@ -13,8 +13,7 @@
 namespace headrace {
 
 constexpr int kRegisters = 32;
-constexpr bool kHasByteDot = true;
-constexpr uint32_t kSignedBytes = 0;
+constexpr bool kSignedCodes = false, kHalfSums = false;
 
 HEADRACE_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 HEADRACE_INLINE F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
@@ -38,8 +37,6 @@ HEADRACE_INLINE I32 dot_bytes(I32 sum, I32 codes, I32 inputs) {
   return sum;
 }
 
-HEADRACE_INLINE I32 begin_nibbles(I32 initial) { return initial; }
-HEADRACE_INLINE I32 dot_nibbles(I32 partial, I32 codes, I32 inputs) { return dot_bytes(partial, codes, inputs); }
-HEADRACE_INLINE I32 end_nibbles(I32 partial, I32) { return partial; }
+HEADRACE_INLINE I32 end_bytes(I32 sum) { return sum; }
 
 }  // namespace headrace

@@ -9,8 +9,7 @@
 namespace headrace {
 
 constexpr int kRegisters = 32;
-constexpr bool kHasByteDot = true;
-constexpr uint32_t kSignedBytes = 0x80808080;
+constexpr bool kSignedCodes = true, kHalfSums = false;
 
 HEADRACE_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 HEADRACE_INLINE F32 max(F32 a, F32 b) { return vmaxq_f32(a, b); }
@@ -36,10 +35,6 @@ HEADRACE_INLINE I32 dot_bytes(I32 sum, I32 codes, I32 inputs) {
   return vdotq_s32(sum, (int8x16_t)codes, (int8x16_t)inputs);
 }
 
-HEADRACE_INLINE I32 begin_nibbles(I32 initial) { return initial; }
-HEADRACE_INLINE I32 dot_nibbles(I32 partial, I32 codes, I32 inputs) {
-  return vdotq_s32(partial, (int8x16_t)codes, (int8x16_t)inputs);
-}
-HEADRACE_INLINE I32 end_nibbles(I32 partial, I32) { return partial; }
+HEADRACE_INLINE I32 end_bytes(I32 sum) { return sum; }
 
 }  // namespace headrace

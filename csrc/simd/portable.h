@@ -7,8 +7,7 @@
 namespace headrace {
 
 constexpr int kRegisters = 16;
-constexpr bool kHasByteDot = false;
-constexpr uint32_t kSignedBytes = 0x80008000;
+constexpr bool kSignedCodes = false, kHalfSums = true;
 
 using U16 = uint16_t __attribute__((vector_size(16)));
 using NarrowI16 = int16_t __attribute__((vector_size(8)));
@@ -36,15 +35,12 @@ HEADRACE_INLINE I32 dot_pairs(I32 sum, I32 a, I32 b) {
   return (I32)((U32)sum + (U32)(low_halves(a) * low_halves(b)) + (U32)((a >> 16) * (b >> 16)));
 }
 
-I32 dot_bytes(I32 sum, I32 codes, I32 inputs);  // named by the kernels, but never called
-
-// The partial sums are 16 bits wide: 8 * 2 * 15 * 127 fits.
-HEADRACE_INLINE I32 begin_nibbles(I32) { return I32{}; }
-HEADRACE_INLINE I32 dot_nibbles(I32 partial, I32 codes, I32 inputs) {
-  const I16 even = ((I16)codes & 0xff) * ((I16)((U16)inputs << 8) >> 8);
-  const I16 odd = ((I16)codes >> 8) * ((I16)inputs >> 8);
-  return (I32)((I16)partial + even + odd);
+HEADRACE_INLINE I32 dot_bytes(I32 sum, I32 codes, I32 inputs) {
+  const U16 even = ((U16)codes & 0xff) * (U16)((I16)((U16)inputs << 8) >> 8);
+  const U16 odd = ((U16)codes >> 8) * (U16)((I16)inputs >> 8);
+  return (I32)((U16)sum + even + odd);
 }
-HEADRACE_INLINE I32 end_nibbles(I32 partial, I32 initial) { return initial + low_halves(partial) + (partial >> 16); }
+
+HEADRACE_INLINE I32 end_bytes(I32 sum) { return low_halves(sum) + (sum >> 16); }
 
 }  // namespace headrace

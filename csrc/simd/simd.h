@@ -4,10 +4,11 @@
 //   fma, max, round_to_int, any   lane by lane; `any` takes the result of a comparison
 //   load_*, store_*               kLanes narrow values to or from 32-bit lanes; stored values must fit
 //   dot_pairs(sum, a, b)          adds the products of each lane's two int16
-//   dot_bytes(sum, codes, x)      adds the products of each lane's four bytes and four int8; only if kHasByteDot
-//   kSignedBytes                  0x80 in each of a lane's four bytes of codes that the kernels read as signed
-//   begin_, dot_, end_nibbles     the same for codes below 16, at most eight times between begin and end; the sum
-//                                 starts at `initial`, which both are given
+//   dot_bytes(sum, codes, x)      adds the products of each lane's four codes and four int8
+//   kSignedCodes                  whether it reads codes as int8, or else as uint8
+//   kHalfSums                     whether it keeps two int16 sums in a lane, each of two neighbouring bytes' products.
+//                                 Those two products together must fit; the sums wrap
+//   end_bytes(sum)                its sums as int32
 #pragma once
 
 #include HEADRACE_SIMD_HEADER

@@ -1,5 +1,6 @@
 """Matrix products against NumPy in float64."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -103,12 +104,14 @@ def test_products_match_numpy(name, shape):
 
 @pytest.mark.parametrize("name", FORMS)
 def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(name):
-    packed, weights = random_matrix(name, (95, 257))
-    inputs = np.random.default_rng(2).standard_normal((41, 257))
-    together = multiply(packed, 95, inputs, threads=3)
-    assert_close(together, inputs, weights, 0.05)
+    packed, weights = random_matrix(name, (431, 257))  # enough panels for few rows to take several at once
+    rng = np.random.default_rng(2)
+    inputs, start, bias = rng.standard_normal((41, 257)), rng.standard_normal((41, 431)), rng.standard_normal(431)
+    together = multiply(packed, 431, inputs, 3, bias.tolist(), start)
+    assert_close(together - bias - start, inputs, weights, 0.05)
     for count in range(1, 9):
-        np.testing.assert_array_equal(multiply(packed, 95, inputs[-count:], threads=1), together[-count:])
+        alone = multiply(packed, 431, inputs[-count:], 1, bias.tolist(), start[-count:])
+        np.testing.assert_array_equal(alone, together[-count:])
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -119,6 +122,19 @@ def test_the_largest_codes_do_not_saturate(bits, sign):
     weights = Weights([matrix], keep_floats=False)
     weights.load(1, lambda done, total: None)
     assert (multiply(weights[matrix], 32, np.full((7, 64), sign * 127)) == sign * 127 * 64 * ((1 << bits) - 1)).all()
+
+
+def test_no_pattern_of_rotated_values_overflows():
+    """Each row is, once rotated, some equal values among zeros: the shapes that fill a 16-bit sum soonest."""
+    rotation = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * 6) / 8
+    places = np.arange(64)
+    patterns = [places < count for count in (1, 2, 4, 8, 16, 64)]
+    patterns += [(places < count) & (places & 2 == half) for count in (8, 16) for half in (0, 2)]
+    rows = np.float32([sign * pattern @ rotation for pattern in patterns for sign in (1, -1)])
+    matrix = MemoryMatrix(rows.shape, "float32", rows)
+    weights = Weights([matrix], keep_floats=False)
+    weights.load(1, lambda done, total: None)
+    np.testing.assert_allclose(multiply(weights[matrix], len(rows), rows), rows @ rows.T, rtol=0.02, atol=1e-4)
 
 
 def test_gate_norm_bias_and_residual_are_applied():
