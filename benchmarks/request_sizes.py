@@ -14,15 +14,30 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
 
+from benchmarks.paced_backend import PacedBackend
 from headrace import limits
+from headrace.backends.interface import Drawn, TokenLogprobs
 
-REPEATS = 10
+REPEATS = 7
 WORDS = (Path(__file__).parents[1] / "tests/data/prose.txt").read_text().split()
 rng = random.Random(0)
+
+
+class ScoringBackend(PacedBackend):
+    """Also scores the labels of a decision, each far below the one before."""
+
+    def step(self, copies, chunks):
+        draws = [draw for chunk in chunks for draw in chunk.draws]
+        return [
+            Drawn(token, TokenLogprobs(0.0, 1, ids, [-9.0 * rank for rank in range(len(ids))]) if ids else None)
+            for (token, _), ids in zip(super().step(copies, chunks), (draw.candidates for draw in draws), strict=True)
+        ]
 
 
 def prose(words):
@@ -59,20 +74,21 @@ GROWING = {  # the usual size, and the request of a given size
 }
 FULL = limits.MAX_BODY_BYTES - 100
 REFUSED = {
-    "one prompt": b'{"prompt": "%b"}' % (b"a" * FULL),
-    "nesting": b"[" * FULL,
-    "empty arrays": b'{"a": [%b0]}' % (b"[]," * (FULL // 3)),
-    "numbers": b'{"a": [%b0]}' % (b"0," * (FULL // 2)),
+    "one prompt": lambda: b'{"prompt": "%b"}' % (b"a" * FULL),
+    "nesting": lambda: b"[" * FULL,
+    "empty arrays": lambda: b'{"a": [%b0]}' % (b"[]," * (FULL // 3)),
+    "numbers": lambda: b'{"a": [%b0]}' % (b"0," * (FULL // 2)),
 }
 
 
-def measure(process, port, path, body, status):
+def measure(process, port, path, body, status=200):
     """The front's CPU seconds, and the bytes by which its resident memory rose at the peak."""
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
     status_file = Path(f"/proc/{process.pid}/status")
     status_file.with_name("clear_refs").write_text("5")
     resident, began = process.memory_info().rss, cpu_seconds(process)
     connection = http.client.HTTPConnection("127.0.0.1", port)
-    connection.request("POST", path, body, {"content-type": "application/json"})
+    connection.request("POST", path, data, {"content-type": "application/json"})
     reply = connection.getresponse()
     text = reply.read()
     connection.close()
@@ -90,29 +106,33 @@ def summary(samples):
     return f"{sorted(seconds)[len(seconds) // 2] * 1000:.1f} ms | {max(rises) / 2**20:.1f} MiB"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    command = [sys.executable, "-m", "headrace", "serve", parser.parse_args().model, "--port", "0"]
-    command += ["--backend", "benchmarks.paced_backend:PacedBackend"]
+@contextmanager
+def serving(model):
+    """A new server for each row, as memory that an earlier one freed would hide a rise."""
+    command = [sys.executable, "-m", "headrace", "serve", model, "--port", "0"]
+    command += ["--backend", "benchmarks.request_sizes:ScoringBackend"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             port = next(int(found[1]) for line in server.stderr if (found := re.search(r"127\.0\.0\.1:(\d+)", line)))
-            front = psutil.Process(server.pid)
-
-            def send(path, body):
-                return measure(front, port, path, json.dumps(body).encode(), 200)
-
-            print("| Size | CPU | Memory | Ten times: CPU | Memory |\n| --- | --- | --- | --- | --- |")
-            for name, (usual, make) in GROWING.items():
-                send(*make(2))  # loads what the route imports on first use
-                costs = (summary(send(*make(size)) for _ in range(REPEATS)) for size in (usual, 10 * usual))
-                print(f"| {usual:,} {name} | {' | '.join(costs)} |", flush=True)
-            print("\n| 16 MiB of | CPU to refuse it | Memory |\n| --- | --- | --- |")
-            for name, body in REFUSED.items():
-                print(f"| {name} | {summary(measure(front, port, '/v1/completions', body, 400) for _ in range(3))} |")
+            yield partial(measure, psutil.Process(server.pid), port)
         finally:
             server.terminate()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    model = parser.parse_args().model
+    print("| Size | CPU | Memory | Ten times: CPU | Memory |\n| --- | --- | --- | --- | --- |")
+    for name, (usual, make) in GROWING.items():
+        with serving(model) as send:
+            send(*make(2))  # loads what the route imports on first use
+            costs = (summary(send(*make(size)) for _ in range(REPEATS)) for size in (usual, 10 * usual))
+            print(f"| {usual:,} {name} | {' | '.join(costs)} |", flush=True)
+    print("\n| 16 MiB of | CPU to refuse it | Memory |\n| --- | --- | --- |")
+    for name, make in REFUSED.items():
+        with serving(model) as send:
+            print(f"| {name} | {summary(send('/v1/completions', make(), 400) for _ in range(3))} |")
 
 
 if __name__ == "__main__":

@@ -81,6 +81,13 @@ def test_settings(tmp_path, kind, examples):
     check_versions(tmp_path, file, versions, examples, read_weights)
 
 
+@pytest.mark.parametrize("value", [r'"\ud800"', "[" * 100_000, "9" * 5000], ids=["surrogate", "nesting", "digits"])
+def test_a_setting_that_upsets_the_json_libraries(tmp_path, value):
+    (tmp_path / "config.json").write_text(f'{{"eos_token_id": {value}}}')
+    with pytest.raises(CheckpointError, match=r"config\.json"):
+        load_text_assets(tmp_path)
+
+
 @efforts
 @pytest.mark.parametrize("kind", WRITERS)
 def test_a_safetensors_header(tmp_path, kind, examples):

@@ -44,7 +44,7 @@ def read_text(path: Path) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))  # unlike msgspec, takes the NaN and Infinity that Python writes
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} does not hold a JSON object")
@@ -59,7 +59,7 @@ def validate(content: object, kind: type[T], source: Path) -> T:
     """Checks `content`, which came from the file `source`, against a type."""
     try:
         return msgspec.convert(content, kind)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise CheckpointError(f"{source} has a setting that is wrong or not supported: {error}") from None
 
 
