@@ -1,7 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(CURDIR)/.venv/bin
-CXX_SOURCES := $(shell find csrc benchmarks -name '*.cpp' -o -name '*.h')
+CXX_SOURCES := $(shell find csrc benchmarks tests -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/pip install --quiet
 export PATH := $(BIN):$(PATH)
 
@@ -32,6 +32,7 @@ test-full: test
 	$(BIN)/pytest -m full -rs
 	tools/test_kernels.sh address
 	tools/test_kernels.sh thread
+	tools/test_kernels.sh wide
 	tools/test_kernels.sh neon
 
 test-gpu: .venv/test-tools

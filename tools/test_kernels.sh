@@ -2,15 +2,17 @@
 # Runs the kernel tests on a special build, made under build/.
 #   address   with ASan and UBSan
 #   thread    with TSan
+#   wide      in the shape of AVX-512, in plain C++, for CPUs that lack it
 #   neon      cross-compiled and emulated; needs aarch64-linux-gnu-g++, qemu-aarch64 and micromamba
 set -euo pipefail
 cd "$(dirname "$0")/.."
 kind=$1 bin=$PWD/.venv/bin work=$PWD/build/$1
 options=(-G Ninja -DCMAKE_MAKE_PROGRAM="$bin/ninja" -DCMAKE_BUILD_TYPE=Release -DPython_EXECUTABLE="$bin/python"
-  -Dnanobind_DIR="$("$bin/python" -m nanobind --cmake_dir)" -DCMAKE_INSTALL_PREFIX="$work/site")
+  -Dnanobind_DIR="$("$bin/python" -m nanobind --cmake_dir)")
 # -S keeps the environment's own headrace out of the way.
 packages=$("$bin/python" -c "import sysconfig; print(sysconfig.get_path('purelib'))")
 python=("$bin/python" -S)
+sets=$("$bin/python" -c "from headrace.backends.cpu import kernels; print(*kernels.supported_instruction_sets())")
 
 case $kind in
 address | thread)
@@ -20,7 +22,13 @@ address | thread)
   python=(setarch -R env LD_PRELOAD="$preload" ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1
     OPENBLAS_NUM_THREADS=1 "${python[@]}")
   ;;
+wide)
+  options+=(-DCMAKE_CXX_FLAGS="-iquote $PWD/tests/backends/cpu/kernels/wide -Wno-psabi" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
+  sets=portable
+  export HEADRACE_ISA=portable
+  ;;
 neon)
+  sets="neon portable"
   version=$("$bin/python" -c "import sysconfig; print(sysconfig.get_python_version())")
   packages=$work/packages
   [ -d "$work/python" ] || micromamba create -qy -p "$work/python" --platform linux-aarch64 -c conda-forge "python=$version"
@@ -30,12 +38,15 @@ neon)
     -DPython_INCLUDE_DIR="$work/python/include/python$version" -DNB_SUFFIX=.so)
   python=(qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$work/python/bin/python$version")
   ;;
-*) echo "usage: $0 address|thread|neon" >&2 && exit 2 ;;
+*) echo "usage: $0 address|thread|wide|neon" >&2 && exit 2 ;;
 esac
 
 rm -rf "$work/site" && mkdir -p "$work/site" && cp -r src/headrace "$work/site"
 find "$work/site" -name '*.so' -delete
 "$bin/cmake" -S . -B "$work/cmake" "${options[@]}" >/dev/null
-"$bin/cmake" --build "$work/cmake" --target install -j 2 >"$work/log" || { cat "$work/log" && exit 1; }
+for set in $sets; do
+  "$bin/cmake" --build "$work/cmake" --target "_kernels_$set" -j 2 >"$work/log" || { cat "$work/log" && exit 1; }
+  cp "$work/cmake/_kernels_$set".*so "$work/site/headrace/backends/cpu"
+done
 PYTHONPATH=$work/site:$packages PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "${python[@]}" -m pytest -q -s -c /dev/null \
-  -p no:cacheprovider --rootdir . --confcutdir tests/backends/cpu tests/backends/cpu/kernels
+  -p no:cacheprovider --rootdir . --confcutdir tests/backends/cpu tests/backends/cpu/kernels -k "${sets// / or }"

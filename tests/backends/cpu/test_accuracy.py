@@ -7,16 +7,12 @@ import pytest
 import torch
 import transformers
 
-import headrace.engine
 from headrace.checkpoints.locate import locate
 from tests.support.native import backend_logits, cpu_backend
 from tests.support.server import REAL_MODEL
 
 WINDOW = 512
-TEXTS = {
-    "prose": (Path(__file__).parents[2] / "data/prose.txt").read_text(),
-    "code": "".join(path.read_text() for path in sorted(Path(headrace.engine.__file__).parent.glob("*.py"))),
-}
+TEXTS = {kind: (Path(__file__).parents[2] / f"data/{kind}.txt").read_text() for kind in ("prose", "code")}
 
 
 def windows(folder, text, count):
