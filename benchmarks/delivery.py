@@ -9,7 +9,8 @@ round's order, and `LLM.generate` runs before, between and after the rounds. A p
 `LLM.generate` around it, weighted by nearness, so that a steady drift of the machine cancels. The client shares the
 machine, so its CPU time, divided by the cores, is taken off the path's time.
 
-`paced` replaces the model by a back end that gives each stream a token every 3 ms.
+`paced` replaces the model by a back end that gives each stream a token every 3 ms, and never makes up for a late
+step. There the client runs at the lowest priority, so that it takes no core from the server that it measures.
 """
 
 import argparse
@@ -58,6 +59,7 @@ class Run(NamedTuple):
     seconds: float
     client_cpu: float
     server_cpu: float  # of all its processes but the engine's
+    engine_cpu: float
     messages: int
     arrivals: list[list[float]]
 
@@ -103,27 +105,28 @@ def start_servers(paths, settings, stack):
     return {path: inside if path.startswith("inside") else own for path in paths}
 
 
-def server_cpu(server):
-    parent = psutil.Process(server.process.pid)
-    family = [parent, *parent.children(recursive=True)]
-    return sum(sum(each.cpu_times()[:2]) for each in family if "headrace.engine" not in each.cmdline())
+def cpu_seconds(server):
+    """Of the server's processes but the engine's, and of the engine's."""
+    parent, seconds = psutil.Process(server.process.pid), [0.0, 0.0]
+    for process in (parent, *parent.children(recursive=True)):
+        seconds["headrace.engine" in process.cmdline()] += sum(process.cpu_times()[:2])
+    return seconds
 
 
 def run_path(path, server, jobs):
     client, stream = CLIENTS[path.removesuffix(WHOLE)], not path.endswith(WHOLE)
-    their_cpu, our_cpu, start = server_cpu(server), time.process_time(), time.perf_counter()
+    their_cpu, our_cpu, start = cpu_seconds(server), time.process_time(), time.perf_counter()
     replies = uvloop.run(client.run(server, jobs, stream))
     seconds, our_cpu = time.perf_counter() - start, time.process_time() - our_cpu
     messages = list(map(client.messages, replies))
     if (counts := list(map(client.tokens, messages))) != [job.tokens for job in jobs]:
         raise SystemExit(f"{path} gave other numbers of tokens than were asked for: {counts}")
-    return Run(seconds, our_cpu, server_cpu(server) - their_cpu, sum(map(len, messages)), [r.times for r in replies])
+    their_cpu = [after - before for after, before in zip(cpu_seconds(server), their_cpu, strict=True)]
+    return Run(seconds, our_cpu, *their_cpu, sum(map(len, messages)), [r.times for r in replies])
 
 
-def run_direct(llm, jobs):
-    start = time.perf_counter()
-    llm.generate([job.prompt for job in jobs], SamplingParams(**jobs[0].sampling), use_tqdm=False)
-    return time.perf_counter() - start
+def generate(llm, jobs):
+    return llm.generate([job.prompt for job in jobs], SamplingParams(**jobs[0].sampling), use_tqdm=False)
 
 
 def against_the_engine(args, workload, stack):
@@ -131,12 +134,14 @@ def against_the_engine(args, workload, stack):
     tokens = args.tokens or 239
     servers, llm = start_servers(args.paths, settings, stack), LLM(**settings)
     stack.callback(llm.shutdown)
-    run_direct(llm, workload.jobs(2, count=1))
+    generate(llm, workload.jobs(2, count=1))
     for path, server in servers.items():
         run_path(path, server, workload.jobs(2, count=1))
 
     def direct():
-        seconds = run_direct(llm, workload.jobs(tokens))
+        jobs, start = workload.jobs(tokens), time.perf_counter()
+        generate(llm, jobs)
+        seconds = time.perf_counter() - start
         print(f"LLM.generate: {seconds:.2f} s", flush=True)
         return seconds
 
@@ -166,19 +171,29 @@ def table(pairs, tokens):
 
 
 def at_a_gpus_pace(args, workload, stack):
+    settings = {"model": args.model, "backend": "benchmarks.paced_backend:PacedBackend"}
     tokens = args.tokens or 2000
-    servers = start_servers(
-        args.paths, {"model": args.model, "backend": "benchmarks.paced_backend:PacedBackend"}, stack
-    )
-    print(f"| Path | ms a token (of {STEP_SECONDS * 1000:g}) | Messages/s | P99 gap, ms | Server CPU, cores |")
+    servers, llm = start_servers(args.paths, settings, stack), LLM(**settings)
+    stack.callback(llm.shutdown)
+    os.nice(19)  # only now, or the servers would inherit it
+
+    def direct():
+        """With no protocol at all, which shows how well the machine itself keeps time."""
+        times = [output.metrics for output in generate(llm, workload.jobs(tokens))]
+        pace = max(each.finished_time - each.first_token_time for each in times) / (tokens - 1)
+        print(f"| LLM.generate | {pace * 1000:.2f} | | | | |", flush=True)
+
+    print(f"| Path | ms a token (of {STEP_SECONDS * 1e3:g}) | Messages/s | P99 gap, ms | Server cores | Engine cores |")
+    direct()
     for path, server in servers.items():
         run_path(path, server, workload.jobs(2))
         run = run_path(path, server, workload.jobs(tokens))
         pace = max(times[-1] - times[0] for times in run.arrivals) / (tokens - 1)  # of the slowest stream
         gaps = [later - earlier for times in run.arrivals for earlier, later in itertools.pairwise(times)]
-        p99 = statistics.quantiles(gaps, n=100)[-1]
-        rate, cores = run.messages / run.seconds, run.server_cpu / run.seconds
-        print(f"| {path} | {pace * 1000:.2f} | {rate:,.0f} | {p99 * 1000:.0f} | {cores:.2f} |", flush=True)
+        p99, rate = statistics.quantiles(gaps, n=100)[-1], run.messages / run.seconds
+        cores = f"{run.server_cpu / run.seconds:.2f} | {run.engine_cpu / run.seconds:.2f}"
+        print(f"| {path} | {pace * 1000:.2f} | {rate:,.0f} | {p99 * 1000:.0f} | {cores} |", flush=True)
+    direct()
 
 
 def main():

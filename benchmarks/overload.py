@@ -122,7 +122,8 @@ async def measure(workload, plain_url, guarded_url):
     run = Run(guarded_url, requests)
     rates, _ = await asyncio.gather(run.rates(args.seconds), run.poisson(3 * capacity, args.seconds))
     await asyncio.sleep(1)
-    peaks = [sum(before), sum(await peak())]
+    after = await peak()
+    peaks = [sum(before), sum(after)]
     waits = sorted(run.waits)
     return {
         "workload": workload,
@@ -132,6 +133,7 @@ async def measure(workload, plain_url, guarded_url):
         "peak_tokens_per_s": [round(each) for each in peaks],
         "tokens_per_s": round(sum(rates)),
         "share_of_peak": round(sum(rates) / statistics.mean(peaks), 3),
+        "generated_share_of_peak": round(rates[1] / statistics.mean([before[1], after[1]]), 3),
         "share_in_time": round(sum(wait <= args.max_ttft for wait in waits) / len(waits), 3),
         "ttft_p50_p95_max_s": [round(waits[int(share * (len(waits) - 1))], 2) for share in (0.5, 0.95, 1)],
         "refusal_p50_ms": round(1000 * statistics.median(run.refusals or [0])),

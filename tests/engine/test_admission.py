@@ -136,6 +136,15 @@ def test_a_burst_at_a_new_server_is_admitted_as_far_as_the_target_reaches():
     assert 1 < max(simulation.waits.values()) <= 2
 
 
+def test_only_a_long_queue_lets_the_front_refuse_others_unasked():
+    simulation = Simulation(max_ttft=2)
+    simulation.offer(simulation.own(100))
+    assert simulation.offer(simulation.own(5000)).closed_seconds == 0
+    while not (refusal := simulation.offer(simulation.own(100))):
+        pass
+    assert 0 < refusal.closed_seconds <= 0.3
+
+
 def test_an_idle_server_admits_anything():
     simulation = Simulation(max_ttft=0.1, max_num_queued_tokens=10)
     assert not simulation.offer(simulation.own(5000), arrived=-100)

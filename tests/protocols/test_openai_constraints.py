@@ -60,6 +60,23 @@ def test_a_model_that_loves_newlines_cannot_run_on_in_whitespace(server, script)
     assert (json.loads(choice.message.content), choice.finish_reason) == ({"ok": False}, "stop")
 
 
+@pytest.mark.parametrize(
+    ("fields", "opening", "text"),
+    [
+        ({"guided_json": {"type": "integer"}}, "7", "7" * 40),
+        ({"guided_json": {"type": "array", "items": {"type": "number"}, "maxItems": 1}}, "[0.", f"[0.{'7' * 40}"),
+        ({"guided_json": {"type": "string"}}, '"', '"' + "7" * 59),
+        ({"guided_json": {"type": "string", "pattern": "^[0-9]{50,}$"}}, '"', '"' + "7" * 59),
+        ({"guided_regex": "[0-9]+"}, "7", "7" * 60),
+    ],
+    ids=["integer", "fraction", "string", "pattern", "regex"],
+)
+def test_a_json_number_ends_after_forty_digits_and_other_digits_go_on(server, script, fields, opening, text):
+    script.say(*opening, end="7")
+    (choice,) = chat(server, max_tokens=60, **fields).choices
+    assert (choice.message.content.rstrip("]"), choice.finish_reason) == (text, "stop" if len(text) < 60 else "length")
+
+
 @pytest.mark.parametrize("logprobs", [False, True])
 def test_forced_tokens_take_no_steps_of_their_own(server, logprobs):
     wait_until(lambda: is_idle(server.llm))
@@ -106,6 +123,12 @@ def test_a_grammar_that_fails_in_the_engine_fails_alone(server):
     assert caught.value.param == "guided_grammar"
     assert chat(server).choices[0].message.content == "ok"
     wait_until(lambda: is_idle(server.llm))
+
+
+def test_a_schema_that_proves_too_complex_while_it_runs_is_a_400(server):
+    schema = {"type": "object", "properties": {f"p{number}": {"type": "string"} for number in range(600)}}
+    with pytest.raises(openai.BadRequestError, match="max is 2000"):
+        chat(server, guided_json=schema, max_tokens=8)
 
 
 def test_llguidance_is_loaded_only_for_a_constraint(tmp_path):

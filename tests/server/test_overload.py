@@ -15,6 +15,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from headrace import LLM, AsyncLLM, SamplingParams
+from headrace.engine.messages import Refused
 from headrace.errors import OverloadedError
 from headrace.text.encoder import Encoder
 from tests.support.scripted import BACKEND
@@ -132,6 +133,23 @@ def test_a_request_with_many_parts_is_admitted_whole(bounded, script):
     assert [choice.text for choice in reply.choices] == ["ok"] * 8
     wait_until(lambda: is_idle(bounded.llm))
     assert bounded.post("/v1/decisions", {"input": "hi", "questions": [QUESTION] * 3})[0] == 200
+
+
+@on("openai", "ollama", "http", streams=[False])
+def test_while_a_refusal_stands_others_are_refused_before_they_are_tokenised(server, script, way, monkeypatch):
+    script.say_for_ever()
+    dispatcher = server.llm._dispatcher
+    with server.post_without_reading("/v1/completions", LONG):
+        wait_until(lambda: server.llm.stats.running)
+        dispatcher.on_refusal(Refused(-1, "max_ttft", "the queue is long", retry_after=7, closed_seconds=1000))
+        try:
+            with monkeypatch.context() as patch:
+                patch.delattr(Encoder, "encode")
+                assert post(server, *way.request())[:2] == (503, "7")
+        finally:
+            dispatcher.on_refusal(Refused(-1, "max_ttft", "the queue is long", retry_after=7, closed_seconds=1e-9))
+        assert post(server, *way.request(max_tokens=1))[0] == 200
+    wait_until(lambda: is_idle(server.llm))
 
 
 def test_a_queued_stream_gets_its_status_line_without_waiting_for_a_token(script):

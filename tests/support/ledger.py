@@ -53,6 +53,7 @@ class LedgerGrammar:
 
     def __init__(self, run, length=0):
         self.run, self.length = run, length
+        self.parser = self
 
     def token_at(self, index):
         """The output's forced token at this index, or None where one is drawn."""
@@ -61,18 +62,15 @@ class LedgerGrammar:
     def compute_ff_tokens(self):
         return list(takewhile(bool, map(self.token_at, range(self.length, self.length + self.run + 1))))
 
-    def compute_bitmask(self):
+    def allowed(self):
         return bytes([1 << token if (token := self.token_at(self.length)) else 0b111])
 
-    def consume_token(self, token):
-        assert self.compute_bitmask()[0] >> token & 1
-        self.length += 1
-
-    def consume_tokens(self, tokens):
+    def consume(self, tokens):
         for token in tokens:
-            self.consume_token(token)
+            assert self.allowed()[0] >> token & 1
+            self.length += 1
 
-    def deep_copy(self):
+    def copy(self):
         return LedgerGrammar(self.run, self.length)
 
     def is_error(self):

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import socket
 from contextlib import ExitStack, suppress
 
@@ -27,16 +28,15 @@ def serve_replicas(args: argparse.Namespace) -> None:
         cleanup.enter_context(connect(args.ray_address, settings.replicas * (settings.engine.threads or 1)))
 
         from headrace.cluster.gateway import Gateway
-        from headrace.cluster.launch import check_gpus, launch
-        from headrace.server.http_server import create_server
+        from headrace.cluster.launch import launch
+        from headrace.server.http_server import Drain, create_server
 
-        if not args.ray_address:
-            check_gpus(settings)
         # Named for our socket: should we be killed, our successor replaces the replicas that we leave on a cluster.
         name = f"headrace-{socket.gethostname()}-{listener.getsockname()[1]}"
-        replicas = cleanup.enter_context(launch(settings, name))
+        replicas = cleanup.enter_context(launch(settings, name, can_grow=bool(args.ray_address)))
         info = replicas.broadcast("info").results()[0]
-        server = create_server(Gateway(replicas, settings), tls=tls_context)
+        gateway = Gateway(replicas, settings, args.root_path)
+        server = create_server(gateway, tls=tls_context, drain=Drain(args.shutdown_timeout, gateway.abort))
         logger.info(
             "Serving %s at %s: replicas: %d, each with %s; KV cache for %s tokens, context of %s",
             settings.names[0],
@@ -57,20 +57,19 @@ def _refuse_what_cannot_work(args: argparse.Namespace) -> None:
         raise ConfigError("--grpc-port cannot go with replicas: only HTTP reaches them, Triton's routes included")
     if args.model_repository:
         raise ConfigError("--model-repository cannot go with replicas: they serve one model, so give it as MODEL")
-    if "://" in (args.ray_address or ""):
-        raise ConfigError("--ray-address takes the head's HOST:PORT or 'auto', not a URL: Ray Client cannot stream")
+    if args.ray_address and not re.fullmatch(r"auto|[^/]+:\d{1,5}", args.ray_address):  # Ray Client cannot stream
+        raise ConfigError(f"--ray-address takes the head's HOST:PORT or 'auto', not {args.ray_address!r}")
 
 
 def _read_settings(args: argparse.Namespace, url: str) -> Settings:
-    engine = read_config(argparse.Namespace(**vars(args) | {"data_parallel_size": None}))
+    engine = read_config(args)
     return Settings(
         engine=engine,
-        replicas=1 if args.data_parallel_size is None else args.data_parallel_size,
+        replicas=args.data_parallel_size,
         names=args.served_model_name or [engine.model],
         chat_template=None if args.chat_template is None else read_template(args.chat_template),
         api_keys=read_keys(args),
         open_worker_routes=bool(args.open_worker_routes),
         cors=read_cors(args),
-        root_path=args.root_path,
         fastchat=(args.controller_address, args.worker_address or url) if args.controller_address else None,
     )

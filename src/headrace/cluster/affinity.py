@@ -1,7 +1,7 @@
 """Chooses the replica whose cache is likeliest to hold a prompt's start. It needs no tokenizer, and no Ray."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate, takewhile
 from typing import Any
 
@@ -14,7 +14,7 @@ LEAST_MATCH = 1 / 8  # of a prompt; otherwise a greeting that all prompts share 
 LOAD_RATIO, LOAD_SLACK = 1.25, 8  # a replica is overloaded above ratio * the least load + slack
 
 
-class _Prompt(msgspec.Struct, omit_defaults=True):
+class _Prompt(msgspec.Struct):
     """The fields that make up a prompt in any protocol, in the order in which the model meets them."""
 
     cache_salt: Any = None
@@ -30,7 +30,8 @@ class _Prompt(msgspec.Struct, omit_defaults=True):
 def prefix_blocks(body: bytes) -> list[int]:
     """A hash for each whole block of a request's prompt, which also stands for all before it. Token ids count too."""
     try:
-        text = msgspec.json.encode(msgspec.json.decode(body, type=_Prompt))  # the same, however a client spaces it
+        fields = msgspec.structs.astuple(msgspec.json.decode(body, type=_Prompt))
+        text = msgspec.json.encode([field for field in fields if field])  # the same, however a client spaces it
     except (ValueError, RecursionError):  # the replica will say what is wrong
         return []
     starts = range(0, min(len(text) // BLOCK_BYTES, MOST_BLOCKS) * BLOCK_BYTES, BLOCK_BYTES)
@@ -43,17 +44,19 @@ class Affinity:
         # The blocks sent to each replica, oldest first. The replicas stand in the order of their turns.
         self._sent: dict[str, OrderedDict[int, None]] = {}
 
-    def choose(self, blocks: Sequence[int], loads: Mapping[str, int]) -> str:
+    def choose(self, blocks: Sequence[int], loads: Mapping[str, int], avoid: Collection[str] = ()) -> str:
         """`loads` has the running requests of every live replica. The choice is remembered."""
         newcomers = {replica: OrderedDict[int, None]() for replica in loads if replica not in self._sent}
         self._sent = newcomers | {replica: sent for replica, sent in self._sent.items() if replica in loads}
+        loads = {replica: load for replica, load in loads.items() if replica not in avoid} or loads
         if not blocks:
             return min(loads, key=loads.__getitem__)
         limit = LOAD_RATIO * min(loads.values()) + LOAD_SLACK
-        matches = {replica: self._match(replica, blocks) for replica in self._sent if loads[replica] <= limit}
+        able = [replica for replica in self._sent if replica in loads and loads[replica] <= limit]
+        matches = {replica: self._match(replica, blocks) for replica in able}
         chosen = max(matches, key=lambda replica: (matches[replica], -loads[replica]))
         if matches[chosen] < LEAST_MATCH * len(blocks):  # new prefixes go round in turn, so that the caches fill evenly
-            chosen = next(iter(matches))
+            chosen = able[0]
             self._sent[chosen] = self._sent.pop(chosen)
         self._remember(chosen, blocks)
         return chosen

@@ -1,7 +1,9 @@
 """The application for `serve deploy` and KubeRay: `import_path: headrace.cluster.application:build`."""
 
+import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -13,11 +15,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.cluster.deployment import MOST_REQUESTS, QUIET, bind_replicas
 from headrace.cluster.gateway import Gateway
+from headrace.cluster.loopback import keep_to_loopback
+from headrace.cluster.placement import claim
 from headrace.cluster.replica import Replica
 from headrace.cluster.settings import Settings
 from headrace.errors import ConfigError
 from headrace.llm.engine_args import engine_config
 from headrace.server.cors import Cors
+
+_TEXTS = ("model", "revision", "served_model_name", "api_key", "chat_template")  # even where they look like numbers
 
 
 class _ServerArguments(msgspec.Struct):
@@ -27,22 +33,26 @@ class _ServerArguments(msgspec.Struct):
     api_key: str | list[str] = []
     open_worker_routes: bool = False
     allowed_origins: str | list[str] = "*"
-    root_path: str = ""
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     settings = read_settings(args)
+    # This runs before the workers of a new cluster have joined, so what they have cannot decide.
+    share = claim(settings.engine, settings.replicas, nodes=[])
+    if not share.gpus and settings.engine.threads is None:
+        raise ConfigError("say what each replica takes: `device: cuda`, or `threads: N` for N CPUs")
     ingress = serve.deployment(
         ray_actor_options={"num_cpus": 0},  # the replicas may have claimed them all
         max_ongoing_requests=MOST_REQUESTS * settings.replicas,
         logging_config=QUIET,
     )(Ingress)
-    return ingress.bind(bind_replicas(settings), settings)
+    return ingress.bind(bind_replicas(settings, share), settings)
 
 
 def read_settings(args: Mapping[str, Any]) -> Settings:
     """`args` are the engine's settings and a few of the server's, named as in Python or as flags."""
     given = {name.replace("-", "_"): value for name, value in args.items()}
+    given |= {name: _value(text) for name, text in given.items() if isinstance(text, str) and name not in _TEXTS}
     try:
         server = msgspec.convert(given, _ServerArguments)
     except msgspec.ValidationError as error:
@@ -61,8 +71,14 @@ def read_settings(args: Mapping[str, Any]) -> Settings:
         api_keys=keys or list(filter(None, [os.environ.get("VLLM_API_KEY")])),
         open_worker_routes=server.open_worker_routes,
         cors=Cors(_listed(server.allowed_origins)),
-        root_path=f"/{server.root_path.strip('/')}".rstrip("/"),
     )
+
+
+def _value(text: str) -> object:
+    """`serve run` gives every argument as text."""
+    with suppress(ValueError):
+        return json.loads(text)
+    return text
 
 
 def _listed(value: str | list[str]) -> list[str]:
@@ -73,6 +89,7 @@ class Ingress:
     """The gateway, behind Ray's HTTP proxy."""
 
     def __init__(self, replicas: DeploymentHandle[Replica], settings: Settings) -> None:
+        keep_to_loopback()
         self._gateway = Gateway(replicas, settings)
 
     async def __call__(self, _: Request) -> Response:

@@ -1,5 +1,6 @@
 """Runs replicas for as long as a gateway in this process needs them."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,28 +10,28 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from headrace import errors
-from headrace.cluster.deployment import QUIET, ROUTER, bind_replicas, claim_here
+from headrace.cluster.deployment import QUIET, bind_replicas
+from headrace.cluster.placement import claim
 from headrace.cluster.replica import Replica
 from headrace.cluster.settings import Settings
 
 
-def check_gpus(settings: Settings) -> None:
-    """For a Ray that cannot grow, where the replicas would wait for ever."""
-    each, found = claim_here(settings).gpus, int(ray.cluster_resources().get("GPU", 0))
-    if each * settings.replicas > found:
-        raise errors.ConfigError(
-            f"data_parallel_size {settings.replicas} with tensor_parallel_size {each} needs "
-            f"{each * settings.replicas} GPUs, but Ray finds {found}"
-        )
-
-
 @contextmanager
-def launch(settings: Settings, name: str, router: str = ROUTER) -> Iterator[DeploymentHandle[Replica]]:
-    """Blocks until all have loaded. Replaces an application of the same name."""
+def launch(settings: Settings, name: str, *, can_grow: bool) -> Iterator[DeploymentHandle[Replica]]:
+    """Blocks until all have loaded; on a cluster that `can_grow` they wait for room. Replaces a namesake."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    share = claim(settings.engine, settings.replicas, nodes)
+    needed, found = share.gpus * settings.replicas, int(sum(node.get("GPU", 0) for node in nodes))
+    if needed > found and not can_grow:
+        raise errors.ConfigError(
+            f"data_parallel_size {settings.replicas} with tensor_parallel_size {share.gpus} needs {needed} GPUs, "
+            f"but Ray finds {found}"
+        )
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)  # Ray resets the level
     serve.start(proxy_location="Disabled", logging_config=QUIET)
     try:
         try:
-            replicas = serve.run(bind_replicas(settings, router), name=name, route_prefix=None)
+            replicas = serve.run(bind_replicas(settings, share), name=name, route_prefix=None)
         except RuntimeError as error:
             raise _cause(str(error)) from None
         yield replicas
@@ -40,8 +41,6 @@ def launch(settings: Settings, name: str, router: str = ROUTER) -> Iterator[Depl
 
 def _cause(report: str) -> errors.HeadraceError:
     """Ray reports a failed start as the text of a traceback."""
-    if ours := re.findall(r"^headrace\.errors\.(\w+): (.*)", report, re.MULTILINE):
-        kind, message = ours[-1]
-        error: errors.HeadraceError = getattr(errors, kind)(message)
-        return error
+    if ours := re.findall(r"^headrace\.errors\.\w+: (.*)", report, re.MULTILINE):
+        return errors.HeadraceError(ours[-1])
     return errors.HeadraceError(f"the replicas did not start: {report.strip().splitlines()[-1]}")

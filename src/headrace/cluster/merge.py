@@ -21,7 +21,7 @@ class _Metrics(Collector):
     def collect(self) -> list[Metric]:
         families: dict[str, Metric] = {}
         for reply in self._replies:
-            label = {"engine": str(reply.engine)}
+            label = {"engine": str(reply.rank)}
             for family in text_string_to_metric_families(reply.body.decode()):
                 merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
                 merged.samples += [sample._replace(labels=sample.labels | label) for sample in family.samples]
@@ -37,7 +37,6 @@ def _diagnostics(replies: Sequence[Reply]) -> bytes:
 
 
 MERGES: dict[str, Callable[[Sequence[Reply]], bytes]] = {
-    "/health": lambda _: b"",
     "/metrics": lambda replies: generate_latest(_Metrics(replies)),
     "/diagnostics": _diagnostics,
 }

@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing
 
 from ray import serve
-from starlette.types import Message
+from starlette.types import ASGIApp, Message
 
+from headrace.cluster.loopback import keep_to_loopback
 from headrace.cluster.settings import Settings
-from headrace.cluster.wire import Reply, Request
+from headrace.cluster.wire import Piece, Reply, Request
 from headrace.engine.messages import Ready
+from headrace.errors import EngineDeadError
 from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols.fastchat.heartbeat import heartbeat
 from headrace.protocols.served_model import ServedModel
@@ -20,16 +22,13 @@ from headrace.server.app import create_app
 
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray Serve awaits it
+        keep_to_loopback()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("headrace").setLevel(logging.INFO)
         self._llm = AsyncLLM(settings.engine, chat_template=settings.chat_template)
         model = ServedModel(self._llm, settings.names)
         self._app = create_app(
-            model,
-            settings.api_keys,
-            open_worker_routes=settings.open_worker_routes,
-            cors=settings.cors,
-            root_path=settings.root_path,
+            model, settings.api_keys, open_worker_routes=settings.open_worker_routes, cors=settings.cors
         )
         monitor.log_load(self._llm)
         self._companions = AsyncExitStack()
@@ -43,40 +42,54 @@ class Replica:
         """Ray Serve replaces a replica for which this keeps raising."""
         await self._llm.check_health()
 
-    async def stream(self, request: Request) -> AsyncIterator[list[Message]]:
-        """The reply's ASGI messages, as many at a time as are ready. Cancelling this aborts the request.
-
-        Raises EngineDeadError only if the request has not begun.
-        """
-        await self._llm.check_health()
-        arriving: asyncio.Queue[Message] = asyncio.Queue()  # its client never leaves: the task is cancelled instead
-        arriving.put_nowait({"type": "http.request", "body": request.body})
-        ready: list[Message] = []
-        changed = asyncio.Event()
-
-        async def send(message: Message) -> None:
-            ready.append(message)
-            changed.set()
-
-        task = asyncio.ensure_future(self._app(request.scope, arriving.get, send))
-        task.add_done_callback(lambda _: changed.set())
-        try:
-            while ready or not task.done():
-                await changed.wait()
-                changed.clear()
-                if messages := ready.copy():
-                    ready.clear()
-                    yield messages
-            task.result()
-        finally:
-            task.cancel()
+    async def stream(self, request: Request) -> AsyncIterator[Piece]:
+        """The first piece comes at once, to say that the request has arrived. Cancelling this aborts the request."""
+        name = serve.get_replica_context().replica_id.unique_id
+        yield Piece(declined_by=None if await self._is_healthy() else name)
+        async with aclosing(_run(self._app, request)) as batches:
+            async for messages in batches:
+                # A request under which the engine died is not passed on: it may be what killed it.
+                full = messages[0].get("status") == 503 and await self._is_healthy()
+                yield Piece(messages, name if full else None)
 
     async def reply(self, request: Request) -> Reply:
-        start, *rest = [message async for messages in self.stream(request) for message in messages]
+        start, *rest = [message async for messages in _run(self._app, request) for message in messages]
         body = b"".join(message["body"] for message in rest)
         return Reply(serve.get_replica_context().rank.rank, start["status"], start["headers"], body)
+
+    async def _is_healthy(self) -> bool:
+        try:
+            await self._llm.check_health()
+        except EngineDeadError:
+            return False
+        return True
 
     async def __del__(self) -> None:
         if hasattr(self, "_companions"):  # Ray Serve also calls this when the model did not load
             await self._companions.aclose()
             self._llm.shutdown()
+
+
+async def _run(app: ASGIApp, request: Request) -> AsyncGenerator[list[Message], None]:
+    """The reply's ASGI messages, as many at a time as are ready."""
+    arriving: asyncio.Queue[Message] = asyncio.Queue()  # its client never leaves: the task is cancelled instead
+    arriving.put_nowait({"type": "http.request", "body": request.body})
+    ready: list[Message] = []
+    changed = asyncio.Event()
+
+    async def send(message: Message) -> None:
+        ready.append(message)
+        changed.set()
+
+    task = asyncio.ensure_future(app(request.scope, arriving.get, send))
+    task.add_done_callback(lambda _: changed.set())
+    try:
+        while ready or not task.done():
+            await changed.wait()
+            changed.clear()
+            if messages := ready.copy():
+                ready.clear()
+                yield messages
+        task.result()
+    finally:
+        task.cancel()

@@ -5,9 +5,12 @@ from typing import Any
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from headrace.cluster.affinity import Affinity
+from headrace.cluster.wire import Request
 
 
 class PrefixRouter(RequestRouter):
+    queue_len_response_deadline_s = 1.0  # a replica that delivers many streams often misses the default of 0.1
+
     def initialize_state(self, **_: Any) -> None:
         self._affinity = Affinity()
 
@@ -16,6 +19,8 @@ class PrefixRouter(RequestRouter):
     ) -> list[list[RunningReplica]]:
         assert pending_request is not None
         pending_request.routing_context.should_backoff = True  # or Ray would spin while the replica does not answer
+        request: Request = pending_request.args[0]
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        # Ray forgets the load of a replica that has had no request for a while; its next request brings it back.
         loads = {name: self.replica_queue_len_cache.get(each.replica_id) or 0 for name, each in replicas.items()}
-        return [[replicas[self._affinity.choose(pending_request.args[0].blocks, loads)]]]
+        return [[replicas[self._affinity.choose(request.blocks, loads, request.avoid)]]]

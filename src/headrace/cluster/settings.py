@@ -17,7 +17,6 @@ class Settings:
     api_keys: Sequence[str] = field(default=(), repr=False)
     open_worker_routes: bool = False
     cors: Cors = field(default_factory=Cors)
-    root_path: str = ""
     fastchat: tuple[str, str] | None = None  # the controller's URL, and the gateway's
 
     def __post_init__(self) -> None:

@@ -5,18 +5,15 @@ import gc
 import os
 import socket
 import sys
-from typing import TYPE_CHECKING
 
 from headrace.backends.load import load_backend
 from headrace.engine.channel import Channel
 from headrace.engine.engine import Engine
 from headrace.engine.grammar import GrammarCompiler
 from headrace.engine.lifeline import hold_lifeline
+from headrace.engine.matcher import Matcher
 from headrace.engine.messages import Abort, Add, Failed, Loading, Ready, Refused, Start, Step, ToEngine, UseTokenizer
 from headrace.errors import HeadraceError
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 COMPILER_POLL_MILLISECONDS = 1
 
@@ -38,7 +35,7 @@ def serve(channel: Channel, engine: Engine, messages: list[ToEngine]) -> None:
     admitted: list[int] = []
     refusals: list[Refused] = []
 
-    def add(spec: Add, grammar: "LLMatcher | None" = None) -> None:
+    def add(spec: Add, grammar: Matcher | None = None) -> None:
         if refusal := engine.add(spec, grammar):
             refusals.append(refusal)
         else:

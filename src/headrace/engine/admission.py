@@ -16,6 +16,8 @@ from headrace.engine.sequence import Sequence
 
 AIM = 0.8  # the share of max_ttft that a forecast may use up; the rest is for changes in speed
 _FRESH = 0.05  # the share of max_ttft for which a forecast is kept, so that its cost does not grow with the queue
+_LONG_QUEUE, _CLOSED = 0.6, 0.15  # shares of max_ttft: such a queue outlasts such a pause in admissions
+_MAX_CLOSED_SECONDS = 0.3
 _REMEMBERED_ANSWERS = 32
 _MAX_RETRY_SECONDS = 60
 
@@ -55,7 +57,7 @@ class Admission:
             return self._refuse(spec, "max_num_queued_tokens", cause, uncached)
         elif config.max_ttft and not self._is_in_time(choices, spec.arrived, config.max_ttft):
             cause = f"the first token would not come within {config.max_ttft:g} seconds"
-            return self._refuse(spec, "max_ttft", cause, uncached)
+            return self._refuse(spec, "max_ttft", cause, uncached, self._closed_seconds(config.max_ttft))
         self.backlog.add(spec.request, key, uncached)
         return None
 
@@ -109,7 +111,12 @@ class Admission:
             return Job(length, sequence.uncomputed, outputs, held=own)
         return Job(length, min(own, length) if generated else sequence.uncached, outputs, needed=own)
 
-    def _refuse(self, spec: Add, setting: str, cause: str, uncached: int) -> Refused:
+    def _closed_seconds(self, target: float) -> float:
+        """To tokenise a request and judge it takes cores from the steps, so the front spares us most of a flood."""
+        is_long = self._forecast is None or self._forecast.now - self._clock() >= _LONG_QUEUE * target
+        return min(_CLOSED * target, _MAX_CLOSED_SECONDS) if is_long else 0.0
+
+    def _refuse(self, spec: Add, setting: str, cause: str, uncached: int, closed_seconds: float = 0.0) -> Refused:
         """It is worth another try once as much work has left the queue as the request brings."""
-        seconds = self.speed.seconds(min(uncached, self.backlog.tokens))
-        return Refused(spec.request, setting, cause, max(1, min(math.ceil(seconds), _MAX_RETRY_SECONDS)))
+        seconds = math.ceil(self.speed.seconds(min(uncached, self.backlog.tokens)))
+        return Refused(spec.request, setting, cause, max(1, min(seconds, _MAX_RETRY_SECONDS)), closed_seconds)

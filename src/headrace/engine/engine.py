@@ -6,11 +6,11 @@ import random
 import time
 from collections.abc import Callable, Iterable
 from itertools import count, islice
-from typing import TYPE_CHECKING
 
 from headrace.backends.interface import Backend, Drawn
 from headrace.config import EngineConfig
 from headrace.engine.admission import Admission
+from headrace.engine.matcher import Matcher
 from headrace.engine.messages import Abort, Add, Refused, Stats, Update
 from headrace.engine.pacer import Pacer
 from headrace.engine.prefix_cache import PrefixCache
@@ -18,9 +18,6 @@ from headrace.engine.scheduler import Batch, Scheduler
 from headrace.engine.sequence import Request, Sequence
 from headrace.errors import ConfigError
 from headrace.sampling import SamplingParams
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +57,7 @@ class Engine:
     def idle(self) -> bool:
         return not self._choices
 
-    def add(self, spec: Add, grammar: "LLMatcher | None" = None) -> Refused | None:
+    def add(self, spec: Add, grammar: Matcher | None = None) -> Refused | None:
         params = spec.params
         seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
         assert seed is not None and params.max_tokens is not None
@@ -68,7 +65,7 @@ class Engine:
         request = Request(spec, seed, max_length, self._info.vocabulary_size or math.inf)
         priority = 0 if self._in_order else spec.priority
         choices = [
-            Sequence(request, choice, (priority, next(self._arrivals)), grammar and grammar.deep_copy())
+            Sequence(request, choice, (priority, next(self._arrivals)), grammar and grammar.copy())
             for choice in range(params.n)
         ]
         if refusal := self.admission.judge(spec, choices):

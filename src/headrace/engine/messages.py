@@ -78,6 +78,7 @@ class Refused(Message):
     setting: str  # the field of `EngineConfig` that refused it
     cause: str
     retry_after: int  # seconds
+    closed_seconds: float = 0.0  # for this long the front may refuse others unasked, as the queue stays long
 
 
 class Update(msgspec.Struct, array_like=True, omit_defaults=True):

@@ -4,14 +4,11 @@ import time
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, Drawn, TokenLogprobs
+from headrace.engine.matcher import Matcher
 from headrace.engine.messages import Add, FinishReason, Update
 from headrace.engine.prefix_cache import Match, PageTable
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 
 @dataclass(slots=True, eq=False)
@@ -33,7 +30,7 @@ class Request:
 
 
 class Sequence:
-    def __init__(self, request: Request, choice: int, order: tuple[int, int], grammar: "LLMatcher | None") -> None:
+    def __init__(self, request: Request, choice: int, order: tuple[int, int], grammar: Matcher | None) -> None:
         spec = request.spec
         self.request = request
         self.choice = choice
@@ -95,8 +92,8 @@ class Sequence:
 
     def _append(self, token: int) -> Update:
         request, tokens, grammar = self.request, self.tokens, self._grammar
-        if grammar is not None and grammar.is_error():
-            cause = grammar.get_error().partition("\n")[0]
+        if grammar is not None and grammar.parser.is_error():
+            cause = grammar.parser.get_error().partition("\n")[0]
             return self.fail(f"the grammar failed: {cause}", "structured_outputs")
         tokens.append(token)
         update = Update(request.spec.request, self.choice, tokens[self._reported :], self._finish_reason())
@@ -107,16 +104,17 @@ class Sequence:
             update.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         self._reported = len(tokens)
         if grammar is not None and update.finish_reason is None:
-            grammar.consume_token(token)
+            grammar.consume([token])
             self._append_forced(grammar)
         return update
 
-    def _append_forced(self, grammar: "LLMatcher") -> None:
+    def _append_forced(self, grammar: Matcher) -> None:
         """Add the tokens that must come next, to be computed as one chunk. The one that ends us is always drawn."""
         room = self.request.max_length - len(self.tokens) - 1
         known, ends = self.request.vocabulary_size, self._stop_ids
-        forced = list(takewhile(lambda token: token < known and token not in ends, grammar.compute_ff_tokens()[:room]))
-        grammar.consume_tokens(forced)
+        ahead = grammar.parser.compute_ff_tokens()[:room]
+        forced = list(takewhile(lambda token: token < known and token not in ends, ahead))
+        grammar.consume(forced)
         if self._params.logprobs is None and self._next_draw == len(self.tokens):
             self._next_draw += len(forced)
         self.tokens += forced
@@ -132,8 +130,8 @@ class Sequence:
             draw.given = self.tokens[position]
             return draw
         if (grammar := self._grammar) is not None:
-            draw.allowed = grammar.compute_bitmask()
-        if position - self._prompt_length < params.min_tokens and not (grammar and grammar.is_stopped()):
+            draw.allowed = grammar.allowed()
+        if position - self._prompt_length < params.min_tokens and not (grammar and grammar.parser.is_stopped()):
             draw.banned = self.request.spec.stop_ids
         return draw
 

@@ -95,6 +95,10 @@ class AsyncLLM:
     def get_tokenizer(self) -> "Tokenizer":
         return self._tokenizer
 
+    def check_admission(self) -> None:
+        """Raise OverloadedError if any request would be refused now. This saves tokenising one in vain."""
+        self._dispatcher.check_admission()
+
     async def add_request(
         self, request_id: str, prompt: PromptLike, params: SamplingParams, *, priority: int = 0, refusable: bool = True
     ) -> Mailbox:

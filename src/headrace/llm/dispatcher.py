@@ -26,6 +26,8 @@ class Dispatcher:
         self._unanswered: dict[int, Add] = {}  # the requests that have had no token yet
         self._link = EngineLink(supervisor.process, self, self._config.step_timeout)
         self._successors: list[EngineProcess] = []  # a new engine, until `connect` takes it
+        self._standing_refusal: Refused | None = None
+        self._refuse_until = 0.0
         self._closed = False
 
     @property
@@ -44,13 +46,20 @@ class Dispatcher:
         self._link.attach()
         return self._link
 
+    def check_admission(self) -> None:
+        """Raise OverloadedError if that is certain without a look at the request."""
+        if len(self.mailboxes) >= (bound := self._config.max_num_queued_reqs):
+            cause = f"the limit of {bound} requests in flight is reached"
+            raise self._overloaded(Refused(-1, "max_num_queued_reqs", cause, retry_after=1))
+        if self._standing_refusal and self.mailboxes and time.monotonic() < self._refuse_until:
+            raise self._overloaded(self._standing_refusal)
+
     def add(self, message: Add, mailbox: Mailbox) -> None:
         link = self.connect()
         if mailbox.request_id in self.numbers:
             raise InvalidRequestError(f"request_id {mailbox.request_id!r} is already running", "request_id")
-        if message.refusable and len(self.mailboxes) >= (bound := self._config.max_num_queued_reqs):
-            cause = f"the limit of {bound} requests in flight is reached"
-            raise self._overloaded(Refused(message.request, "max_num_queued_reqs", cause, retry_after=1))
+        if message.refusable:
+            self.check_admission()
         link.send(message)
         self.mailboxes[message.request] = mailbox
         self.numbers[mailbox.request_id] = message.request
@@ -95,6 +104,8 @@ class Dispatcher:
         self._recorder.step(step.stats, tokens, streams, arrived)
 
     def on_refusal(self, refusal: Refused) -> None:
+        if refusal.closed_seconds:
+            self._standing_refusal, self._refuse_until = refusal, time.monotonic() + refusal.closed_seconds
         if refusal.request in self.mailboxes:
             self._forget(refusal.request).fail(self._overloaded(refusal))
 

@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from headrace.cluster import affinity
+from headrace.cluster.affinity import LOAD_SLACK, Affinity, prefix_blocks
+
+IDLE = {"a": 0, "b": 0}
+TEXT, OTHER_TEXT = "one " * 200, "two " * 200
+
+
+def blocks(**body):
+    return prefix_blocks(json.dumps(body).encode())
+
+
+def test_a_prompt_is_known_whatever_its_protocol_spacing_and_settings():
+    spaced = json.dumps({"temperature": 0.5, "prompt": TEXT}, indent=4).encode()
+    assert blocks(prompt=TEXT) == prefix_blocks(spaced) == blocks(text_input=TEXT) != []
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda shared, own: {"prompt": shared + own},
+        lambda shared, own: {"prompt": [*(shared + own).encode()]},
+        lambda shared, own: {"prompt": own, "system": shared},
+        lambda shared, own: {"messages": [{"role": "system", "content": shared}, {"role": "user", "content": own}]},
+        lambda shared, own: {"messages": [{"role": "user", "content": own}], "tools": [{"description": shared}]},
+        lambda shared, own: {"prompt": shared + own, "cache_salt": shared[:3]},
+    ],
+)
+def test_requests_follow_their_prefix_even_to_the_busier_replica(body):
+    router = Affinity()
+    assert [router.choose(blocks(**body(text, "x" * 100)), IDLE) for text in (TEXT, OTHER_TEXT)] == ["a", "b"]
+    assert router.choose(blocks(**body(OTHER_TEXT, "y" * 100)), {"a": 0, "b": LOAD_SLACK}) == "b"
+    assert router.choose(blocks(**body(TEXT, "y" * 100)), {"a": LOAD_SLACK, "b": 0}) == "a"
+
+
+def test_a_prefix_spreads_when_its_replica_is_overloaded_and_then_follows_the_load():
+    router, prompt = Affinity(), blocks(prompt=TEXT)
+    assert router.choose(prompt, IDLE) == "a"
+    assert router.choose(prompt, {"a": 130, "b": 100}) == "a"
+    assert router.choose(prompt, {"a": 140, "b": 100}) == "b"
+    assert [router.choose(prompt, loads) for loads in ({"a": 1, "b": 0}, {"a": 0, "b": 1})] == ["b", "a"]
+
+
+def test_a_greeting_that_all_prompts_share_does_not_draw_them_together():
+    router = Affinity()
+    assert [router.choose(blocks(prompt="hello " * 15 + letter * 2000), IDLE) for letter in "wxyz"] == [*"abab"]
+
+
+def test_a_replica_that_declined_is_avoided_while_there_is_another():
+    router, prompt = Affinity(), blocks(prompt=TEXT)
+    assert router.choose(prompt, IDLE) == "a"
+    assert router.choose(prompt, IDLE, avoid=["a"]) == router.choose([], IDLE, avoid=["a"]) == "b"
+    assert router.choose(prompt, {"a": 0}, avoid=["a"]) == "a"
+
+
+def test_a_replacement_is_first_in_turn_and_the_others_keep_their_prefixes():
+    router = Affinity()
+    router.choose(blocks(prompt=TEXT), IDLE)
+    assert router.choose(blocks(prompt=OTHER_TEXT), {"a": 0, "c": 0}) == "c"
+    assert router.choose(blocks(prompt=TEXT), {"a": 1, "c": 0}) == "a"
+
+
+def test_the_oldest_prefixes_are_forgotten(monkeypatch):
+    router, old, new = Affinity(), blocks(prompt=TEXT), blocks(prompt=OTHER_TEXT)
+    monkeypatch.setattr(affinity, "REMEMBERED_BLOCKS", len(new))
+    router.choose(old, {"a": 0})
+    router.choose(new, {"a": 0})
+    assert [router.choose(prompt, IDLE) for prompt in (new, old)] == ["a", "b"]
+
+
+@pytest.mark.parametrize("body", [b"", b"[]", b"{", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": ' + b"[" * 10**5])
+def test_a_body_without_a_readable_prompt_goes_to_the_least_loaded(body):
+    assert Affinity().choose(prefix_blocks(body), {"a": 2, "b": 1}) == "b"
