@@ -5,10 +5,10 @@ CXX_SOURCES := $(shell find csrc benchmarks tests -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/pip install --quiet
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint format test-full test-gpu
+.PHONY: serve test lint format test-full test-gpu soak
 
 # On a machine with a GPU, these would otherwise run on it.
-test test-full: export CUDA_VISIBLE_DEVICES :=
+test test-full soak: export CUDA_VISIBLE_DEVICES :=
 
 serve: .venv/built
 	$(BIN)/headrace serve $(MODEL) $(ARGS)
@@ -34,6 +34,9 @@ test-full: test
 	tools/test_kernels.sh thread
 	tools/test_kernels.sh wide
 	tools/test_kernels.sh neon
+
+soak: .venv/test-tools
+	$(BIN)/python -m tests.soak $(ARGS)
 
 test-gpu: .venv/test-tools
 	$(BIN)/pytest -m gpu

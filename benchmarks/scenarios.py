@@ -44,7 +44,8 @@ def clients():
 
         levels = (5, 10, 20, 30, 40, 50)
         sweeps = [[rate(count, 100) for count in levels] for _ in range(3)]
-        return dict(zip(levels, map(statistics.median, zip(*sweeps, strict=True)), strict=True)) | {500: rate(500, 2000)}
+        medians = map(statistics.median, zip(*sweeps, strict=True))
+        return dict(zip(levels, medians, strict=True)) | {500: rate(500, 2000)}
 
 
 def smooth():

@@ -13,6 +13,7 @@ from headrace.server.http_server import DRAIN_SECONDS
 # Ray's default of 5 would starve the batches. The engine has the queue, and knows what to run next.
 MOST_REQUESTS = 10_000
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
+_ROUTER = "headrace.cluster.router:PrefixRouter"
 
 
 def bind_replicas(settings: Settings, share: Claim) -> serve.Application:
@@ -20,7 +21,7 @@ def bind_replicas(settings: Settings, share: Claim) -> serve.Application:
         num_replicas=settings.replicas,
         ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
         max_ongoing_requests=MOST_REQUESTS,
-        request_router_config=RequestRouterConfig(request_router_class="headrace.cluster.router:PrefixRouter"),
+        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),  # type: ignore[arg-type]
         max_constructor_retry_count=1,  # a model that does not load is reported at once; replacements keep trying
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.2,

@@ -104,9 +104,8 @@ class Gateway:
         """Gives the replica that declined, if another is worth a try. The last one's refusal is the reply."""
         response = self._stream.remote(request)
         assert isinstance(response, DeploymentResponseGenerator)
-        piece: Piece | None
         try:
-            piece = await asyncio.wait_for(anext(response), PATIENCE_SECONDS)
+            piece: Piece | None = await asyncio.wait_for(anext(response), PATIENCE_SECONDS)
             while piece is not None:
                 if piece.declined_by and len(request.avoid) + 1 < self._tries:
                     response.cancel()

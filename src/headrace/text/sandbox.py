@@ -48,7 +48,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 _check_size(len(repeated) * times)
         return super().call_binop(context, operator, left, right)
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         """Jinja joins what a template, a macro or a block writes with this."""
         kept, size, limit = [], 0, _running.get()[0].characters
         for piece in pieces:
@@ -74,7 +74,7 @@ class _AddChecks(NodeTransformer):
         node = super().generic_visit(node)
         if isinstance(node, nodes.For | nodes.Macro | nodes.Block):
             node.body.insert(0, nodes.ExprStmt(_filtered(nodes.Const(None), "_within_time"), lineno=node.lineno))
-        elif isinstance(node, nodes.Assign):
+        elif isinstance(node, nodes.Assign) and isinstance(node.node, nodes.Expr):
             node.node = _filtered(node.node, "_within_size")
         elif isinstance(node, nodes.Call):
             node.args = [_filtered(argument, "_within_size") for argument in node.args]
