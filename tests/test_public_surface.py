@@ -26,6 +26,7 @@ RECORD = Path(__file__).with_name("public_surface.txt")
 REACHED_THROUGH_OUTPUTS = [Logprob, RequestMetrics]
 FOR_OUR_OTHER_LAYERS = {  # they have no underscore, but are not documented and may change
     "AsyncEngineArgs.keeps_floats",
+    "AsyncLLM.check_admission",
     "AsyncLLM.stats",
     "SamplingParams.stop_strings",
     "SamplingParams.validate",

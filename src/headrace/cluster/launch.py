@@ -33,14 +33,17 @@ def launch(settings: Settings, name: str, *, can_grow: bool) -> Iterator[Deploym
         try:
             replicas = serve.run(bind_replicas(settings, share), name=name, route_prefix=None)
         except RuntimeError as error:
-            raise _cause(str(error)) from None
+            raise _cause(name, error) from None
         yield replicas
     finally:
         serve.delete(name)
 
 
-def _cause(report: str) -> errors.HeadraceError:
-    """Ray reports a failed start as the text of a traceback."""
+def _cause(name: str, error: RuntimeError) -> errors.HeadraceError:
+    """Ray reports a failed start as the text of a traceback, in the error or in the deployment's status."""
+    application = serve.status().applications.get(name)
+    deployments = application.deployments.values() if application else ()
+    report = "\n".join([str(error), *(each.message for each in deployments)])
     if ours := re.findall(r"^headrace\.errors\.\w+: (.*)", report, re.MULTILINE):
         return errors.HeadraceError(ours[-1])
     return errors.HeadraceError(f"the replicas did not start: {report.strip().splitlines()[-1]}")

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_DIGITS = 40  # in a row; more than a 128-bit integer has
+_GOING_ON = tuple(bytes([byte]) for byte in b"0123456789.eE")
 
 
 @dataclass(slots=True)
@@ -38,6 +39,6 @@ class Matcher:
             return mask  # where a quote may follow, the digits are part of a text
         ending = bytearray(mask)
         for token in (8 * at + bit for at, byte in enumerate(mask) if byte for bit in range(8) if byte >> bit & 1):
-            if self.tokenizer.decode_bytes([token])[:1].isdigit():
+            if self.tokenizer.decode_bytes([token]).startswith(_GOING_ON):
                 ending[token // 8] ^= 1 << token % 8
         return bytes(ending) if any(ending) else mask

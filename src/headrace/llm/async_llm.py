@@ -108,6 +108,8 @@ class AsyncLLM:
         """
         arrived = arrival_time.get(time.monotonic())
         check_integer("priority", priority, -(2**31))
+        if refusable:
+            self.check_admission()
         prompt = await self.prompts.build(prompt)
         if self._known_ids < self.vocabulary.size and (token := max(prompt.token_ids)) >= self._known_ids:
             cause = f"the prompt holds token {token}, {self.vocabulary.text(token)!r}, which the model lacks"

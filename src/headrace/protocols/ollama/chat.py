@@ -39,6 +39,7 @@ async def chat(model: OllamaModel, exchange: Exchange) -> None:
         "chat_template_kwargs": request.template_variables(model),
         "tools": request.tools,
     }
+    model.llm.check_admission()
     builder = model.llm.prompts
     if request.truncate is False:
         prompt, dropped = await builder.from_chat(messages, **options), 0

@@ -33,6 +33,7 @@ async def generate(model: OllamaModel, exchange: Exchange) -> None:
 
 
 async def _prompt(model: OllamaModel, request: GenerateRequest, cut: Truncation | None) -> Prompt:
+    model.llm.check_admission()
     builder, variables = model.llm.prompts, request.template_variables(model)
     if request.raw or (builder.chat is None and not request.system):  # a base model has no template to apply
         ids, reply = await builder.encode(request.prompt, True, None, "prompt"), PLAIN

@@ -28,6 +28,7 @@ async def create_chat_completion(model: ServedModel, exchange: Exchange) -> None
         max_tokens=request.max_completion_tokens or request.max_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
     )
+    model.llm.check_admission()
     prompt = await model.llm.prompts.from_chat(
         request.messages,
         add_generation_prompt=request.add_generation_prompt,

@@ -28,6 +28,7 @@ async def create_completion(model: ServedModel, exchange: Exchange) -> None:
     )
     if request.echo and params.prompt_logprobs is None:
         params.prompt_logprobs = (request.logprobs or 0) if request.logprob_token_ids else request.logprobs
+    model.llm.check_admission()
     prompts = await _prompts(request, params, model.llm.prompts)
     if request.echo or params.prompt_logprobs is not None:
         _check_repetition(prompts, params, "echo" if request.echo else "prompt_logprobs")

@@ -97,6 +97,7 @@ async def create_decision(classifier: Classifier, model: ServedModel, exchange: 
         instructions = content_text(asked.instructions, f"{field}.instructions")
         labels_field = f"{field}.{'levels' if isinstance(asked, Score) else 'choices'}"
         jobs.append((Question.checked(instructions, asked.labels(), labels_field), messages))
+    model.llm.check_admission()
     results = await classifier.classify_all(
         jobs, cache_salt=request.cache_salt, priority=request.priority, refusable=True
     )

@@ -32,6 +32,7 @@ class Summary(NamedTuple):
 
 async def infer(llm: AsyncLLM, request: InferRequest, send: Send) -> Summary:
     """Send every response. While `send` waits, new text merges in the request's mailbox."""
+    llm.check_admission()
     prompt = await llm.prompts.from_text(request.prompt, field="text_input")
     no_logprobs: list[Any] | None = None if request.params.logprobs is None else []
     choices = [CompletionOutput(index, "", [], logprobs=no_logprobs) for index in range(request.params.n)]
