@@ -20,6 +20,11 @@ from tests.support.server import HEADRACE, ROOT, Server, free_port, serve_comman
 BIN = Path(sys.executable).parent
 ROUND_ROBIN = {"request_router_class": "ray.serve.experimental.round_robin_router:RoundRobinRouter"}
 PREFIX = "/llm"
+TIMING = {  # on a busy machine, Ray would give up on a proxy that is still starting
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "60",
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
+}
 RUNNING = "vllm:num_requests_running"
 
 
@@ -34,7 +39,7 @@ def cluster(ray_home):
     # The dashboard asks the clouds' metadata addresses where it runs, unless it finds a cluster launcher's file.
     (ray_home / "ray_bootstrap_config.yaml").write_text("{}")
     # With reporting off, a cluster from `ray start` still reports that it is off, unless it has nowhere to.
-    environment = PRIVATE | {"RAY_USAGE_STATS_REPORT_URL": "", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    environment = PRIVATE | {"RAY_USAGE_STATS_REPORT_URL": "", "RAY_AUTH_TOKEN": secrets.token_hex()} | TIMING
     port, dashboard_port = free_port(), free_port()
     command = [
         *(BIN / "ray", "start", "--head", "--block", "--no-monitor", "--num-cpus=4", '--resources={"TPU": 0}'),
