@@ -33,19 +33,25 @@ def start():
     return {"ready_s": round(ready, 2), "pss_mb": round(pss / 1e6), "failed": figures["failed"]}
 
 
+def intent_rate(url, clients, requests):
+    figures = load.measure(url, None, load.intent(requests + 1), clients)
+    assert not figures["failed"], figures
+    return figures["requests_per_s"]
+
+
 def clients():
-    """Requests/s on `intent` by the number of clients: the median of three sweeps, then 500 clients once."""
+    """Requests/s on `intent` by the number of clients: the median of three sweeps."""
+    levels = (5, 10, 20, 30, 40, 50)
     with race.serving(serve) as url:
+        sweeps = [[intent_rate(url, count, 100) for count in levels] for _ in range(3)]
+    return dict(zip(levels, map(statistics.median, zip(*sweeps, strict=True)), strict=True))
 
-        def rate(count, requests):
-            figures = load.measure(url, None, load.intent(requests + 1), count)
-            assert not figures["failed"], figures
-            return figures["requests_per_s"]
 
-        levels = (5, 10, 20, 30, 40, 50)
-        sweeps = [[rate(count, 100) for count in levels] for _ in range(3)]
-        medians = map(statistics.median, zip(*sweeps, strict=True))
-        return dict(zip(levels, medians, strict=True)) | {500: rate(500, 2000)}
+def crowd():
+    """Requests/s on `intent` at 500 clients, between two runs at 30, so that a steady drift of the machine cancels."""
+    with race.serving(serve) as url:
+        before, many, after = (intent_rate(url, *run) for run in ((30, 1000), (500, 2000), (30, 1000)))
+    return {"30": [before, after], "500": many, "share": round(2 * many / (before + after), 3)}
 
 
 def smooth():
@@ -120,7 +126,7 @@ def tokenising():
     return figures | {"same_ids": results[0] == results[1]}
 
 
-SCENARIOS = {run.__name__: run for run in (start, clients, smooth, prompts, sampling, tokenising)}
+SCENARIOS = {run.__name__: run for run in (start, clients, crowd, smooth, prompts, sampling, tokenising)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
