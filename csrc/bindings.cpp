@@ -99,10 +99,12 @@ void bind_linear(nb::module_& m) {
       .def(nb::init<int, int, Storage>())
       .def(nb::init<int, int, int, int, int, FactorLayout, std::optional<FactorLayout>>(), "outputs"_a, "inputs"_a,
            "bits"_a, "zero"_a, "group_size"_a, "scale"_a, "offset"_a.none())
+      .def_ro("storage", &MatrixLayout::storage)
       .def("bytes", &MatrixLayout::bytes)
       .def("same_input_form", &same_input_form);
   nb::class_<Matrix>(m, "Matrix")
       .def(nb::init<const MatrixLayout&, std::shared_ptr<Arena>>())
+      .def("scales", &Matrix::scales)
       .def("write_floats", &write_floats)
       .def("write_codes", &write_codes)
       .def("write_factor", &write_factor, "is_offset"_a, "first"_a, "base"_a, "multipliers"_a.none());

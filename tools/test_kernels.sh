@@ -16,8 +16,9 @@ sets=$("$bin/python" -c "from headrace.backends.cpu import kernels; print(*kerne
 
 case $kind in
 address | thread)
+  sets=${sets%% *} # the best; the others are the same source
   [ "$kind" = address ] && checks=address,undefined runtime=libasan.so || checks=thread runtime=libtsan.so
-  options+=(-DCMAKE_CXX_FLAGS="-fsanitize=$checks -fno-sanitize-recover=all" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
+  options+=(-DCMAKE_CXX_FLAGS="-fsanitize=$checks -fno-sanitize-recover=all -fno-inline" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
   preload="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so)"
   python=(setarch -R env LD_PRELOAD="$preload" ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1
     OPENBLAS_NUM_THREADS=1 "${python[@]}")

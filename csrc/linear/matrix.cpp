@@ -99,6 +99,13 @@ void Matrix::write_rotated(int output, const uint8_t* values, Storage type, Scra
   store(lane(output, 0, 4), std::isnan(sum_of_squares(row, length)) ? NAN : range / 127);
 }
 
+std::vector<float> Matrix::scales() const {
+  require(layout_.storage == Storage::kRotated8, "only a rotated matrix has a scale for each output");
+  std::vector<float> scales(layout_.outputs);
+  for (int output = 0; output < layout_.outputs; ++output) scales[output] = load<float>(lane(output, 0, 4));
+  return scales;
+}
+
 void Matrix::write_codes(int first, int count, const uint8_t* codes) {
   require(layout_.is_coded(), "the matrix does not hold codes");
   const int length = layout_.padded_inputs();

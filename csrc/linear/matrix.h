@@ -8,6 +8,7 @@
 
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "runtime/memory.h"
 #include "simd/simd.h"
@@ -80,6 +81,8 @@ class Matrix {
 
   // A panel's scales or offsets as floats, [blocks][kPanelWidth].
   void expand_factor(bool is_offset, int panel, float* out) const;
+
+  std::vector<float> scales() const;  // of a rotated matrix, [outputs]
 
   // One output's weights, [padded_inputs].
   void read_row(int output, float* out) const;

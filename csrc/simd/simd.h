@@ -30,11 +30,11 @@ HEADRACE_INLINE void prefetch(const void* address) { __builtin_prefetch(address,
 // Calls body(0) to body(N - 1) with compile-time constants, so that arrays of vectors stay in registers.
 template <int N, typename Body>
 HEADRACE_INLINE void unroll(Body&& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+  [&]<int... I>(std::integer_sequence<int, I...>) HEADRACE_FORCED {
     (body(std::integral_constant<int, I>{}), ...);
   }(std::make_integer_sequence<int, N>{});
 }
-#define HEADRACE_LAMBDA(...) [&](__VA_ARGS__) __attribute__((always_inline))
+#define HEADRACE_LAMBDA(...) [&](__VA_ARGS__) HEADRACE_FORCED
 
 // Element by element: after `= {}`, GCC keeps an array in memory.
 template <typename Vector, int Rows, int Columns>
@@ -60,7 +60,7 @@ HEADRACE_INLINE I32 lane_indices() {
 // Lane i takes the value of lane i ^ Distance.
 template <int Distance, typename Vector>
 HEADRACE_INLINE Vector swap_lanes(Vector x) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) __attribute__((always_inline)) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) HEADRACE_FORCED {
 #ifdef __clang__
     return __builtin_shufflevector(x, x, (I ^ Distance)...);
 #else

@@ -4,7 +4,13 @@
 #include <cstdint>
 #include <cstring>
 
-#define HEADRACE_INLINE [[gnu::always_inline]] inline
+// With a sanitiser's check at every access, the inlined tiles would take many minutes to compile.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define HEADRACE_FORCED
+#else
+#define HEADRACE_FORCED __attribute__((always_inline))
+#endif
+#define HEADRACE_INLINE HEADRACE_FORCED inline
 
 namespace headrace {
 

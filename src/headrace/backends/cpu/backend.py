@@ -9,6 +9,7 @@ from typing import ParamSpec, TypeVar
 
 from headrace.backends.costs import relative_costs
 from headrace.backends.cpu import kernels
+from headrace.backends.cpu.heavy_units import split_heavy_units
 from headrace.backends.cpu.memory_plan import plan_kv_pages
 from headrace.backends.cpu.program import LOGIT_ROWS, ModelProgram
 from headrace.backends.cpu.resources import free_memory, usable_cores
@@ -37,15 +38,16 @@ class CpuBackend:
         page_bytes = kernels.KvCache.page_bytes(*kv_shape)
         page_count = plan_kv_pages(config, weights.bytes, page_bytes, sequence_pages, free_memory())
         weights.load(threads, progress)
+        heavy_parts = split_heavy_units(model, weights)
 
         self.pool = kernels.ThreadPool(threads)
         self._cache = kernels.KvCache(page_count, *kv_shape)
-        self.program = ModelProgram(model, weights, self._cache, step_tokens)
+        self.program = ModelProgram(model, heavy_parts, weights, self._cache, step_tokens)
         self._vocabulary = min(tokenizer_size, model.embedding.shape[0], model.head.weight.shape[0])
         self._seconds: dict[str, float] = defaultdict(float)
         attention_cost, draw_cost = relative_costs(model)
         self.info = BackendInfo(
-            description=f"weights {weights.describe()}; {instruction_set}; threads: {threads}",
+            description=f"weights {weights.description}; {instruction_set}; threads: {threads}",
             context_length=model.context_length,
             page_size=kernels.PAGE_SIZE,
             page_count=page_count,

@@ -12,7 +12,9 @@ LOGIT_ROWS = 72  # computed at a time; a row of logits can be over half a megaby
 
 
 class ModelProgram:
-    def __init__(self, model: Model, weights: Weights, cache: kernels.KvCache, max_rows: int) -> None:
+    def __init__(
+        self, model: Model, heavy_parts: dict[GatedMlp, GatedMlp], weights: Weights, cache: kernels.KvCache, max_rows: int
+    ) -> None:
         self._weights = weights
         self._cache = cache
         self._max_rows = max_rows
@@ -29,7 +31,7 @@ class ModelProgram:
             if isinstance(block, Attention):
                 self._add_attention(block, attentions.index(block), is_last=block is attentions[-1])
             else:
-                self._add_mlp(block)
+                self._add_mlps([block, heavy_parts[block]] if block in heavy_parts else [block])
         self._program = kernels.Program([op for _, op in self._ops])
 
         self._logits = kernels.Buffer(LOGIT_ROWS, model.head.weight.shape[0])
@@ -68,11 +70,15 @@ class ModelProgram:
         self._ops.append(("attend", kernels.Attend(self._cache, layer, query_heads, mixed, block.window or 0)))
         self._ops += [("output", op) for op in self._linears(mixed, [(block.output, self._hidden)])]
 
-    def _add_mlp(self, block: GatedMlp) -> None:
-        gate, up = (self._buffer(role, block.up.weight.shape[0]) for role in ("gate", "up"))
-        targets = [(block.gate, gate), (block.up, up)]
-        self._ops += [("gate_up", op) for op in self._linears(self._hidden, targets, norm=block.norm)]
-        self._ops += [("down", op) for op in self._linears(up, [(block.down, self._hidden)], gate=gate)]
+    def _add_mlps(self, blocks: list[GatedMlp]) -> None:
+        """Side by side: all read the residual stream before any adds to it. Their widths differ."""
+        downs = []
+        for block in blocks:
+            gate, up = (self._buffer(role, block.up.weight.shape[0]) for role in ("gate", "up"))
+            targets = [(block.gate, gate), (block.up, up)]
+            self._ops += [("gate_up", op) for op in self._linears(self._hidden, targets, norm=block.norm)]
+            downs += [("down", op) for op in self._linears(up, [(block.down, self._hidden)], gate=gate)]
+        self._ops += downs
 
     def _linears(
         self,

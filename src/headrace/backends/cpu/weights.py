@@ -24,6 +24,10 @@ class PackedMatrix:
     order: NDArray[np.int32] | None = None  # packed input k is the model's input order[k], or padding where that is -1
     native: kernels.Matrix = field(init=False)
 
+    @property
+    def is_rounded_here(self) -> bool:
+        return self.layout.storage == kernels.Storage.rotated8
+
     def shares_input_with(self, other: "PackedMatrix") -> bool:
         """Whether one rounding of the activations serves both."""
         if self.order is None or other.order is None:
@@ -38,22 +42,18 @@ class Weights:
         # By identity, so that a tied matrix is loaded once.
         self._matrices = {id(matrix): (matrix, _plan(matrix, keep_floats)) for matrix in matrices}
         self.bytes = sum(packed.layout.bytes() for _, packed in self._matrices.values())
+        kinds = sorted({packed.storage for _, packed in self._matrices.values()})
+        self.description = f"{' and '.join(kinds)}, {size_text(self.bytes)}"
 
     def __getitem__(self, matrix: Matrix) -> PackedMatrix:
         return self._matrices[id(matrix)][1]
-
-    def describe(self) -> str:
-        kinds = sorted({packed.storage for _, packed in self._matrices.values()})
-        return f"{' and '.join(kinds)}, {size_text(self.bytes)}"
 
     def load(self, threads: int, progress: Progress) -> None:
         arena = kernels.Arena(self.bytes)
         runs = []
         for matrix, packed in self._matrices.values():
             packed.native = kernels.Matrix(packed.layout, arena)
-            outputs, inputs = matrix.shape
-            step = max(RUN_WEIGHTS // inputs // kernels.PANEL_WIDTH, 1) * kernels.PANEL_WIDTH
-            runs += [(matrix, packed, start, min(start + step, outputs)) for start in range(0, outputs, step)]
+            runs += [(matrix, packed, start, stop) for start, stop in row_runs(matrix)]
 
         with ThreadPoolExecutor(min(threads, MAX_LOAD_THREADS)) as executor:
             reported = -1
@@ -61,6 +61,18 @@ class Weights:
                 if (percent := 100 * done // len(runs)) > reported:
                     reported = percent
                     progress(self.bytes * percent // 100, self.bytes)
+
+    def load_exact(self, matrices: Iterable[Matrix]) -> None:
+        """Add some small float matrices."""
+        exact = Weights(matrices, keep_floats=True)
+        exact.load(1, lambda done, total: None)
+        self._matrices |= exact._matrices
+
+
+def row_runs(matrix: Matrix) -> list[tuple[int, int]]:
+    outputs, inputs = matrix.shape
+    step = max(RUN_WEIGHTS // inputs // kernels.PANEL_WIDTH, 1) * kernels.PANEL_WIDTH
+    return [(start, min(start + step, outputs)) for start in range(0, outputs, step)]
 
 
 def _plan(matrix: Matrix, keep_floats: bool) -> PackedMatrix:

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from headrace.backends.cpu import heavy_units
+from tests.support.checkpoint_tools import edit_tensors, relative_error
+from tests.support.native import cpu_backend, model_logits
+from tests.support.tiny_models import write_tiny_model
+
+IDS = list(range(3, 60))
+MLP = "model.layers.0.mlp"
+
+
+def with_cancelling_units(folder, dtype):
+    """Units 5 and 200 are huge and opposite: exactly computed, they add nothing."""
+    tensors = load_file(write_tiny_model(folder) / "model.safetensors")
+    gate, up, down = (tensors[f"{MLP}.{name}_proj.weight"] for name in ("gate", "up", "down"))
+    gate[5], up[5] = 30 * gate[5], 30 * up[5]
+    gate[200], up[200], down[:, 200] = gate[5], 2 * up[5], -down[:, 5] / 2
+    edit_tensors(folder, {name: tensor.to(dtype) for name, tensor in tensors.items()})
+    return folder
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_heavy_units_that_cancel_do_not_spoil_int8(tmp_path, dtype, instruction_set, monkeypatch):
+    folder = with_cancelling_units(tmp_path, dtype)
+    exact = model_logits(folder, IDS, quantization="none")
+    error = relative_error(model_logits(folder, IDS), exact)
+    monkeypatch.setattr(heavy_units, "HEAVY", np.inf)
+    assert error < 0.05 and relative_error(model_logits(folder, IDS), exact) > 5 * error
+
+
+def test_a_heavy_unit_is_moved_and_not_dropped(tmp_path):
+    tensors = load_file(write_tiny_model(tmp_path) / "model.safetensors")
+    without = model_logits(tmp_path, IDS, quantization="none")
+    for name in ("gate", "up"):
+        tensors[f"{MLP}.{name}_proj.weight"][7] *= 30
+    edit_tensors(tmp_path, tensors)
+    exact = model_logits(tmp_path, IDS, quantization="none")
+    assert np.linalg.norm(model_logits(tmp_path, IDS) - exact) < 0.05 * np.linalg.norm(without - exact)
+    assert cpu_backend(tmp_path).info.description.startswith("weights int8 (from float32), ")
