@@ -13,7 +13,12 @@ LOGIT_ROWS = 72  # computed at a time; a row of logits can be over half a megaby
 
 class ModelProgram:
     def __init__(
-        self, model: Model, heavy_parts: dict[GatedMlp, GatedMlp], weights: Weights, cache: kernels.KvCache, max_rows: int
+        self,
+        model: Model,
+        heavy_parts: dict[GatedMlp, GatedMlp],
+        weights: Weights,
+        cache: kernels.KvCache,
+        max_rows: int,
     ) -> None:
         self._weights = weights
         self._cache = cache
