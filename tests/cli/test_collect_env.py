@@ -1,8 +1,10 @@
 import os
+import subprocess
 
 import numpy as np
 
 from headrace.cli.main import main
+from tests.support.server import HEADRACE
 
 
 def test_it_has_versions_limits_and_gpus_and_no_secret(tmp_path, monkeypatch, capsys):
@@ -18,3 +20,9 @@ def test_it_has_versions_limits_and_gpus_and_no_secret(tmp_path, monkeypatch, ca
     for fact in (f"numpy: {np.__version__}", "portable", "Usable cores", "Test GPU", "GPU0 NV18", "DEVICES: 2,3"):
         assert fact in said
     assert "s3cret" not in said
+
+
+def test_a_reader_that_leaves_early_gets_no_traceback():
+    with subprocess.Popen([*HEADRACE, "collect-env"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)

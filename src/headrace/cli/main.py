@@ -45,9 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse_arguments(sys.argv[1:] if argv is None else argv)
         status: int | None = args.run(args)
+        sys.stdout.flush()
     except HeadraceError as error:
         print(f"headrace: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as in `headrace collect-env | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would raise it again
+        return 141
     return status or 0

@@ -53,7 +53,7 @@ def _heavy_units(block: GatedMlp, weights: Weights) -> NDArray[np.intp]:
         return np.empty(0, np.intp)
     sizes = np.multiply(weights[block.gate.weight].native.scales(), weights[block.up.weight].native.scales())
     largest = np.argsort(-sizes, kind="stable")[:MAX_UNITS]
-    return largest[sizes[largest] > HEAVY * np.median(sizes)]
+    return largest[: np.count_nonzero(sizes > HEAVY * np.median(sizes))]
 
 
 def _take_rows(matrix: Matrix, units: NDArray[np.intp], weights: Weights) -> Matrix:
