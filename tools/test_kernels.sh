@@ -44,6 +44,8 @@ esac
 
 rm -rf "$work/site" && mkdir -p "$work/site" && cp -r src/headrace "$work/site"
 find "$work/site" -name '*.so' -delete
+# The portable kernels choose among the others, so they are always needed.
+[[ $sets = *portable* ]] || cp "$packages"/headrace/backends/cpu/_kernels_portable.*so "$work/site/headrace/backends/cpu"
 "$bin/cmake" -S . -B "$work/cmake" "${options[@]}" >/dev/null
 for set in $sets; do
   "$bin/cmake" --build "$work/cmake" --target "_kernels_$set" -j 2 >"$work/log" || { cat "$work/log" && exit 1; }

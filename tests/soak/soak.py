@@ -70,7 +70,7 @@ def soak(model, plan):
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 1 << 16), most_files))
     grpc_port = free_port()
     flags = ["--served-model-name", "test", "--grpc-port", grpc_port, "--kv-cache-memory-bytes", plan.kv_bytes]
-    flags += ["--threads", 1, "--max-num-queued-reqs", plan.streams]
+    flags += ["--threads", 1, "--max-num-queued-reqs", plan.streams * 5 // 4]
     with serve_command(model, *flags) as server, ThreadPoolExecutor(1) as reader:
         log = reader.submit(server.process.stderr.read)
         try:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 _CACHE_CHARACTERS = 2_000_000
 _ENTRY_OVERHEAD = 200  # charged to each entry, so that many short ones are bounded too
+_CACHED_WORDS = 1000  # in the library; its default of 10,000 comes to 40 MB if the words are long
 
 
 class Encoder:
@@ -24,6 +25,8 @@ class Encoder:
 
     def __init__(self, tokenizer: "Tokenizer", capacity: int = _CACHE_CHARACTERS) -> None:
         self._tokenizer = tokenizer
+        if resize := getattr(tokenizer.model, "_resize_cache", None):
+            resize(_CACHED_WORDS)
         self._opening, self._closing = _frame(tokenizer)
 
         added = [token for token in tokenizer.get_added_tokens_decoder().values() if not token.normalized]
