@@ -30,9 +30,8 @@ HEADRACE_INLINE void prefetch(const void* address) { __builtin_prefetch(address,
 // Calls body(0) to body(N - 1) with compile-time constants, so that arrays of vectors stay in registers.
 template <int N, typename Body>
 HEADRACE_INLINE void unroll(Body&& body) {
-  [&]<int... I>(std::integer_sequence<int, I...>) HEADRACE_FORCED {
-    (body(std::integral_constant<int, I>{}), ...);
-  }(std::make_integer_sequence<int, N>{});
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      HEADRACE_FORCED { (body(std::integral_constant<int, I>{}), ...); }(std::make_integer_sequence<int, N>{});
 }
 #define HEADRACE_LAMBDA(...) [&](__VA_ARGS__) HEADRACE_FORCED
 
