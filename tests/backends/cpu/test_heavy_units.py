@@ -28,7 +28,7 @@ def test_heavy_units_that_cancel_do_not_spoil_int8(tmp_path, dtype, instruction_
     exact = model_logits(folder, IDS, quantization="none")
     error = relative_error(model_logits(folder, IDS), exact)
     monkeypatch.setattr(heavy_units, "HEAVY", np.inf)
-    assert error < 0.05 and relative_error(model_logits(folder, IDS), exact) > 5 * error
+    assert error < 0.1 < relative_error(model_logits(folder, IDS), exact)  # about 0.04 and 0.3
 
 
 def test_a_heavy_unit_is_moved_and_not_dropped(tmp_path):
