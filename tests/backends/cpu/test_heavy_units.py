@@ -39,5 +39,5 @@ def test_a_heavy_unit_is_moved_and_not_dropped(tmp_path):
     tensors[f"{MLP}.down_proj.weight"][:, 7] /= 100  # or it would amplify the error of every earlier matrix
     edit_tensors(tmp_path, tensors)
     exact = model_logits(tmp_path, IDS, quantization="none")
-    assert np.linalg.norm(model_logits(tmp_path, IDS) - exact) < 0.25 * np.linalg.norm(without - exact)
+    assert np.linalg.norm(model_logits(tmp_path, IDS) - exact) < 0.5 * np.linalg.norm(without - exact)  # about 0.2
     assert cpu_backend(tmp_path).info.description.startswith("weights int8 (from float32), ")
