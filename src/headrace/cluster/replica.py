@@ -12,8 +12,7 @@ from headrace.cluster.loopback import keep_to_loopback
 from headrace.cluster.settings import Settings
 from headrace.cluster.wire import Piece, Reply, Request
 from headrace.engine.messages import Ready
-from headrace.errors import EngineDeadError
-from headrace.llm.async_llm import AsyncLLM
+from headrace.llm.async_llm import AsyncLLM, is_healthy
 from headrace.protocols.fastchat.heartbeat import heartbeat
 from headrace.protocols.served_model import ServedModel
 from headrace.server import monitor
@@ -45,24 +44,17 @@ class Replica:
     async def stream(self, request: Request) -> AsyncIterator[Piece]:
         """The first piece comes at once, to say that the request has arrived. Cancelling this aborts the request."""
         name = serve.get_replica_context().replica_id.unique_id
-        yield Piece(declined_by=None if await self._is_healthy() else name)
+        yield Piece(declined_by=None if await is_healthy(self._llm) else name)
         async with aclosing(_run(self._app, request)) as batches:
             async for messages in batches:
                 # A request under which the engine died is not passed on: it may be what killed it.
-                full = messages[0].get("status") == 503 and await self._is_healthy()
+                full = messages[0].get("status") == 503 and await is_healthy(self._llm)
                 yield Piece(messages, name if full else None)
 
     async def reply(self, request: Request) -> Reply:
         start, *rest = [message async for messages in _run(self._app, request) for message in messages]
         body = b"".join(message["body"] for message in rest)
         return Reply(serve.get_replica_context().rank.rank, start["status"], start["headers"], body)
-
-    async def _is_healthy(self) -> bool:
-        try:
-            await self._llm.check_health()
-        except EngineDeadError:
-            return False
-        return True
 
     async def __del__(self) -> None:
         if hasattr(self, "_companions"):  # Ray Serve also calls this when the model did not load

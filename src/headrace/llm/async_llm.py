@@ -11,7 +11,7 @@ import msgspec
 
 from headrace.config import EngineConfig
 from headrace.engine.messages import Add, Start, Stats, UseTokenizer
-from headrace.errors import ConfigError, InvalidRequestError
+from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError
 from headrace.llm.arrival import arrival_time
 from headrace.llm.dispatcher import Dispatcher
 from headrace.llm.holdback import Holdback
@@ -162,6 +162,14 @@ class AsyncLLM:
 
 
 AsyncLLMEngine = AsyncLLM
+
+
+async def is_healthy(llm: AsyncLLM) -> bool:
+    try:
+        await llm.check_health()
+    except EngineDeadError:
+        return False
+    return True
 
 
 def _checked(config: EngineConfig) -> EngineConfig:

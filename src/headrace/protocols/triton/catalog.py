@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from headrace import __version__
-from headrace.errors import EngineDeadError
-from headrace.llm.async_llm import AsyncLLM
+from headrace.llm.async_llm import AsyncLLM, is_healthy
 from headrace.protocols.failures import UnknownModelError
 from headrace.protocols.served_model import ServedModel
 from headrace.protocols.triton import tensors
@@ -45,11 +44,7 @@ class TritonModel:
         self.statistics.add_success(time.monotonic() - start, summary.times)
 
     async def is_ready(self) -> bool:
-        try:
-            await self.llm.check_health()
-        except EngineDeadError:
-            return False
-        return True
+        return await is_healthy(self.llm)
 
 
 class Catalog:
