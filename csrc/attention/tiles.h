@@ -40,27 +40,42 @@ struct KvBlock {
   KvRecord records[kBlockPages];
 };
 
+// Fetches the next block while this one is in use. A core reads several streams of memory faster than one, so it takes
+// a line of each page in turn.
+struct Lookahead {
+  const KvRecord* records;  // [kBlockPages]
+  size_t at = 0;
+
+  HEADRACE_INLINE void fetch(int line) const {
+    prefetch(records[line % kBlockPages].data + at + line / kBlockPages * kCacheLine);
+  }
+  HEADRACE_INLINE void skip(int lines) { at += lines / kBlockPages * kCacheLine; }
+};
+
 // dots[r][c] += the product of kRun values of row r with the vectors of pairs at columns[c] + pair * stride.
-// With Prefetch, the matching addresses from `ahead` are fetched meanwhile.
+// With Prefetch, as much as that reads is fetched meanwhile.
 template <bool Prefetch, int Rows, int Columns>
 HEADRACE_INLINE void dot_run(I32 (&dots)[Rows][Columns], const int16_t* rows, int row_stride,
-                             const int16_t* (&columns)[Columns], const int16_t* (&ahead)[Columns], ptrdiff_t stride) {
+                             const int16_t* (&columns)[Columns], ptrdiff_t stride, Lookahead& ahead) {
+  constexpr int kLines = Prefetch ? kRun / 2 * Columns * sizeof(I32) / kCacheLine : 0;
   unroll<kRun / 2>(HEADRACE_LAMBDA(auto pair) {
     I32 vectors[Columns];
     unroll<Columns>(HEADRACE_LAMBDA(auto c) {
+      constexpr int offset = (pair * Columns + c) * sizeof(I32);
       vectors[c] = load<I32>(columns[c] + pair * stride);
-      if constexpr (Prefetch && c * sizeof(I32) % kCacheLine == 0) prefetch(ahead[c] + pair * stride);
+      if constexpr (Prefetch && offset % kCacheLine == 0) ahead.fetch(offset / kCacheLine);
     });
     unroll<Rows>(HEADRACE_LAMBDA(auto r) {
       const I32 x = splat(load<int32_t>(rows + r * row_stride + 2 * pair));
       unroll<Columns>(HEADRACE_LAMBDA(auto c) { dots[r][c] = dot_pairs(dots[r][c], vectors[c], x); });
     });
   });
+  ahead.skip(kLines);
 }
 
 // A score includes log2 of its value's scale, so that the weight it gives applies to the value's integers.
 template <int Rows, bool Prefetch>
-HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, const KvBlock& next,
+HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, Lookahead& ahead,
                                  F32 (&scores)[Rows][kBlockVectors]) {
   for (int first = 0; first < kBlockVectors; first += kColumnTile) {
     const auto page = HEADRACE_LAMBDA(int c) { return (first + c) * kLanes / kPageSize; };
@@ -68,12 +83,10 @@ HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, c
     I32 dots[Rows][kColumnTile];
     clear(dots);
     for (int channel = 0; channel < (page(0) < block.page_count ? queries.width : 0); channel += kRun) {
-      const int16_t *keys[kColumnTile], *ahead[kColumnTile];
-      unroll<kColumnTile>(HEADRACE_LAMBDA(auto c) {
-        keys[c] = block.records[page(c)].keys() + channel * kPageSize + 2 * slot(c);
-        ahead[c] = next.records[page(c)].keys() + channel * kPageSize + 2 * slot(c);
-      });
-      dot_run<Prefetch>(dots, queries.codes + channel * queries.count, kRun, keys, ahead, 2 * kPageSize);
+      const int16_t* keys[kColumnTile];
+      unroll<kColumnTile>(
+          HEADRACE_LAMBDA(auto c) { keys[c] = block.records[page(c)].keys() + channel * kPageSize + 2 * slot(c); });
+      dot_run<Prefetch>(dots, queries.codes + channel * queries.count, kRun, keys, 2 * kPageSize, ahead);
     }
     unroll<kColumnTile>(HEADRACE_LAMBDA(auto c) {
       const KvRecord::Scales& scales = block.records[page(c)].scales();
@@ -117,17 +130,16 @@ HEADRACE_INLINE float weigh_block(const F32 (&scores)[kBlockVectors], const KvBl
 
 // sums = sums * keep + (weights times values) * gain, for Columns vectors of channels from `channel`.
 template <int Rows, int Columns, bool Prefetch>
-HEADRACE_INLINE void add_values(const Queries& queries, const KvBlock& block, const KvBlock& next, int channel,
+HEADRACE_INLINE void add_values(const Queries& queries, const KvBlock& block, Lookahead& ahead, int channel,
                                 const int16_t* weights, const float* keep, const float* gain) {
   I32 dots[Rows][Columns];
   clear(dots);
   for (int page = 0; page < block.page_count; ++page) {
-    const int16_t *values[Columns], *ahead[Columns];
+    const int16_t* values[Columns];
     unroll<Columns>(HEADRACE_LAMBDA(auto c) {
       values[c] = block.records[page].values(queries.width) + 2 * (channel + c * kLanes);
-      ahead[c] = next.records[page].values(queries.width) + 2 * (channel + c * kLanes);
     });
-    dot_run<Prefetch>(dots, weights + page * kPageSize, kBlockSize, values, ahead, 2 * queries.width);
+    dot_run<Prefetch>(dots, weights + page * kPageSize, kBlockSize, values, 2 * queries.width, ahead);
   }
   unroll<Rows>(HEADRACE_LAMBDA(auto r) {
     unroll<Columns>(HEADRACE_LAMBDA(auto c) {
@@ -141,7 +153,8 @@ HEADRACE_INLINE void add_values(const Queries& queries, const KvBlock& block, co
 template <int Rows, bool Prefetch>
 [[gnu::noinline]] void fold_block(const Queries queries, const KvBlock& block, const KvBlock& next, int window) {
   F32 scores[Rows][kBlockVectors];
-  score_block<Rows, Prefetch>(queries, block, next, scores);
+  Lookahead ahead{next.records, sizeof(KvRecord::Scales)};
+  score_block<Rows, Prefetch>(queries, block, ahead, scores);
 
   constexpr int kPadded = round_up(Rows, kLanes);
   alignas(F32) int16_t weights[Rows][kBlockSize];
@@ -172,10 +185,10 @@ template <int Rows, bool Prefetch>
 
   int channel = 0;
   for (; channel + kColumnTile * kLanes <= queries.width; channel += kColumnTile * kLanes) {
-    add_values<Rows, kColumnTile, Prefetch>(queries, block, next, channel, weights[0], keep, gain);
+    add_values<Rows, kColumnTile, Prefetch>(queries, block, ahead, channel, weights[0], keep, gain);
   }
   for (; channel < queries.width; channel += kLanes) {
-    add_values<Rows, 1, Prefetch>(queries, block, next, channel, weights[0], keep, gain);
+    add_values<Rows, 1, Prefetch>(queries, block, ahead, channel, weights[0], keep, gain);
   }
 }
 
