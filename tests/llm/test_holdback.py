@@ -1,4 +1,5 @@
 import asyncio
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -16,10 +17,21 @@ def clock(monkeypatch):
 
 async def test_a_light_load_is_delivered_at_once(clock):
     gate, woken = Holdback(), []
+    wake = partial(woken.append, 1)
     for count in range(1, 200):
         clock.now += 2 * WINDOW_SECONDS / BUSY
-        gate.deliver(lambda: woken.append(1))
+        gate.deliver(wake)
         assert len(woken) == count
+
+
+async def test_many_streams_are_not_held_if_steps_are_too_slow_for_any_tokens_to_merge(clock):
+    gate, woken = Holdback(), []
+    wakes = [partial(woken.append, stream) for stream in range(10 * BUSY)]
+    for step in range(1, 5):
+        clock.now += 1.1 * WINDOW_SECONDS
+        for wake in wakes:
+            gate.deliver(wake)
+        assert len(woken) == step * len(wakes)
 
 
 async def test_a_busy_stream_is_woken_once_a_window_even_if_nothing_more_comes(clock):
@@ -29,7 +41,7 @@ async def test_a_busy_stream_is_woken_once_a_window_even_if_nothing_more_comes(c
         woken.append(clock.now)
         bell.set()
 
-    for expected in (BUSY + 1, 1, 1):
+    for expected in (BUSY + 2, 1, 1):
         woken.clear()
         for _ in range(100):
             gate.deliver(wake)

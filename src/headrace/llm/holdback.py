@@ -1,30 +1,36 @@
-"""Merges the tokens of busy streams, so that the cost of delivery does not grow with the engine's speed."""
+"""Merges the tokens of fast streams, so that the cost of delivery does not grow with the engine's speed."""
 
 import asyncio
 import time
 from collections.abc import Callable
 
 WINDOW_SECONDS = 0.05  # the longest that anything is held
-BUSY = 25  # deliveries in a window, from all streams together; up to this many go out at once
+BUSY = 25  # repeats in a window, from all streams together; up to this many go out at once
+
+Wake = Callable[[], None]
 
 
 class Holdback:
+    """Only a stream's second delivery in a window counts as load: where steps are slower, holding merges nothing."""
+
     def __init__(self) -> None:
         self._window_end = 0.0
-        self._count = 0
+        self._seen: set[Wake] = set()
+        self._repeats = 0
         self._busy = False
         self._timer: asyncio.TimerHandle | None = None
-        self._held: dict[Callable[[], None], None] = {}
+        self._held: dict[Wake, None] = {}
 
-    def deliver(self, wake: Callable[[], None]) -> None:
+    def deliver(self, wake: Wake) -> None:
         """Call `wake` now or, under load, once when the window ends."""
         now = time.monotonic()
         if now >= self._window_end:
-            self._busy = self._count > BUSY and now < self._window_end + WINDOW_SECONDS
-            self._window_end, self._count = now + WINDOW_SECONDS, 0
+            self._busy = self._repeats > BUSY and now < self._window_end + WINDOW_SECONDS
+            self._window_end, self._seen, self._repeats = now + WINDOW_SECONDS, set(), 0
             self._release()
-        self._count += 1
-        if not self._busy and self._count <= BUSY:
+        self._repeats += wake in self._seen
+        self._seen.add(wake)
+        if not self._busy and self._repeats <= BUSY:
             wake()
             return
         if not self._held:
