@@ -11,7 +11,10 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
-CANCEL_POLL_SECONDS = 0.5  # asking costs as much as sending, so it is not done for each response
+# Asking whether a request was cancelled costs as much as sending. The more requests there are, the less of the engine
+# a cancelled one takes, so the less often each is asked about.
+_POLLS_PER_SECOND = 32
+_MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.5, 2.0
 
 Call = Callable[[], object]
 _Job = tuple[Call, "asyncio.Future[None]"]
@@ -46,11 +49,12 @@ class Sender:
         self._thread.join()
 
     def _run(self) -> None:
-        next_poll = 0.0
+        polled = 0.0
         while self._make_calls(self._take_jobs()):
-            if time.monotonic() >= next_poll:
+            pause = min(max(len(self._watched) / _POLLS_PER_SECOND, _MIN_POLL_SECONDS), _MAX_POLL_SECONDS)
+            if time.monotonic() >= polled + pause:
                 _logging_errors(self._poll)
-                next_poll = time.monotonic() + CANCEL_POLL_SECONDS
+                polled = time.monotonic()
 
     def _make_calls(self, jobs: list[_Job | None]) -> bool:
         """False once closed."""
@@ -63,7 +67,7 @@ class Sender:
     def _take_jobs(self) -> list[_Job | None]:
         jobs = []
         with suppress(queue.Empty):
-            jobs.append(self._jobs.get(timeout=CANCEL_POLL_SECONDS))
+            jobs.append(self._jobs.get(timeout=_MIN_POLL_SECONDS))
             jobs += [self._jobs.get_nowait() for _ in range(self._jobs.qsize())]
         return jobs
 
