@@ -93,6 +93,10 @@ def cold(simulation):
     return simulation.own(400), 6
 
 
+def half_the_target(simulation):
+    return simulation.own(850), 6
+
+
 def chat(simulation):
     return simulation.own(60), simulation.random.randint(40, 120)
 
@@ -106,6 +110,7 @@ def open_ended(simulation):
     [
         (intent, 0.5, {}),
         (cold, 3, {}),
+        (half_the_target, 2, {}),
         (chat, 2, {}),
         (chat, 5, {"max_num_seqs": 16}),
         (chat, 5, {"page_count": 150}),

@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.backends.interface import BackendInfo
-from headrace.engine.pacer import MIN_WORK, Pacer
+from headrace.engine.pacer import Pacer
 from headrace.errors import ConfigError
 from tests.support.ledger import ledger_engine, next_token, request, run_to_end, tokens_of
 
@@ -89,6 +89,6 @@ def test_the_prompt_budget_follows_measured_speed_and_the_streams_own_work():
     slow, fast = (Pacer(BackendInfo("", 1, 1, 1, 1, 0.001, 0)) for _ in range(2))
     slow.record(100, 10)
     fast.record(100, 0.01)
-    assert slow.prompt_budget(1) == MIN_WORK < fast.prompt_budget(1) < fast.prompt_budget(0)
+    assert slow.prompt_budget(1) == BackendInfo.min_step_work < fast.prompt_budget(1) < fast.prompt_budget(0)
     assert 100 <= slow.prompt_budget(100) < 200
     assert slow.token_work(8000) == 9

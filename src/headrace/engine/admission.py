@@ -14,7 +14,8 @@ from headrace.engine.prefix_cache import PrefixCache
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
 
-AIM = 0.8  # the share of max_ttft that a forecast may use up; the rest is for changes in speed
+_AIM = 0.8  # the share of max_ttft that a forecast may use up; the rest is for changes in speed
+_AIM_IF_NEXT = 0.9  # for the prompt that is next in line: without it the engine may idle, and its forecast is short
 _FRESH = 0.05  # the share of max_ttft for which a forecast is kept, so that its cost does not grow with the queue
 _LONG_QUEUE, _CLOSED = 0.6, 0.15  # shares of max_ttft: such a queue outlasts such a pause in admissions
 _MAX_CLOSED_SECONDS = 0.3
@@ -33,7 +34,7 @@ class Admission:
         clock: Callable[[], float],
     ) -> None:
         self.backlog = Backlog()
-        self.speed = Speedometer()
+        self.speed = Speedometer(info)
         self._config = config
         self._info = info
         self._cache = cache
@@ -85,7 +86,8 @@ class Admission:
         if self._forecast is None:
             return False
         trial = self._forecast.copy()
-        if all(trial.place(self._job(choice, longest), arrived + AIM * target) for choice in choices):
+        aim = _AIM_IF_NEXT if len(self.backlog) <= 1 else _AIM
+        if all(trial.place(self._job(choice, longest), arrived + aim * target) for choice in choices):
             self._forecast = trial
         return self._forecast is trial
 

@@ -7,7 +7,7 @@ from heapq import heappop, heappush
 from typing import NamedTuple
 
 from headrace.backends.interface import BackendInfo
-from headrace.engine.pacer import MIN_WORK, Pacer
+from headrace.engine.pacer import Pacer
 
 _MEMORY_SECONDS = 2.0  # of steps; the weight of older ones fades
 _SMOOTHING = 0.2
@@ -16,12 +16,13 @@ _SMOOTHING = 0.2
 class Speedometer:
     """Speed by the clock, with all that happens between steps. Steadier than the pacer's, which sizes one step."""
 
-    def __init__(self) -> None:
+    def __init__(self, info: BackendInfo) -> None:
+        self._min_work = info.min_step_work
         self._work = self._seconds = 0.0
         self._least_seconds = 0.0  # a small step is bound by reading the weights, whatever its work
 
     def record(self, work: float, seconds: float) -> None:
-        if work < MIN_WORK / 2:
+        if work < self._min_work / 2:
             self._least_seconds += (seconds - self._least_seconds) * (_SMOOTHING if self._least_seconds else 1)
         else:
             kept = math.exp(-seconds / _MEMORY_SECONDS)

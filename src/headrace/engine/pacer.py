@@ -10,7 +10,6 @@ from headrace.backends.interface import BackendInfo, Chunk
 STREAMING_SECONDS = 0.03  # the least that prompts get in a step that streams are waiting on
 STREAMING_SHARE = 1.25  # or this many times the streams' own work, which keeps the longest gap near twice the usual
 IDLE_SECONDS = 0.2  # with no stream running; bounds how long an abort or a short request waits for the next step
-MIN_WORK = 32.0  # a smaller step is bound by reading the weights, so it is no shorter, and says nothing about speed
 SMOOTHING = 0.2
 
 
@@ -19,6 +18,7 @@ class Pacer:
         self._longest_seconds = longest_seconds
         self._attention_cost = info.attention_cost
         self._draw_cost = info.draw_cost
+        self._min_work = info.min_step_work
         self._work_per_second = 0.0
 
     def chunk_work(self, chunk: Chunk) -> float:
@@ -30,9 +30,9 @@ class Pacer:
 
     def prompt_budget(self, streaming_work: float) -> float:
         seconds = min(STREAMING_SECONDS if streaming_work else IDLE_SECONDS, self._longest_seconds)
-        return max(seconds * self._work_per_second, STREAMING_SHARE * streaming_work, MIN_WORK)
+        return max(seconds * self._work_per_second, STREAMING_SHARE * streaming_work, self._min_work)
 
     def record(self, work: float, seconds: float) -> None:
-        if work >= MIN_WORK / 2 and seconds > 0:
+        if work >= self._min_work / 2 and seconds > 0:  # a smaller step says nothing about speed
             weight = SMOOTHING if self._work_per_second else 1.0
             self._work_per_second += weight * (work / seconds - self._work_per_second)

@@ -23,6 +23,7 @@ from headrace.models.load import load_model
 from headrace.models.ops import Model
 
 DEFAULT_STEP_TOKENS = 2048
+MIN_STEP_WORK = 128.0  # from data sheets: a GPU multiplies at least so many rows while it reads 16-bit weights
 LOGIT_ROWS = 256  # sampled at a time; a row can take several megabytes while it is sorted
 UNPROVEN = "this back end has not yet run on a GPU"
 
@@ -64,6 +65,7 @@ class TorchBackend:
             attention_cost=attention_cost,
             draw_cost=draw_cost,
             vocabulary_size=self._vocabulary,
+            min_step_work=MIN_STEP_WORK if device.type == "cuda" else BackendInfo.min_step_work,
         )
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
