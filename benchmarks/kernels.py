@@ -6,11 +6,13 @@ HEADRACE_ISA chooses the instruction set. Needs a C++ compiler.
 
 import argparse
 import json
+import math
 import platform
 import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,16 +21,39 @@ from headrace.backends.cpu.resources import usable_cores
 
 ROOT = Path(__file__).parents[1]
 WORKING_SET = 200 << 20
+REPEATS = 5  # of which the best counts
 MATRICES = {"135M up": (3072, 576), "135M down": (576, 1536), "1.7B up": (8192, 2048), "1.7B down": (2048, 8192)}
 ARITHMETIC = {"int8": "int8", "q8_0": "int8", "q4_0": "int8", "bfloat16": "float32"}
 HEADS = {"9/3 x 64": (9, 3, 64), "32/32 x 64": (32, 32, 64), "28/4 x 128": (28, 4, 128)}
-BATCHES = {  # sequences, tokens of each, context, how much of it they share
-    "decode 1": (1, 1, 354, 0),
-    "decode 64": (64, 1, 354, 0),
-    "decode 8k": (1, 1, 8000, 0),
-    "shared": (16, 6, 777, 736),
-    "prefill": (1, 96, 777, 0),
-    "prefill 8k": (1, 48, 8000, 0),
+
+
+class BatchShape(NamedTuple):
+    sequences: int
+    tokens: int  # of each, in this step
+    context: int
+    shared: int = 0  # how much of the context they have in common
+
+    @property
+    def rows(self):
+        return self.sequences * self.tokens
+
+    @property
+    def pages(self):
+        return self.page_tables()[-1][-1] + 1
+
+    def page_tables(self):
+        common, own = self.shared // kernels.PAGE_SIZE, math.ceil((self.context - self.shared) / kernels.PAGE_SIZE)
+        firsts = range(common, common + self.sequences * own, own)
+        return [[*range(common), *range(first, first + own)] for first in firsts]
+
+
+BATCHES = {
+    "decode 1": BatchShape(1, 1, 354),
+    "decode 64": BatchShape(64, 1, 354),
+    "decode 8k": BatchShape(1, 1, 8000),
+    "shared": BatchShape(16, 6, 777, shared=736),
+    "prefill": BatchShape(1, 96, 777),
+    "prefill 8k": BatchShape(1, 48, 8000),
 }
 
 
@@ -44,7 +69,7 @@ def measure_peak(instruction_set, threads):
 def best_seconds(ops, pool, batch):
     """For one of the operations."""
     program, times = kernels.Program(ops), []
-    for _ in range(5):
+    for _ in range(REPEATS):
         began = time.perf_counter()
         program.run(pool, batch)
         times.append(time.perf_counter() - began)
@@ -83,44 +108,60 @@ def matrix_copies(kind, shape):
     return matrices, layout.bytes()
 
 
-def time_products(kind, row_counts, pool, peak):
-    for name, (outputs, inputs) in MATRICES.items():
-        matrices, size = matrix_copies(kind, (outputs, inputs))
-        source, out = (
-            kernels.LinearInput(random_buffer(max(row_counts), inputs)),
-            kernels.Buffer(max(row_counts), outputs),
-        )
-        ops = [kernels.Linear(source, [kernels.Projection(matrix, out)]) for matrix in matrices]
-        for rows in row_counts:
-            batch = kernels.Batch()
-            batch.add([0] * rows, 0, [], 0)
-            seconds = best_seconds(ops, pool, batch)
-            report(f"{kind} {name}, {rows} rows", seconds, rows * outputs * inputs, peak[ARITHMETIC[kind]], size, peak)
+class Product:
+    """Enough copies of a matrix of this [outputs, inputs] that none stays in a cache."""
+
+    def __init__(self, kind, shape, max_rows):
+        matrices, self.bytes = matrix_copies(kind, shape)
+        source, out = kernels.LinearInput(random_buffer(max_rows, shape[1])), kernels.Buffer(max_rows, shape[0])
+        self._ops = [kernels.Linear(source, [kernels.Projection(matrix, out)]) for matrix in matrices]
+
+    def seconds(self, pool, rows):
+        batch = kernels.Batch()
+        batch.add([0] * rows, 0, [], 0)
+        return best_seconds(self._ops, pool, batch)
 
 
-def time_attention(name, pool, peak):
-    heads, kv_heads, size = HEADS[name]
-    for batch_name, (sequences, tokens, context, shared) in BATCHES.items():
-        common, own = shared // kernels.PAGE_SIZE, -(-(context - shared) // kernels.PAGE_SIZE)
-        pages = common + sequences * own
-        read = pages * kernels.KvCache.page_bytes(1, kv_heads, size)
-        layers = min(max(WORKING_SET // read, 1), 300)
-        cache, rows = kernels.KvCache(pages, layers, kv_heads, size), max(pages, sequences * tokens)
+class Attention:
+    """Enough layers of one batch's pages that none stays in a cache."""
+
+    def __init__(self, head_shape, shape, pool):
+        heads, kv_heads, size = head_shape
+        self.multiply_adds = shape.rows * (shape.context - (shape.tokens - 1) / 2) * 2 * heads * size
+        self.bytes = shape.pages * kernels.KvCache.page_bytes(1, kv_heads, size)
+        layers = range(min(max(WORKING_SET // self.bytes, 1), 300))
+        cache, rows = kernels.KvCache(shape.pages, len(layers), kv_heads, size), max(shape.pages, shape.rows)
         angles, keys, queries = (random_buffer(rows, width * size) for width in (1, kv_heads, heads))
 
         fill = kernels.Batch()
-        for page in range(pages):
+        for page in range(shape.pages):
             fill.add([0], 0, [page], 0)
-        stores = [kernels.StoreKv(cache, layer, kernels.RotaryHeads(keys, angles), keys) for layer in range(layers)]
+        stores = [kernels.StoreKv(cache, layer, kernels.RotaryHeads(keys, angles), keys) for layer in layers]
         kernels.Program(stores).run(pool, fill)
 
-        batch, out = kernels.Batch(), kernels.Buffer(rows, heads * size)
-        for first in range(common, pages, own):
-            batch.add([0] * tokens, context - tokens, [*range(common), *range(first, first + own)], 0)
-        ops = [kernels.Attend(cache, layer, kernels.RotaryHeads(queries, angles), out, 0) for layer in range(layers)]
-        multiply_adds = sequences * tokens * (context - (tokens - 1) / 2) * 2 * heads * size
+        self._batch, out = kernels.Batch(), kernels.Buffer(rows, heads * size)
+        for table in shape.page_tables():
+            self._batch.add([0] * shape.tokens, shape.context - shape.tokens, table, 0)
+        self._ops = [kernels.Attend(cache, layer, kernels.RotaryHeads(queries, angles), out, 0) for layer in layers]
+
+    def seconds(self, pool):
+        return best_seconds(self._ops, pool, self._batch)
+
+
+def time_products(kind, row_counts, pool, peak):
+    for name, shape in MATRICES.items():
+        product, rate = Product(kind, shape, max(row_counts)), peak[ARITHMETIC[kind]]
+        for rows in row_counts:
+            seconds = product.seconds(pool, rows)
+            report(f"{kind} {name}, {rows} rows", seconds, rows * math.prod(shape), rate, product.bytes, peak)
+
+
+def time_attention(name, pool, peak):
+    for batch_name, shape in BATCHES.items():
+        attention = Attention(HEADS[name], shape, pool)
+        seconds = attention.seconds(pool)
         report(
-            f"attention {name}, {batch_name}", best_seconds(ops, pool, batch), multiply_adds, peak["int16"], read, peak
+            f"attention {name}, {batch_name}", seconds, attention.multiply_adds, peak["int16"], attention.bytes, peak
         )
 
 

@@ -1,6 +1,7 @@
 """What `--max-ttft` does when a server is offered three times its capacity.
 
-The peak is that of a server without the flag and with a fixed number of clients, before the overload and after it.
+The peak is that of a server without the flag and with a fixed number of clients, before each round of overload and
+after it, since a machine's speed drifts. A share of the peak is the median of the rounds.
 Throughput is in tokens that were computed, since short requests are admitted more often than long ones.
 Needs the reference workloads (load.py and race.py).
 """
@@ -42,6 +43,7 @@ class Run:
         self.url, self.requests = url, requests
         self.waits, self.refusals = [], []  # seconds to the first token, and to the 503
         self.unanswered = 0
+        self.draws = random.Random(0)
 
     async def send(self):
         request, began = next(self.requests), time.perf_counter()
@@ -70,10 +72,10 @@ class Run:
 
     async def poisson(self, rate, seconds):
         """Ends once every request has had its first token or its refusal."""
-        draws, tasks, due = random.Random(0), [], time.perf_counter()
+        tasks, due = [], time.perf_counter()
         end = due + seconds
         try:
-            while (due := due + draws.expovariate(rate)) < end:
+            while (due := due + self.draws.expovariate(rate)) < end:
                 await asyncio.sleep(due - time.perf_counter())
                 tasks.append(asyncio.create_task(self.send()))
             await asyncio.sleep(0)
@@ -117,23 +119,23 @@ async def measure(workload, plain_url, guarded_url):
         await asyncio.sleep(1)
         return rates
 
-    before = await peak()
-    capacity = before[1] / load.WORKLOADS[workload][0](1)[0].max_tokens
-    run = Run(guarded_url, requests)
-    rates, _ = await asyncio.gather(run.rates(args.seconds), run.poisson(3 * capacity, args.seconds))
-    await asyncio.sleep(1)
-    after = await peak()
-    peaks = [sum(before), sum(after)]
+    run, before, shares, generated_shares = Run(guarded_url, requests), await peak(), [], []
+    for _ in range(args.rounds):
+        capacity = before[1] / load.WORKLOADS[workload][0](1)[0].max_tokens
+        rates, _ = await asyncio.gather(run.rates(args.seconds), run.poisson(3 * capacity, args.seconds))
+        await asyncio.sleep(1)
+        after = await peak()
+        shares.append(2 * sum(rates) / sum(before + after))
+        generated_shares.append(2 * rates[1] / (before[1] + after[1]))
+        before = after
     waits = sorted(run.waits)
     return {
         "workload": workload,
-        "offered_per_s": round(3 * capacity, 1),
         "admitted": len(waits),
         "refused": len(run.refusals),
-        "peak_tokens_per_s": [round(each) for each in peaks],
-        "tokens_per_s": round(sum(rates)),
-        "share_of_peak": round(sum(rates) / statistics.mean(peaks), 3),
-        "generated_share_of_peak": round(rates[1] / statistics.mean([before[1], after[1]]), 3),
+        "share_of_peak": round(statistics.median(shares), 3),
+        "each_round": [round(share, 2) for share in shares],
+        "generated_share_of_peak": round(statistics.median(generated_shares), 3),
         "share_in_time": round(sum(wait <= args.max_ttft for wait in waits) / len(waits), 3),
         "ttft_p50_p95_max_s": [round(waits[int(share * (len(waits) - 1))], 2) for share in (0.5, 0.95, 1)],
         "refusal_p50_ms": round(1000 * statistics.median(run.refusals or [0])),
@@ -146,7 +148,8 @@ if __name__ == "__main__":
     parser.add_argument("names", nargs="*", help=f"of {', '.join(CLIENTS)}; default: all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--max-ttft", type=float, default=2)
-    parser.add_argument("--seconds", type=float, default=60, help="of overload; each peak takes half as long")
+    parser.add_argument("--seconds", type=float, default=30, help="of overload; each peak takes half as long")
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
     sys.path.insert(0, str(args.workloads))
