@@ -190,6 +190,10 @@ template <int Rows, bool Prefetch>
   for (; channel < queries.width; channel += kLanes) {
     add_values<Rows, 1, Prefetch>(queries, block, ahead, channel, weights[0], keep, gain);
   }
+  // A block that is not full has fetched only a part of the next.
+  for (; Prefetch && ahead.at < KvRecord::bytes(queries.width); ahead.skip(kBlockPages)) {
+    unroll<kBlockPages>(HEADRACE_LAMBDA(auto line) { ahead.fetch(line); });
+  }
 }
 
 }  // namespace headrace
