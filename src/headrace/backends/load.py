@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import re
 from collections.abc import Callable
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 BackendFactory = Callable[[EngineConfig, str, int, Progress], Backend]
 
 BACKENDS = ("auto", "cpu", "torch")
-DEVICES = ("auto", "cpu", "cuda")
+_DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]{1,2})?")
 
 
 def load_backend(config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> Backend:
@@ -44,12 +45,12 @@ def settle_backend(config: EngineConfig) -> EngineConfig:
         wants_gpu = has_gpu_flags if backend == "auto" else config.gpu_memory_utilization is not None
         device = "cuda" if backend != "cpu" and (wants_gpu or visible_gpus()) else "cpu"
     if backend == "auto":
-        backend = "torch" if device == "cuda" else "cpu"
+        backend = "cpu" if device == "cpu" else "torch"
 
     if backend == "torch":
-        _require_extra(device)
-    elif device == "cuda":
-        raise ConfigError("the cpu back end cannot run on device cuda")
+        _require_extra(on_gpu=device != "cpu")
+    elif device != "cpu":
+        raise ConfigError(f"the cpu back end cannot run on device {device}")
     elif has_gpu_flags:
         logger.warning("the cpu back end ignores tensor_parallel_size and gpu_memory_utilization")
     return replace(config, backend=backend, device=device)
@@ -66,18 +67,19 @@ def visible_gpus() -> int:
 
 
 def _validate(config: EngineConfig) -> None:
-    for name, value, choices in (("backend", config.backend, BACKENDS), ("device", config.device, DEVICES)):
-        if value not in choices:
-            raise ConfigError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
+    if config.backend not in BACKENDS:
+        raise ConfigError(f"backend must be one of {', '.join(BACKENDS)}, not {config.backend!r}")
+    if not _DEVICE.fullmatch(config.device):
+        raise ConfigError(f"device must be one of auto, cpu, cuda, cuda:N, not {config.device!r}")
     if config.tensor_parallel_size < 1:
         raise ConfigError(f"tensor_parallel_size must be at least 1, not {config.tensor_parallel_size}")
     if config.gpu_memory_utilization is not None and not 0 < config.gpu_memory_utilization <= 1:
         raise ConfigError(f"gpu_memory_utilization must be above 0 and at most 1, not {config.gpu_memory_utilization}")
 
 
-def _require_extra(device: str) -> None:
-    needed = ("torch", "triton") if device == "cuda" else ("torch",)
+def _require_extra(on_gpu: bool) -> None:
+    needed = ("torch", "triton") if on_gpu else ("torch",)
     if missing := [package for package in needed if find_spec(package) is None]:
-        user, otherwise = ("a GPU", ", or pass --device cpu") if device == "cuda" else ("the torch back end", "")
+        user, otherwise = ("a GPU", ", or pass --device cpu") if on_gpu else ("the torch back end", "")
         install = "run `pip install '.[gpu]'` in headrace's folder"
         raise ConfigError(f"{user} needs {' and '.join(missing)}: {install}{otherwise}")

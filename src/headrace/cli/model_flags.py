@@ -51,8 +51,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--pin-prompt", action="append", metavar="FILE", help="keep this system prompt computed")
 
     add = parser.add_argument_group("engine").add_argument
-    add("--backend", metavar="NAME", help="what runs the model (default: auto)")
-    add("--device", metavar="NAME", help="where the model runs (default: auto)")
+    add("--backend", metavar="NAME", help="cpu or torch (default: auto)")
+    add("--device", metavar="NAME", help="cpu, cuda or cuda:N (default: auto)")
     add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs to split the model over (default: 1)")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="the share of a GPU's memory to use")
     add("--threads", type=int, metavar="N", help="default: the physical cores that this process may use")

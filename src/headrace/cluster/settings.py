@@ -22,3 +22,5 @@ class Settings:
     def __post_init__(self) -> None:
         if not isinstance(self.replicas, int) or self.replicas < 1:
             raise ConfigError(f"data_parallel_size must be a whole number of at least 1, not {self.replicas!r}")
+        if self.engine.device.startswith("cuda:"):
+            raise ConfigError(f"device cannot be {self.engine.device}: Ray chooses each replica's GPUs, so say cuda")

@@ -11,6 +11,8 @@ from headrace.backends.cuda.device import claim_device
 from headrace.backends.cuda.sharding import Rank
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
+from headrace.llm.engine_args import engine_config
+from headrace.protocols.triton.repository import read_engine_args
 
 VLLM_FLAGS = {"tensor_parallel_size": 4, "gpu_memory_utilization": 0.6}
 
@@ -62,7 +64,8 @@ def test_device_cpu_overrides_gpu_flags_and_says_so(settle, caplog):
     ("settings", "message"),
     [
         ({"backend": "cuda"}, "backend must be one of auto, cpu, torch"),
-        ({"device": "cuda:1"}, "device must be one of auto, cpu, cuda"),
+        *(({"device": name}, "device must be one of auto, cpu, cuda") for name in ("gpu", "cuda:", "cuda:-1")),
+        ({"backend": "cpu", "device": "cuda:1"}, "cannot run on device cuda:1"),
         ({"backend": "cpu", "device": "cuda"}, "cannot run on device cuda"),
         ({"tensor_parallel_size": 0}, "at least 1"),
         *(({"gpu_memory_utilization": share}, "above 0 and at most 1") for share in (0, 60, float("nan"))),
@@ -88,6 +91,21 @@ def test_gpus_that_cannot_serve_are_refused(monkeypatch, gpus, capability, messa
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "T4")
     with pytest.raises(ConfigError, match=message):
         claim_device(EngineConfig(model="", device="cuda"), Rank(0, 4))
+
+
+def test_a_triton_instance_gets_the_gpu_that_it_is_pinned_to(settle, monkeypatch, tmp_path):
+    (file := tmp_path / "model.json").write_text('{"model": "any"}')
+    config = engine_config(read_engine_args(file, gpu="2"))
+    assert settle(3, device=config.device) == ("torch", "cuda:2")
+
+    current = []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(torch.cuda, "set_device", current.append)
+    assert [claim_device(config, Rank())] == current == [torch.device("cuda", 2)]
+    with pytest.raises(ConfigError, match=r"cuda:2 and tensor_parallel_size is 2, but .* is 3"):
+        claim_device(config, Rank(0, 2))
 
 
 def test_choosing_and_the_ranks_leader_import_no_pytorch():

@@ -16,7 +16,7 @@ LEAST_CAPABILITY = (8, 0)
 
 
 def claim_device(config: EngineConfig, rank: Rank) -> torch.device:
-    """Make the rank's device this process's current one."""
+    """Make the rank's device this process's current one. With `cuda:N`, the ranks take the GPUs from N up."""
     torch.set_num_threads(config.threads or max(usable_cores() // rank.ranks, 1))
     if config.device == "cpu":
         return torch.device("cpu")
@@ -26,9 +26,11 @@ def claim_device(config: EngineConfig, rank: Rank) -> torch.device:
             f"PyTorch {torch.__version__} finds no GPU: check that it is a CUDA build, the driver, "
             "and CUDA_VISIBLE_DEVICES, or pass --device cpu"
         )
-    if count < rank.ranks:
-        raise ConfigError(f"tensor_parallel_size is {rank.ranks}, but the number of visible GPUs is {count}")
-    device = torch.device("cuda", rank.number)
+    first = int(config.device.partition(":")[2] or 0)
+    if count < first + rank.ranks:
+        asked = f"device is {config.device} and tensor_parallel_size is {rank.ranks}"
+        raise ConfigError(f"{asked}, but the number of visible GPUs is {count}")
+    device = torch.device("cuda", first + rank.number)
     if (capability := torch.cuda.get_device_capability(device)) < LEAST_CAPABILITY:
         raise ConfigError(
             f"{torch.cuda.get_device_name(device)} has compute capability {capability[0]}.{capability[1]}, "
