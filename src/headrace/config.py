@@ -67,6 +67,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise ConfigError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if not isinstance(self.max_logprobs, int) or self.max_logprobs < 0:  # vLLM's -1 would leave replies unbounded
+            raise ConfigError(f"max_logprobs must be a whole number of at least 0, not {self.max_logprobs!r}")
         for name in ("max_ttft", "step_timeout"):
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
