@@ -1,16 +1,13 @@
 """How a request's tokens are chosen, and when it ends."""
 
 import enum
-import reprlib
-from collections.abc import Sized
 from typing import Any
 
 import msgspec
 
+from headrace.checks import INT32_MAX, check_count, check_integer, check_number, check_text, check_type, wrong_value
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_BIASED_TOKENS, MAX_CHOICES, MAX_LISTED_TOKENS, MAX_STOP_LENGTH, MAX_STOP_STRINGS
-
-_INT32_MAX = 2**31 - 1
 
 
 class RequestOutputKind(enum.Enum):
@@ -39,7 +36,7 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True, omit_defaults=True):
         kinds = self.__struct_fields__[:6]
         given = [name for name in kinds if getattr(self, name) not in (None, False)]
         if len(given) != 1:
-            raise _wrong("structured_outputs", f"exactly one of {', '.join(kinds)}", given)
+            raise wrong_value("structured_outputs", f"exactly one of {', '.join(kinds)}", given)
         return given[0]
 
     def validate(self) -> None:
@@ -48,7 +45,9 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True, omit_defaults=True):
         except (msgspec.ValidationError, UnicodeError) as error:
             raise InvalidRequestError(f"structured_outputs is wrong: {error}", "structured_outputs") from None
         if self.kind == "choice" and not (self.choice and all(self.choice)):
-            raise _wrong("structured_outputs.choice", "a list of one or more strings, none of them empty", self.choice)
+            raise wrong_value(
+                "structured_outputs.choice", "a list of one or more strings, none of them empty", self.choice
+            )
 
 
 class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -91,83 +90,47 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
         """Raise InvalidRequestError for the first field that is wrong whatever the model."""
         check_integer("n", self.n, 1, MAX_CHOICES)
         check_integer("top_k", self.top_k, -1)
-        _check_number("temperature", self.temperature, 0, 2)
-        _check_number("top_p", self.top_p, 0, 1, above=True)
-        _check_number("min_p", self.min_p, 0, 1)
-        _check_number("presence_penalty", self.presence_penalty, -2, 2)
-        _check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        _check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        check_number("temperature", self.temperature, 0, 2)
+        check_number("top_p", self.top_p, 0, 1, above=True)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         if self.seed is not None:
             check_integer("seed", self.seed, -(2**63), 2**64 - 1)
         for name, lowest in (("max_tokens", 1), ("logprobs", 0), ("prompt_logprobs", 0)):
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), lowest)
-        check_integer("min_tokens", self.min_tokens, 0, self.max_tokens or _INT32_MAX)
+        check_integer("min_tokens", self.min_tokens, 0, self.max_tokens or INT32_MAX)
         for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):
-            _check_type(name, getattr(self, name), bool)
-        _check_type("output_kind", self.output_kind, RequestOutputKind)
+            check_type(name, getattr(self, name), bool)
+        check_type("output_kind", self.output_kind, RequestOutputKind)
         self._validate_stops()
         if self.structured_outputs is not None:
-            _check_type("structured_outputs", self.structured_outputs, StructuredOutputsParams)
+            check_type("structured_outputs", self.structured_outputs, StructuredOutputsParams)
             self.structured_outputs.validate()
         for name in ("stop_token_ids", "logprob_token_ids"):
             if (tokens := getattr(self, name)) is not None:
-                _check_type(name, tokens, list)
+                check_type(name, tokens, list)
                 check_count(name, tokens, MAX_LISTED_TOKENS)
                 for token in tokens:
                     check_integer(name, token, 0)
         if self.logit_bias is not None:
-            _check_type("logit_bias", self.logit_bias, dict)
+            check_type("logit_bias", self.logit_bias, dict)
             check_count("logit_bias", self.logit_bias, MAX_BIASED_TOKENS)
             for token, bias in self.logit_bias.items():
                 check_integer("logit_bias", token, 0)
-                _check_number("logit_bias", bias, -100, 100)
+                check_number("logit_bias", bias, -100, 100)
 
     def _validate_stops(self) -> None:
         if self.stop is None:
             return
         if not isinstance(self.stop, str | list):
-            raise _wrong("stop", "a string or a list of strings", self.stop)
+            raise wrong_value("stop", "a string or a list of strings", self.stop)
         check_count("stop", self.stop_strings, MAX_STOP_STRINGS)
         for stop in self.stop_strings:
             check_text("stop", stop)
             if not 0 < len(stop) <= MAX_STOP_LENGTH:
-                raise _wrong("stop", f"1 to {MAX_STOP_LENGTH} characters long", stop)
+                raise wrong_value("stop", f"1 to {MAX_STOP_LENGTH} characters long", stop)
             if not self.detokenize:
                 raise InvalidRequestError("stop strings need detokenize=True", "stop")
-
-
-def check_integer(name: str, value: object, lowest: int, highest: int = _INT32_MAX) -> None:
-    if type(value) is not int or not lowest <= value <= highest:
-        raise _wrong(name, f"a whole number from {lowest} to {highest}", value)
-
-
-def check_count(name: str, entries: Sized, limit: int) -> None:
-    if len(entries) > limit:
-        raise InvalidRequestError(f"{name} has {len(entries):,} entries, and the limit is {limit:,}", name)
-
-
-def check_text(name: str, value: object) -> None:
-    if not isinstance(value, str):
-        raise _wrong(name, "a string", value)
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise InvalidRequestError(f"{name} holds a lone surrogate, {value[error.start]!r}", name) from None
-
-
-def _check_number(name: str, value: float, lowest: float, highest: float, above: bool = False) -> None:
-    if type(value) not in (int, float) or not lowest <= value <= highest or (above and value == lowest):
-        span = f"above {lowest} and at most {highest}" if above else f"from {lowest} to {highest}"
-        raise _wrong(name, f"a number {span}", value)
-
-
-def _check_type(name: str, value: object, kind: type) -> None:
-    if type(value) is not kind:
-        raise _wrong(name, f"a {kind.__name__}", value)
-
-
-def _wrong(name: str, expected: str, value: object) -> InvalidRequestError:
-    huge = isinstance(value, int) and value.bit_length() > 128  # Python refuses to print the longest
-    shown = "a huge number" if huge else reprlib.repr(value)
-    return InvalidRequestError(f"{name} must be {expected}, not {shown}", name)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from headrace.checks import check_integer
 from headrace.config import EngineConfig
 from headrace.engine.messages import Add, Start, Stats, UseTokenizer
 from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError
@@ -23,7 +24,7 @@ from headrace.llm.prompts import Prompt, PromptBuilder, PromptLike
 from headrace.llm.supervisor import Supervisor
 from headrace.metrics.recorder import Recorder
 from headrace.outputs import RequestOutput
-from headrace.sampling import SamplingParams, StructuredOutputsParams, check_integer
+from headrace.sampling import SamplingParams, StructuredOutputsParams
 from headrace.text.chat_format import ChatFormat
 from headrace.text.encoder import Encoder
 from headrace.text.grammar import build_grammar

@@ -13,12 +13,13 @@ from functools import lru_cache, partial
 
 import msgspec
 
+from headrace.checks import check_text
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_LABELS
 from headrace.llm.async_llm import AsyncLLM
 from headrace.llm.label_trie import END, Node, build_trie, log_sum_exp, rank_labels
 from headrace.llm.prompts import Prompt
-from headrace.sampling import RequestOutputKind, SamplingParams, check_text
+from headrace.sampling import RequestOutputKind, SamplingParams
 from headrace.text.chat_format import MARK
 from headrace.text.conversation import Message
 

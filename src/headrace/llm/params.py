@@ -5,8 +5,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from headrace.checks import check_integer
 from headrace.errors import ConfigError, InvalidRequestError
-from headrace.sampling import SamplingParams, check_integer
+from headrace.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 

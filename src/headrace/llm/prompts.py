@@ -6,9 +6,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from headrace.checks import check_integer, check_text
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_SALT_LENGTH, MAX_TEMPLATE_SECONDS, max_characters
-from headrace.sampling import check_integer, check_text
 from headrace.text.chat_format import ChatFormat
 from headrace.text.chat_template import SlowTemplateError
 from headrace.text.conversation import normalize_messages

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from headrace.checks import check_text
 from headrace.errors import InvalidRequestError
-from headrace.sampling import check_text
 from headrace.text.bounded_json import load_json
 
 T = TypeVar("T")

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_MESSAGES
-from headrace.sampling import check_count
 from headrace.text.bounded_json import load_json
 
 Message = dict[str, Any]

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from headrace.checks import check_text
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_CONSTRAINT_CHARACTERS
-from headrace.sampling import StructuredOutputsParams, check_text
+from headrace.sampling import StructuredOutputsParams
 from headrace.text.bounded_json import load_json
 from headrace.text.reply_format import ReplyFormat, Thinking
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_TOOLS
-from headrace.sampling import check_count
 from headrace.text.grammar import JSON_LAYOUT
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}

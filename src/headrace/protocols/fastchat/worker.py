@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from starlette.routing import Route
 
+from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.llm.mailbox import Mailbox
 from headrace.outputs import RequestOutput
@@ -16,7 +17,7 @@ from headrace.protocols.fastchat.conversation import Conversation
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
 from headrace.protocols.parsing import Unsupported, parse_request
 from headrace.protocols.served_model import ServedModel
-from headrace.sampling import RequestOutputKind, SamplingParams, check_integer
+from headrace.sampling import RequestOutputKind, SamplingParams
 
 Json = dict[str, Any]
 

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import count
 
+from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_MESSAGES, MAX_TOOLS
 from headrace.llm.prompts import Prompt, PromptBuilder
@@ -13,7 +14,6 @@ from headrace.protocols.ollama.answer import Answer, Json
 from headrace.protocols.ollama.model import OllamaModel
 from headrace.protocols.ollama.requests import ChatRequest, answer_room
 from headrace.protocols.parsing import parse_request
-from headrace.sampling import check_count
 
 logger = logging.getLogger(__name__)
 

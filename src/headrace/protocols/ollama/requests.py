@@ -5,11 +5,12 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.protocols.ollama.model import OllamaModel
 from headrace.protocols.ollama.options import sampling_fields
 from headrace.protocols.parsing import Unsupported
-from headrace.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams, check_integer
+from headrace.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 _NO_TIME = re.compile(r"[0.]+[a-zµ]*")
 _MOST_ROOM = 1024

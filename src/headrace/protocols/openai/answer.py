@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+from headrace.checks import check_integer, check_text
 from headrace.errors import InvalidRequestError
 from headrace.llm.mailbox import Mailbox, merge
 from headrace.llm.prompts import Prompt
@@ -15,7 +16,7 @@ from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange, StreamFormat, encode_json
 from headrace.protocols.openai.requests import GenerationRequest, StreamOptions
 from headrace.protocols.served_model import ServedModel
-from headrace.sampling import SamplingParams, check_integer, check_text
+from headrace.sampling import SamplingParams
 
 Json = dict[str, Any]
 

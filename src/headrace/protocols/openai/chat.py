@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange
@@ -10,7 +11,6 @@ from headrace.protocols.openai.body import read_request
 from headrace.protocols.openai.logprobs import chat_logprobs, prompt_logprobs
 from headrace.protocols.openai.requests import ChatRequest
 from headrace.protocols.served_model import ServedModel
-from headrace.sampling import check_integer
 from headrace.text.reply_format import ReplyFormat
 from headrace.text.reply_parser import Reply, ReplyParser, ToolCall
 from headrace.text.vocabulary import Vocabulary

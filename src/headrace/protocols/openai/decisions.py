@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from headrace.checks import check_text
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_QUESTIONS
 from headrace.llm.classifier import Classification, Classifier, Question
@@ -13,7 +14,6 @@ from headrace.protocols.openai.answer import Json
 from headrace.protocols.openai.body import ModelRequest, read_request
 from headrace.protocols.parsing import Unsupported
 from headrace.protocols.served_model import ServedModel
-from headrace.sampling import check_text
 from headrace.text.conversation import content_text, normalize_messages
 
 

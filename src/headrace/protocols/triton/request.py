@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from headrace.checks import check_text
 from headrace.errors import InvalidRequestError
 from headrace.protocols.parsing import Unsupported, convert_fields, parse_object
 from headrace.protocols.triton.tensors import EXTRA_OUTPUTS, INPUTS, OUTPUTS, Tensors
-from headrace.sampling import RequestOutputKind, SamplingParams, check_text
+from headrace.sampling import RequestOutputKind, SamplingParams
 
 _SAMPLING_KEYS = set(SamplingParams.__struct_fields__) - {"output_kind"}
 _TRITONS_KEYS = {"id", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end"}

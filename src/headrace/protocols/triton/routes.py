@@ -7,6 +7,7 @@ from typing import Any
 
 from starlette.routing import Route
 
+from headrace.checks import check_text
 from headrace.errors import InvalidRequestError
 from headrace.protocols.failures import UnsupportedError, plain_error
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
@@ -14,7 +15,7 @@ from headrace.protocols.parsing import parse_object
 from headrace.protocols.triton.catalog import DECOUPLED, FIXED_MODELS, SERVER_METADATA, Catalog
 from headrace.protocols.triton.request import read_request
 from headrace.protocols.triton.tensors import INPUTS, Tensors
-from headrace.sampling import RequestOutputKind, check_text
+from headrace.sampling import RequestOutputKind
 
 _EVENTS = StreamFormat(b"text/event-stream; charset=utf-8", b"data: ", b"\n\n")
 _MODEL = "/v2/models/{model:path}"  # a name from the hub holds a slash
