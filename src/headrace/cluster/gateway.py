@@ -18,9 +18,12 @@ from headrace.cluster.settings import Settings
 from headrace.cluster.wire import Piece, Reply, Request
 from headrace.errors import EngineDeadError
 from headrace.protocols.failures import Failure, plain_error
+from headrace.protocols.fastchat import worker as fastchat
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
+from headrace.protocols.ollama.answer import LINES
 from headrace.protocols.openai import routes as openai
 from headrace.protocols.openai.answer import EVENTS
+from headrace.protocols.triton import routes as triton
 from headrace.server.auth import Keys
 
 PATIENCE_SECONDS = 10  # for a replica to take a request; Ray would wait for ever
@@ -29,9 +32,9 @@ _NO_REPLICA = "no replica is ready"
 
 # By the start of a path: how to tell a client that its replica is gone, which the replica cannot do.
 _FAILURE_FORMS: dict[str, tuple[Callable[[Failure], object], StreamFormat]] = {
-    "/v2": (plain_error, EVENTS._replace(ending=b"")),
-    "/api": (plain_error, StreamFormat(b"", b"", b"\n")),
-    "/worker": (lambda failure: {"text": failure.message, "error_code": 50001}, StreamFormat(b"", b"", b"\0")),
+    "/v2": (plain_error, triton.EVENTS),
+    "/api": (plain_error, LINES),
+    "/worker": (fastchat.error_body, fastchat.FRAMES),
     "": (openai.error_body, EVENTS),
 }
 

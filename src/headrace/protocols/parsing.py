@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 Unsupported = Mapping[str, tuple[Any, ...]]  # fields that would change the answer, each with its values that would not
 
+LOWEST_TOP_P = 1e-5  # stands for 0, in the protocols that allow it
+
 _AT_PATH = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<field>.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(?P<field>.*)`")
 

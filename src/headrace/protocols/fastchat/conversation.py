@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.errors import InvalidRequestError
-from headrace.text.chat_format import ChatFormat
+from headrace.text.chat_format import MARK, ChatFormat
 
 _NO_COLON_TWO = 5  # the system text, then for each turn its role and text, and `sep` and `sep2` by turns
-_MARK = "HEADRACE_MARK"
 
 
 @dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Conversation:
 
 
 def _around(template: ChatFormat, *roles: str) -> list[str]:
-    pieces = template.render([{"role": role, "content": _MARK} for role in roles]).split(_MARK)
+    pieces = template.render([{"role": role, "content": MARK} for role in roles]).split(MARK)
     if len(pieces) != len(roles) + 1:
         raise InvalidRequestError("FastChat cannot express this chat template: it does not write each message once")
     return pieces

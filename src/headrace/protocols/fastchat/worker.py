@@ -15,17 +15,16 @@ from headrace.outputs import RequestOutput
 from headrace.protocols.failures import Failure, to_failure
 from headrace.protocols.fastchat.conversation import Conversation
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
-from headrace.protocols.parsing import Unsupported, parse_request
+from headrace.protocols.parsing import LOWEST_TOP_P, Unsupported, parse_request
 from headrace.protocols.served_model import ServedModel
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 Json = dict[str, Any]
 
-_FRAMES = StreamFormat(b"application/octet-stream", b"", b"\0")
+FRAMES = StreamFormat(b"application/octet-stream", b"", b"\0")
 _UNSUPPORTED: Unsupported = {"best_of": (1,), "images": ([],), "logprobs": (), "use_beam_search": (False,)}
 _ERROR_CODES = {400: 40302, 404: 40301, 413: 40303}
 _CONTEXT_OVERFLOW, _OVERLOADED, _INTERNAL = 40303, 42903, 50001
-_LOWEST_TOP_P = 1e-5
 _NO_EMBEDDINGS = "embeddings are not supported"
 
 
@@ -50,7 +49,7 @@ class GenerateRequest(PromptRequest, kw_only=True):
         check_integer("max_new_tokens", self.max_new_tokens, 1)
         return SamplingParams(
             temperature=self.temperature,
-            top_p=self.top_p or _LOWEST_TOP_P,
+            top_p=self.top_p or LOWEST_TOP_P,
             top_k=self.top_k,
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
@@ -71,10 +70,10 @@ def routes(model: ServedModel) -> list[Route]:
         "/worker_get_status": lambda exchange: exchange.reply(status(model)),
         "/model_details": lambda exchange: exchange.reply({"context_length": model.llm.info.max_model_len}),
         "/worker_get_conv_template": lambda exchange: exchange.reply({"conv": worker.conversation.json()}),
-        "/worker_get_embeddings": lambda exchange: exchange.reply(_error_body(Failure(501, _NO_EMBEDDINGS))),
+        "/worker_get_embeddings": lambda exchange: exchange.reply(error_body(Failure(501, _NO_EMBEDDINGS))),
     }
     return [
-        Route(path, Endpoint(partial(_failing_with_200, handler), _error_body), methods=["POST"])
+        Route(path, Endpoint(partial(_failing_with_200, handler), error_body), methods=["POST"])
         for path, handler in handlers.items()
     ]
 
@@ -103,14 +102,14 @@ class _Worker:
             await exchange.reply(_frame(echo, await mailbox.get()))
 
     async def generate_stream(self, exchange: Exchange) -> None:
-        await exchange.start_stream(_FRAMES)  # first, so that an error is a frame too
+        await exchange.start_stream(FRAMES)  # first, so that an error is a frame too
         echo, mailbox = await self._submit(exchange, RequestOutputKind.CUMULATIVE)
         with mailbox:
             async for output in mailbox:
                 frame = _frame(echo, output)
                 if output.finished:  # readers take a frame's text or its reason, but not both
-                    await exchange.write(_FRAMES.event(frame | {"finish_reason": None}))
-                await exchange.write(_FRAMES.event(frame))
+                    await exchange.write(FRAMES.event(frame | {"finish_reason": None}))
+                await exchange.write(FRAMES.event(frame))
 
     def _mend(self, prompt: str) -> str:
         try:
@@ -145,10 +144,10 @@ async def _failing_with_200(handler: Callable[[Exchange], Awaitable[None]], exch
     except Exception as error:
         if exchange.stream:
             raise
-        await exchange.reply(_error_body(to_failure(error)))
+        await exchange.reply(error_body(to_failure(error)))
 
 
-def _error_body(failure: Failure) -> object:
+def error_body(failure: Failure) -> object:
     overflow = "maximum context length" in failure.message
     code = _CONTEXT_OVERFLOW if overflow else _ERROR_CODES.get(failure.status, _INTERNAL)
     return {"text": failure.message, "error_code": _OVERLOADED if failure.overloaded else code}

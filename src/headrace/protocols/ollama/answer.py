@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from itertools import islice
 from typing import Any
 
 from headrace.llm.prompts import Prompt
-from headrace.outputs import CompletionOutput, Logprob, RequestOutput
+from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange, StreamFormat
+from headrace.protocols.logprobs import token_entries
 from headrace.protocols.ollama.model import OllamaModel
 from headrace.protocols.ollama.requests import Request
 from headrace.sampling import SamplingParams
@@ -21,8 +21,7 @@ from headrace.text.reply_parser import Reply, ReplyParser, ToolCall
 Json = dict[str, Any]
 Form = Callable[[str, Json], Json]  # a route's own fields for some text, and for the thinking and calls beside it
 
-_LINES = StreamFormat(b"application/x-ndjson", b"", b"\n")
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+LINES = StreamFormat(b"application/x-ndjson", b"", b"\n")
 
 
 @dataclass
@@ -45,7 +44,7 @@ class Answer:
         with await self.model.llm.add_request(f"ollama-{secrets.token_hex(16)}", prompt, params) as mailbox:
             if self.request.stream:
                 await mailbox.admitted()  # so that a refusal sets the status
-                await self.exchange.start_stream(_LINES)
+                await self.exchange.start_stream(LINES)
             async for output in mailbox:
                 (choice,) = output.outputs
                 news = parser.push(choice.text, last=output.finished)
@@ -54,10 +53,10 @@ class Answer:
                 calls = _whole_calls(pieces) if output.finished else []
                 chunk = self._object(news, calls) | self._logprobs(choice)
                 if self.request.stream and (news.content or news.reasoning or calls or choice.logprobs):
-                    await self.exchange.write(_LINES.event(chunk))
+                    await self.exchange.write(LINES.event(chunk))
         ending = self._ending(output, len(tokens)) | closing(tokens)
         if self.request.stream:
-            await self.exchange.write(_LINES.event(self._object(Reply()) | ending))
+            await self.exchange.write(LINES.event(self._object(Reply()) | ending))
         else:
             await self.exchange.reply(chunk | ending)
 
@@ -69,18 +68,10 @@ class Answer:
         return head | self.form(news.content, beside) | {"done": False}
 
     def _logprobs(self, choice: CompletionOutput) -> Json:
-        def entry(token: int, score: Logprob) -> Json:
-            data = list(self.model.llm.vocabulary[token])
-            return {"token": score.decoded_token, "logprob": max(score.logprob, _LOWEST_LOGPROB), "bytes": data}
-
         if not choice.logprobs:
             return {}
-        top = self.request.top_logprobs
-        entries = [
-            entry(token, scores[token]) | {"top_logprobs": [entry(*other) for other in islice(scores.items(), top)]}
-            for token, scores in zip(choice.token_ids, choice.logprobs, strict=True)
-        ]
-        return {"logprobs": entries}
+        top, vocabulary = self.request.top_logprobs, self.model.llm.vocabulary
+        return {"logprobs": token_entries(choice.token_ids, choice.logprobs, top, vocabulary)}
 
     def _ending(self, output: RequestOutput, generated: int) -> Json:
         times, now = output.metrics, time.monotonic()

@@ -5,11 +5,10 @@ from typing import Any
 
 import msgspec
 
-from headrace.protocols.parsing import Unsupported, convert_fields
+from headrace.protocols.parsing import LOWEST_TOP_P, Unsupported, convert_fields
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "max_tokens": None}
 _UNSUPPORTED: Unsupported = {"typical_p": (1,)}
-_LOWEST_TOP_P = 1e-5
 
 
 class Options(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -43,7 +42,7 @@ def sampling_fields(
     if "stop" in fields:
         fields["stop"] = list(filter(None, fields["stop"]))
     if fields.get("top_p") == 0:
-        fields["top_p"] = _LOWEST_TOP_P
+        fields["top_p"] = LOWEST_TOP_P
     return {**_DEFAULTS, **model_defaults, **fields}
 
 

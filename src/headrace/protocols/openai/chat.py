@@ -6,9 +6,10 @@ from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange
+from headrace.protocols.logprobs import token_entries
 from headrace.protocols.openai.answer import Json, answer, check_output_limit
 from headrace.protocols.openai.body import read_request
-from headrace.protocols.openai.logprobs import chat_logprobs, prompt_logprobs
+from headrace.protocols.openai.logprobs import prompt_logprobs
 from headrace.protocols.openai.requests import ChatRequest
 from headrace.protocols.served_model import ServedModel
 from headrace.text.reply_format import ReplyFormat
@@ -96,7 +97,8 @@ class ChatForm:
         choice = {"index": completion.index, key: message, "logprobs": None, "finish_reason": completion.finish_reason}
         if completion.logprobs is not None:
             top = len(set(request.logprob_token_ids or ())) or request.top_logprobs
-            choice["logprobs"] = chat_logprobs(completion.token_ids, completion.logprobs, top, self._vocabulary)
+            entries = token_entries(completion.token_ids, completion.logprobs, top, self._vocabulary)
+            choice["logprobs"] = {"content": entries}
         if completion.finish_reason:
             choice["stop_reason"] = completion.stop_reason
             if called and completion.finish_reason == "stop" and not isinstance(request.tool_choice, dict):

@@ -1,26 +1,11 @@
-"""Log probabilities in the three shapes that replies give them."""
+"""Log probabilities in the shapes of completions and of scored prompts."""
 
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any
 
 from headrace.outputs import Logprob, PositionLogprobs
+from headrace.protocols.logprobs import finite
 from headrace.text.vocabulary import Vocabulary
-
-_FLOOR = -9999.0  # JSON has no infinity
-
-
-def chat_logprobs(
-    tokens: Sequence[int], positions: Sequence[PositionLogprobs], top: int, vocabulary: Vocabulary
-) -> dict[str, Any]:
-    def entry(token: int, score: Logprob) -> dict[str, Any]:
-        return {"token": score.decoded_token, "logprob": _finite(score), "bytes": list(vocabulary[token])}
-
-    content = [
-        entry(token, scores[token]) | {"top_logprobs": [entry(*other) for other in islice(scores.items(), top)]}
-        for token, scores in zip(tokens, positions, strict=True)
-    ]
-    return {"content": content}
 
 
 def completion_logprobs(
@@ -31,7 +16,7 @@ def completion_logprobs(
     for token, scores in zip(tokens, positions, strict=True):
         text = vocabulary.text(token)
         columns["tokens"].append(text)
-        columns["token_logprobs"].append(_finite(scores[token]) if scores else None)
+        columns["token_logprobs"].append(finite(scores[token]) if scores else None)
         columns["top_logprobs"].append(_by_text(scores) if scores else None)
         columns["text_offset"].append(offset)
         offset += len(text)
@@ -40,7 +25,7 @@ def completion_logprobs(
 
 def prompt_logprobs(positions: Sequence[PositionLogprobs | None] | None) -> list[PositionLogprobs | None]:
     return [
-        scores and {token: Logprob(_finite(s), s.rank, s.decoded_token) for token, s in scores.items()}
+        scores and {token: Logprob(finite(s), s.rank, s.decoded_token) for token, s in scores.items()}
         for scores in positions or ()
     ]
 
@@ -48,9 +33,5 @@ def prompt_logprobs(positions: Sequence[PositionLogprobs | None] | None) -> list
 def _by_text(scores: PositionLogprobs) -> dict[str, float]:
     by_text: dict[str, float] = {}
     for score in scores.values():
-        by_text.setdefault(score.decoded_token, _finite(score))  # of tokens that look alike, the likeliest
+        by_text.setdefault(score.decoded_token, finite(score))  # of tokens that look alike, the likeliest
     return by_text
-
-
-def _finite(score: Logprob) -> float:
-    return max(_FLOOR, score.logprob)

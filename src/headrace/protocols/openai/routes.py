@@ -6,7 +6,7 @@ from functools import partial
 from starlette.routing import Route
 
 from headrace.llm.classifier import Classifier
-from headrace.protocols.failures import Failure
+from headrace.protocols.failures import Failure, UnsupportedError
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.openai.chat import create_chat_completion
 from headrace.protocols.openai.completions import create_completion
@@ -58,7 +58,7 @@ def error_body(failure: Failure) -> object:
 
 
 async def refuse(reason: str, model: ServedModel, exchange: Exchange) -> None:
-    await exchange.reply(error_body(Failure(501, reason)), 501)
+    raise UnsupportedError(reason)
 
 
 async def report_load(model: ServedModel, exchange: Exchange) -> None:

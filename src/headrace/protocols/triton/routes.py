@@ -17,7 +17,7 @@ from headrace.protocols.triton.request import read_request
 from headrace.protocols.triton.tensors import INPUTS, Tensors
 from headrace.sampling import RequestOutputKind
 
-_EVENTS = StreamFormat(b"text/event-stream; charset=utf-8", b"data: ", b"\n\n")
+EVENTS = StreamFormat(b"text/event-stream; charset=utf-8", b"data: ", b"\n\n")
 _MODEL = "/v2/models/{model:path}"  # a name from the hub holds a slash
 _NAME_AND_VERSION = re.compile(r"(.*?)(?:/versions/(\d+))?", re.DOTALL)
 
@@ -85,8 +85,8 @@ async def _generate(catalog: Catalog, exchange: Exchange, as_events: bool) -> No
 
     async def send_event(tensors: Tensors, _: bool) -> None:
         if not exchange.stream:  # only now, so that an error before the first response sets the status
-            await exchange.start_stream(_EVENTS)
-        await exchange.write(_EVENTS.event(body(tensors)))
+            await exchange.start_stream(EVENTS)
+        await exchange.write(EVENTS.event(body(tensors)))
 
     if as_events:
         await model.infer(request, send_event)

@@ -5,6 +5,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from headrace.metrics.histogram import one_two_five
 from headrace.protocols.triton.inference import Summary
 
 _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
@@ -20,7 +21,7 @@ class Metrics:
         self._labels = {"model": model, "version": version}
         self._families: list[Any] = []
         self._metrics: dict[str, Any] = {}
-        lengths = [n for power in range(9) for step in (1, 2, 5) if (n := step * 10**power) <= max_model_len]
+        lengths = one_two_five(max_model_len)
         self._add("prompt_tokens_total", "Prompt tokens.")
         self._add("generation_tokens_total", "Generated tokens.")
         self._add("time_to_first_token_seconds", "Time to the first token.", _FIRST_TOKEN)
