@@ -21,6 +21,10 @@ class InvalidRequestError(HeadraceError, ValueError):
         self.param = param
 
 
+class ContextOverflowError(InvalidRequestError):
+    """A prompt leaves no room for an answer."""
+
+
 class GenerationError(HeadraceError):
     """One request failed inside the engine. The others go on."""
 

@@ -71,6 +71,7 @@ class BackendInfo:
     attention_cost: float  # of attending to one position, where one token's projections cost 1
     draw_cost: float  # of one row of logits, in the same unit
     vocabulary_size: int | None = None  # ids from here up have no row in the model; None if every id has one
+    on_gpu: bool = False
     min_step_work: float = 32.0  # in the costs' unit. A smaller step is bound by reading the weights, and is no shorter
 
 

@@ -26,7 +26,8 @@ def start(channel: Channel, message: Start) -> Engine:
     engine = Engine(message.config, backend, message.pinned)
     gc.freeze()
     info = backend.info
-    channel.send(Ready(engine.max_model_len, info.page_count * info.page_size, info.description, info.vocabulary_size))
+    capacity = info.page_count * info.page_size
+    channel.send(Ready(engine.max_model_len, capacity, info.description, info.vocabulary_size, info.on_gpu))
     return engine
 
 

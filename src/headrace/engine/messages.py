@@ -66,6 +66,7 @@ class Ready(Message):
     kv_capacity_tokens: int
     description: str  # for the start-up line: weights, instruction set, threads
     vocabulary_size: int | None = None  # ids from here up have no row in the model
+    on_gpu: bool = False
 
 
 class Failed(Message):

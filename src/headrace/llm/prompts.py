@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from headrace.checks import check_integer, check_text
-from headrace.errors import InvalidRequestError
+from headrace.errors import ContextOverflowError, InvalidRequestError
 from headrace.limits import MAX_SALT_LENGTH, MAX_TEMPLATE_SECONDS, max_characters
 from headrace.text.chat_format import ChatFormat
 from headrace.text.chat_template import SlowTemplateError
@@ -137,7 +137,7 @@ class PromptBuilder:
     def _check_characters(self, count: int, field: str) -> None:
         """Tokenising takes a hundred times the text's memory, so what is far too long is not counted."""
         if count > (limit := max_characters(self.max_model_len)):
-            raise InvalidRequestError(
+            raise ContextOverflowError(
                 f"this model's maximum context length is {self.max_model_len} tokens, and the {count:,} characters "
                 f"of the {field} are past the limit of {limit:,}",
                 field,
@@ -162,7 +162,7 @@ class PromptBuilder:
         if length == 0:
             raise InvalidRequestError(f"{field} must hold at least one token", field)
         if length >= self.max_model_len:
-            raise InvalidRequestError(
+            raise ContextOverflowError(
                 f"this model's maximum context length is {self.max_model_len} tokens, and the {length} tokens "
                 f"of the {field} leave no room for an answer",
                 field,

@@ -4,7 +4,7 @@ import logging
 import traceback
 from typing import NamedTuple
 
-from headrace.errors import EngineDeadError, HeadraceError, InvalidRequestError, OverloadedError
+from headrace.errors import ContextOverflowError, EngineDeadError, HeadraceError, InvalidRequestError, OverloadedError
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +29,7 @@ class Failure(NamedTuple):
     param: str | None = None
     retry_after: int | None = None  # seconds
     overloaded: bool = False  # as against a 503 for an engine that is down
+    overflow: bool = False  # as against any other 400
 
     @property
     def headers(self) -> list[tuple[bytes, bytes]]:
@@ -56,7 +57,7 @@ def to_failure(error: Exception) -> Failure:
     if isinstance(error, EngineDeadError):
         return Failure(503, message, retry_after=_RESTART_SECONDS)
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
-    return Failure(status, message, getattr(error, "param", None))
+    return Failure(status, message, getattr(error, "param", None), overflow=isinstance(error, ContextOverflowError))
 
 
 def plain_error(failure: Failure) -> object:

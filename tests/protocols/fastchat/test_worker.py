@@ -37,6 +37,7 @@ def test_a_whole_reply_is_the_last_frame_and_holds_256_tokens_at_most(server, sc
         ({"prompt": "a", "max_new_tokens": 0}, 40302, "max_new_tokens"),
         ({"prompt": "a", "best_of": 2}, 40302, "best_of is not supported"),
         ({"prompt": "a", "model": "other"}, 40301, "does not exist"),
+        ({"prompt": "a", "model": "maximum context length"}, 40301, "does not exist"),
         ({"prompt": "a" * 9000}, 40303, "8192 tokens, and the 9000"),
     ],
 )

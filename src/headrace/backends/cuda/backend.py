@@ -65,6 +65,7 @@ class TorchBackend:
             attention_cost=attention_cost,
             draw_cost=draw_cost,
             vocabulary_size=self._vocabulary,
+            on_gpu=device.type == "cuda",
             min_step_work=MIN_STEP_WORK if device.type == "cuda" else BackendInfo.min_step_work,
         )
 

@@ -148,6 +148,5 @@ async def _failing_with_200(handler: Callable[[Exchange], Awaitable[None]], exch
 
 
 def error_body(failure: Failure) -> object:
-    overflow = "maximum context length" in failure.message
-    code = _CONTEXT_OVERFLOW if overflow else _ERROR_CODES.get(failure.status, _INTERNAL)
+    code = _CONTEXT_OVERFLOW if failure.overflow else _ERROR_CODES.get(failure.status, _INTERNAL)
     return {"text": failure.message, "error_code": _OVERLOADED if failure.overloaded else code}

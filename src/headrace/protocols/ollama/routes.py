@@ -62,8 +62,7 @@ async def _tags(model: OllamaModel, exchange: Exchange) -> None:
 
 async def _running(model: OllamaModel, exchange: Exchange) -> None:
     info = model.llm.info
-    on_gpu = "PyTorch" in info.description and "CPU" not in info.description
-    size_vram = (await model.card()).size if on_gpu else 0
+    size_vram = (await model.card()).size if info.on_gpu else 0
     own = {"expires_at": _NEVER, "size_vram": size_vram, "context_length": info.max_model_len}
     await exchange.reply(await _listing(model, own))
 
