@@ -4,11 +4,9 @@ import json
 import logging
 import os
 import re
-import resource
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
 from datetime import date
 from itertools import count
 from pathlib import Path
@@ -31,6 +29,7 @@ from headrace.cli.bench_flags import add_arguments
 from headrace.findings.diagnose import diagnose
 from headrace.findings.evidence import Finding
 from headrace.llm.progress import progress_bar
+from headrace.server.listener import raise_file_limit
 
 __all__ = ["add_arguments", "run"]
 
@@ -40,7 +39,7 @@ logger = logging.getLogger(__name__)
 def run(args: Namespace) -> int:
     """The status is 1 if a level had no success at all, and 130 after Ctrl-C."""
     _make_folders(args)
-    _raise_open_file_limit()
+    raise_file_limit()
     count_tokens = token_counter(args.tokenizer) if args.tokenizer else estimate_tokens
     jobs = plan.jobs(args, count_tokens)
     goodput = dict(args.goodput)
@@ -128,10 +127,3 @@ def _write(path: Path, text: str) -> None:
     except OSError as error:
         raise BenchError(f"cannot write {path}: {error.strerror}") from None
     logger.info("Wrote %s", path)
-
-
-def _raise_open_file_limit() -> None:
-    """Each request in flight holds a socket."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

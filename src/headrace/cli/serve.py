@@ -2,23 +2,21 @@
 
 import argparse
 import gc
-import logging
 import signal
 import sys
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
+from headrace.cli.announce import announce_model, announce_reach
 from headrace.cli.model_flags import add_model_flags, load_model
-from headrace.cli.serve_flags import add_server_flags, read_cors, read_keys, read_tls, read_url
+from headrace.cli.serve_flags import add_server_flags, read_cors, read_host, read_keys, read_tls, read_url
 from headrace.errors import ConfigError
-from headrace.server.listener import address_of, ip_of, listen, raise_file_limit
+from headrace.server.listener import address_of, listen, raise_file_limit
 
 if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncLLM
     from headrace.protocols.served_model import ServedModel
     from headrace.protocols.triton.catalog import Catalog
-
-logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
 
         serve_replicas(args)
         return
-    keys, tls, host = read_keys(args), read_tls(args), "127.0.0.1" if args.host is None else args.host
+    keys, tls, host = read_keys(args), read_tls(args), read_host(args)
     tls_context = tls.context() if tls else None
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(listen(host, args.port))
@@ -70,9 +68,8 @@ def run(args: argparse.Namespace) -> None:
         monitor.log_load(model.llm)
         gc.freeze()  # what exists now stays for good, so the collector need not walk it between tokens
         for llm in dict.fromkeys(each.llm for each in catalog.models):
-            _announce(next(each.name for each in catalog.models if each.llm is llm), url, llm)
-        if ip_of(listener).is_loopback:
-            logger.info("Only this machine can connect; --host 0.0.0.0 lets other machines in.")
+            announce_model(next(each.name for each in catalog.models if each.llm is llm), url, llm.info)
+        announce_reach(listener)
         with suppress(KeyboardInterrupt):  # before the server has set its own handler
             server.run([listener])
 
@@ -107,14 +104,3 @@ def _load_repository(args: argparse.Namespace, cleanup: ExitStack) -> tuple["Ser
     first = models[0].llm
     names = args.served_model_name or list(dict.fromkeys(model.name for model in models if model.llm is first))
     return ServedModel(first, names), Catalog(models)
-
-
-def _announce(name: str, url: str, llm: "AsyncLLM") -> None:
-    logger.info(
-        "Serving %s at %s: %s; KV cache for %s tokens, context of %s",
-        name,
-        url,
-        llm.info.description,
-        f"{llm.info.kv_capacity_tokens:,}",
-        f"{llm.info.max_model_len:,}",
-    )

@@ -49,6 +49,10 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--ray-address", metavar="HOST:PORT", help="put them on this Ray cluster, or 'auto' (default: a local Ray)")
 
 
+def read_host(args: argparse.Namespace) -> str:
+    return "127.0.0.1" if args.host is None else str(args.host)
+
+
 def read_keys(args: argparse.Namespace) -> list[str]:
     keys: list[str] = args.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
     if keys and args.controller_address and not args.open_worker_routes:

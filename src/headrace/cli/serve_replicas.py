@@ -1,19 +1,17 @@
 """`serve` with replicas. This process keeps the socket and the gateway, and Ray runs the rest."""
 
 import argparse
-import logging
 import re
 import socket
 from contextlib import ExitStack, suppress
 
+from headrace.cli.announce import announce_model, announce_reach
 from headrace.cli.model_flags import read_config, read_template
-from headrace.cli.serve_flags import read_cors, read_keys, read_tls, read_url
+from headrace.cli.serve_flags import read_cors, read_host, read_keys, read_tls, read_url
 from headrace.cluster.connection import connect, require_ray
 from headrace.cluster.settings import Settings
 from headrace.errors import ConfigError
-from headrace.server.listener import ip_of, listen
-
-logger = logging.getLogger(__name__)
+from headrace.server.listener import listen
 
 
 def serve_replicas(args: argparse.Namespace) -> None:
@@ -22,7 +20,7 @@ def serve_replicas(args: argparse.Namespace) -> None:
     tls = read_tls(args)
     tls_context = tls.context() if tls else None
     with ExitStack() as cleanup:
-        listener = cleanup.enter_context(listen("127.0.0.1" if args.host is None else args.host, args.port))
+        listener = cleanup.enter_context(listen(read_host(args), args.port))
         url = read_url(args, listener)
         settings = _read_settings(args, url)
         cleanup.enter_context(connect(args.ray_address, settings.replicas * (settings.engine.threads or 1)))
@@ -37,17 +35,8 @@ def serve_replicas(args: argparse.Namespace) -> None:
         info = replicas.broadcast("info").results()[0]
         gateway = Gateway(replicas, settings, args.root_path)
         server = create_server(gateway, tls=tls_context, drain=Drain(args.shutdown_timeout, gateway.abort))
-        logger.info(
-            "Serving %s at %s: replicas: %d, each with %s; KV cache for %s tokens, context of %s",
-            settings.names[0],
-            url,
-            settings.replicas,
-            info.description,
-            f"{info.kv_capacity_tokens:,}",
-            f"{info.max_model_len:,}",
-        )
-        if ip_of(listener).is_loopback:
-            logger.info("Only this machine can connect; --host 0.0.0.0 lets other machines in.")
+        announce_model(settings.names[0], url, info, settings.replicas)
+        announce_reach(listener)
         with suppress(KeyboardInterrupt):
             server.run([listener])
 
