@@ -17,6 +17,7 @@ from starlette.routing import Route
 
 import headrace
 from headrace.cli.main import _COMMANDS
+from headrace.llm.mailbox import Mailbox
 from headrace.outputs import Logprob, RequestMetrics
 from headrace.protocols.triton.rpc.messages import SERVICE
 from tests.support.scripted import ScriptedModel
@@ -24,6 +25,7 @@ from tests.support.server import serve_in_thread
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 REACHED_THROUGH_OUTPUTS = [Logprob, RequestMetrics]
+MAILBOX = ["get", "__aiter__", "__enter__", "__exit__"]  # what the manual promises of `add_request`'s result
 FOR_OUR_OTHER_LAYERS = {  # they have no underscore, but are not documented and may change
     "AsyncEngineArgs.keeps_floats",
     "AsyncLLM.check_admission",
@@ -69,6 +71,7 @@ def python_names():
         yield from describe_class(name, kind) if first == name else [f"{name} is {first}"]
     for kind in REACHED_THROUGH_OUTPUTS:
         yield from describe_class(kind.__name__, kind)
+    yield from (f"Mailbox.{member}{signature(getattr(Mailbox, member))}" for member in MAILBOX)
 
 
 def flags(command):

@@ -48,6 +48,7 @@ def test_the_application_takes_arguments_from_a_file_or_as_text(monkeypatch):
         ({"api_key": ""}, "api_key cannot be empty"),
         ({"chat_template": "template.jinja"}, "text of a Jinja template"),
         ({"thread": 2}, "thread is not a setting"),
+        ({"device": "cuda:1"}, "Ray chooses each replica's GPUs"),
     ],
 )
 def test_the_application_refuses_by_name(args, cause):
