@@ -15,7 +15,8 @@ from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
 
 _AIM = 0.8  # the share of max_ttft that a forecast may use up; the rest is for changes in speed
-_AIM_IF_NEXT = 0.9  # for the prompt that is next in line: without it the engine may idle, and its forecast is short
+_AIM_IF_SPARSE = 0.9  # with so few sequences that a refusal may leave the engine idle; their forecast is short, too
+_SPARSE = 2  # a prompt, and an answer that is ending
 _FRESH = 0.05  # the share of max_ttft for which a forecast is kept, so that its cost does not grow with the queue
 _LONG_QUEUE, _CLOSED = 0.6, 0.15  # shares of max_ttft: such a queue outlasts such a pause in admissions
 _MAX_CLOSED_SECONDS = 0.3
@@ -86,7 +87,7 @@ class Admission:
         if self._forecast is None:
             return False
         trial = self._forecast.copy()
-        aim = _AIM_IF_NEXT if len(self.backlog) <= 1 else _AIM
+        aim = _AIM_IF_SPARSE if len(self._scheduler.running) + len(self._scheduler.waiting) <= _SPARSE else _AIM
         if all(trial.place(self._job(choice, longest), arrived + aim * target) for choice in choices):
             self._forecast = trial
         return self._forecast is trial

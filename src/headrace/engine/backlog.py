@@ -22,9 +22,6 @@ class Backlog:
         self._keys: list[Key] = []  # sorted, so that the closest to any prompt is its neighbour
         self._entries: dict[int, tuple[Key, int]] = {}
 
-    def __len__(self) -> int:
-        return len(self._entries)
-
     def shared(self, key: Key) -> int:
         """The most leading tokens that a prompt has in common with one of these."""
         index = bisect_left(self._keys, key)
