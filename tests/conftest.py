@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,7 @@ from tests.support.scripted import ScriptedModel
 from tests.support.server import REAL_MODEL, free_port, serve_command, serve_in_thread
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, and so would our children
 
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
