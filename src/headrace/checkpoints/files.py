@@ -1,6 +1,5 @@
 """Opens the files of a checkpoint, turning each way that can fail into one line that names the file."""
 
-import codecs
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from headrace.errors import CheckpointError
+from headrace.text_files import decode_text
 
 T = TypeVar("T")
 
@@ -31,12 +31,10 @@ def open_file(path: Path) -> Iterator[BufferedReader]:
 
 
 def read_text(path: Path) -> str:
-    """Reads UTF-8, or the byte order marks, UTF-16 and line ends that tools on Windows leave."""
     with open_file(path) as file:
         data = file.read()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return data.decode(encoding).replace("\r\n", "\n")
+        return decode_text(data)
     except UnicodeDecodeError:
         raise CheckpointError(f"{path} is not UTF-8 text") from None
 
