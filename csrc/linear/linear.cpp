@@ -6,7 +6,8 @@ namespace headrace {
 namespace {
 
 constexpr int kTasksPerThread = 16;  // enough that the last task to finish leaves the others idle only briefly
-constexpr int kFewRows = 2;          // up to this many wait on memory alone
+// Up to this many rows wait on memory alone, and read it as several streams. With AVX-512 one stream is faster.
+constexpr int kFewRows = kLanes < 16 ? 2 : 0;
 
 // The tile of row 0 and `count` panels, which are `step` apart from `panel` on.
 Tile tile_of(const Projection& projection, int blocks, int panel, int count, int step, Scratch& scratch) {
@@ -184,9 +185,11 @@ template <typename Block>
 void Linear::multiply(ThreadPool& pool, const Block* inputs, int rows) const {
   int panels = 0;
   for (const Projection& projection : projections_) panels += panels_of(projection);
-  if (rows > kFewRows || panels * rows / kTileRows < 2 * pool.size())
-    return multiply_rows(pool, projections_, panels, inputs, rows);
-  with_constant<kFewRows>(rows, [&](auto count) { multiply_few_rows<count>(pool, projections_, inputs); });
+  if constexpr (kFewRows > 0) {
+    if (rows <= kFewRows && panels * rows / kTileRows >= 2 * pool.size())
+      return with_constant<kFewRows>(rows, [&](auto count) { multiply_few_rows<count>(pool, projections_, inputs); });
+  }
+  multiply_rows(pool, projections_, panels, inputs, rows);
 }
 
 Embed::Embed(std::shared_ptr<Matrix> table, BufferPtr output) : table_(std::move(table)), output_(std::move(output)) {
