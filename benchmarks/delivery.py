@@ -4,10 +4,10 @@
     python -m benchmarks.delivery paced
 
 `engine` runs the chat workload (about 234 tokens in and 239 out) and prints each path's share of `LLM.generate`'s
-tokens/s. A path streams, unless its name ends in `:whole`. A round runs every path once, in the reverse of the last
-round's order, and `LLM.generate` runs before, between and after the rounds. A path is compared with the two runs of
-`LLM.generate` around it, weighted by nearness, so that a steady drift of the machine cancels. The client shares the
-machine, so its CPU time, divided by the cores, is taken off the path's time.
+tokens/s. A path streams, unless its name ends in `:whole`. Runs of `LLM.generate` and of a path alternate. The path
+gets the prompts of the run before it and must give the same texts. Its time is compared with the mean of the two runs
+around it, so that a steady drift of the machine cancels. The client shares the machine, so its CPU time, divided by the
+cores, is taken off the path's time.
 
 `paced` replaces the model by a back end that gives each stream a token every 3 ms, and never makes up for a late
 step. There the client runs at the lowest priority, so that it takes no core from the server that it measures.
@@ -29,7 +29,7 @@ import uvloop
 
 from benchmarks import delivery_clients as clients
 from benchmarks.paced_backend import STEP_SECONDS
-from headrace import LLM, AsyncEngineArgs, SamplingParams
+from headrace import LLM, AsyncEngineArgs, RequestOutput, SamplingParams
 from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.text.chat_format import ChatFormat
@@ -62,6 +62,14 @@ class Run(NamedTuple):
     engine_cpu: float
     messages: int
     arrivals: list[list[float]]
+
+
+class Direct(NamedTuple):
+    """A run of `LLM.generate`."""
+
+    jobs: list[clients.Job]
+    outputs: list[RequestOutput]
+    seconds: float
 
 
 class Pair(NamedTuple):
@@ -113,14 +121,15 @@ def cpu_seconds(server):
     return seconds
 
 
-def run_path(path, server, jobs):
+def run_path(path, server, jobs, outputs=None):
+    """`outputs` are those of `LLM.generate` for the same jobs."""
     client, stream = CLIENTS[path.removesuffix(WHOLE)], not path.endswith(WHOLE)
     their_cpu, our_cpu, start = cpu_seconds(server), time.process_time(), time.perf_counter()
     replies = uvloop.run(client.run(server, jobs, stream))
     seconds, our_cpu = time.perf_counter() - start, time.process_time() - our_cpu
     messages = list(map(client.messages, replies))
-    if (counts := list(map(client.tokens, messages))) != [job.tokens for job in jobs]:
-        raise SystemExit(f"{path} gave other numbers of tokens than were asked for: {counts}")
+    if outputs and list(map(client.text, messages)) != [output.outputs[0].text for output in outputs]:
+        raise SystemExit(f"{path} gave other texts than LLM.generate")
     their_cpu = [after - before for after, before in zip(cpu_seconds(server), their_cpu, strict=True)]
     return Run(seconds, our_cpu, *their_cpu, sum(map(len, messages)), [r.times for r in replies])
 
@@ -134,29 +143,23 @@ def against_the_engine(args, workload, stack):
     tokens = args.tokens or 239
     servers, llm = start_servers(args.paths, settings, stack), LLM(**settings)
     stack.callback(llm.shutdown)
-    generate(llm, workload.jobs(2, count=1))
-    for path, server in servers.items():
-        run_path(path, server, workload.jobs(2, count=1))
+    generate(llm, workload.jobs(tokens))  # each engine first touches its KV cache's memory
+    for server, path in {server: path for path, server in servers.items()}.items():
+        run_path(path, server, workload.jobs(tokens))
 
     def direct():
         jobs, start = workload.jobs(tokens), time.perf_counter()
-        generate(llm, jobs)
-        seconds = time.perf_counter() - start
-        print(f"LLM.generate: {seconds:.2f} s", flush=True)
-        return seconds
+        outputs = generate(llm, jobs)
+        return Direct(jobs, outputs, time.perf_counter() - start)
 
-    pairs, order, before = {path: [] for path in servers}, list(servers), direct()
+    pairs, after = {path: [] for path in servers}, direct()
     for number in range(1, args.rounds + 1):
-        runs = []
-        for path in order:
-            runs.append(run := run_path(path, servers[path], workload.jobs(tokens)))
-            print(f"{path}: {run.seconds:.2f} s, and {run.client_cpu:.2f} s of the client's CPU", flush=True)
-        after = direct()
-        for place, (path, run) in enumerate(zip(order, runs, strict=True), 1):
-            pairs[path].append(Pair(before + (after - before) * place / (len(order) + 1), run))
+        for path, server in servers.items():
+            before, run = after, run_path(path, server, after.jobs, after.outputs)
+            after = direct()
+            pairs[path].append(Pair((before.seconds + after.seconds) / 2, run))
+            print(f"{path}: {run.seconds:.2f} s, between {before.seconds:.2f} and {after.seconds:.2f}", flush=True)
         print(f"\nMedians of {number} of {args.rounds} rounds\n{table(pairs, args.streams * tokens)}\n", flush=True)
-        before = after
-        order.reverse()
 
 
 def table(pairs, tokens):
@@ -176,18 +179,21 @@ def at_a_gpus_pace(args, workload, stack):
     servers, llm = start_servers(args.paths, settings, stack), LLM(**settings)
     stack.callback(llm.shutdown)
     os.nice(19)  # only now, or the servers would inherit it
+    jobs = workload.jobs(tokens)
 
     def direct():
         """With no protocol at all, which shows how well the machine itself keeps time."""
-        times = [output.metrics for output in generate(llm, workload.jobs(tokens))]
+        outputs = generate(llm, jobs)
+        times = [output.metrics for output in outputs]
         pace = max(each.finished_time - each.first_token_time for each in times) / (tokens - 1)
         print(f"| LLM.generate | {pace * 1000:.2f} | | | | |", flush=True)
+        return outputs
 
     print(f"| Path | ms a token (of {STEP_SECONDS * 1e3:g}) | Messages/s | P99 gap, ms | Server cores | Engine cores |")
-    direct()
+    outputs = direct()
     for path, server in servers.items():
         run_path(path, server, workload.jobs(2))
-        run = run_path(path, server, workload.jobs(tokens))
+        run = run_path(path, server, jobs, outputs)
         pace = max(times[-1] - times[0] for times in run.arrivals) / (tokens - 1)  # of the slowest stream
         gaps = [later - earlier for times in run.arrivals for earlier, later in itertools.pairwise(times)]
         p99, rate = statistics.quantiles(gaps, n=100)[-1], run.messages / run.seconds

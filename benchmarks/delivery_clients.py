@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import struct
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -59,20 +58,20 @@ class Http:
 
 class OpenAI(Http):
     def request(self, job, stream):
-        streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-        return "/v1/chat/completions", {"messages": job.messages} | job.sampling | streaming
+        return "/v1/chat/completions", {"messages": job.messages, "stream": stream} | job.sampling
 
-    def tokens(self, messages):
-        return messages[-1]["usage"]["completion_tokens"]
+    def text(self, messages):
+        choices = (message["choices"][0] for message in messages)
+        return "".join(choice.get("delta", choice.get("message")).get("content") or "" for choice in choices)
 
 
 class TritonHttp(Http):
     def request(self, job, stream):
-        body = {"text_input": job.prompt, "stream": stream, "return_num_output_tokens": True} | job.sampling
+        body = {"text_input": job.prompt, "stream": stream, "exclude_input_in_output": True} | job.sampling
         return f"/v2/models/{MODEL}/generate{'_stream' * stream}", body
 
-    def tokens(self, messages):
-        return sum(message["num_output_tokens"] for message in messages)
+    def text(self, messages):
+        return "".join(message["text_output"] for message in messages)
 
 
 class Ollama(Http):
@@ -82,8 +81,8 @@ class Ollama(Http):
         options = {"num_predict": job.tokens, "temperature": 0}
         return "/api/chat", {"model": MODEL, "messages": job.messages, "stream": stream, "options": options}
 
-    def tokens(self, messages):
-        return messages[-1]["eval_count"]
+    def text(self, messages):
+        return "".join(message["message"]["content"] for message in messages)
 
 
 class FastChat(Http):
@@ -93,8 +92,8 @@ class FastChat(Http):
         body = {"prompt": job.prompt, "max_new_tokens": job.tokens, "temperature": 0, "echo": False}
         return f"/worker_generate{'_stream' * stream}", body
 
-    def tokens(self, messages):
-        return messages[-1]["usage"]["completion_tokens"]
+    def text(self, messages):
+        return messages[-1]["text"]
 
 
 class TritonGrpc:
@@ -109,13 +108,12 @@ class TritonGrpc:
         message = ModelInferRequest(model_name=MODEL)
         for name, text in (("text_input", job.prompt), ("sampling_parameters", json.dumps(job.sampling))):
             message.inputs.add(name=name, datatype="BYTES", shape=[1]).contents.bytes_contents.append(text.encode())
-        for name, value in (("stream", stream), ("return_num_output_tokens", True)):
+        for name, value in (("stream", stream), ("exclude_input_in_output", True)):
             message.inputs.add(name=name, datatype="BOOL", shape=[1]).contents.bool_contents.append(value)
         return message.SerializeToString()
 
     def messages(self, reply):
         return [ModelStreamInferResponse.FromString(piece).infer_response for piece in reply.pieces]
 
-    def tokens(self, messages):
-        tensors = (pair for each in messages for pair in zip(each.outputs, each.raw_output_contents, strict=True))
-        return sum(struct.unpack("<I", data)[0] for tensor, data in tensors if tensor.name == "num_output_tokens")
+    def text(self, messages):
+        return b"".join(data[4:] for each in messages for data in each.raw_output_contents).decode()  # after its length
