@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from headrace.llm import holdback
-from headrace.llm.holdback import BUSY, WINDOW_SECONDS, Holdback
+from headrace.llm.holdback import BUSY, PERSISTENCE_SECONDS, WINDOW_SECONDS, Holdback
 
 
 @pytest.fixture
@@ -50,6 +50,22 @@ async def test_a_busy_stream_is_woken_once_a_window_even_if_nothing_more_comes(c
         assert len(woken) == expected
         clock.now += 1.1 * WINDOW_SECONDS
 
-    clock.now += 2 * WINDOW_SECONDS  # the load has passed
+    clock.now += PERSISTENCE_SECONDS  # the load has passed
     gate.deliver(wake)
     assert woken[-1] == clock.now
+
+
+async def test_a_few_slow_steps_do_not_end_the_holding(clock):
+    gate, woken = Holdback(), []
+    wakes = [partial(woken.append, stream) for stream in range(2 * BUSY)]
+    for pause in (0, 0.5, 1.1, 1.1, 1.1):
+        clock.now += pause * WINDOW_SECONDS
+        for wake in wakes:
+            gate.deliver(wake)
+    woken.clear()
+    clock.now += 0.5 * WINDOW_SECONDS
+    for wake in wakes:
+        gate.deliver(wake)
+    assert not woken
+    await asyncio.sleep(2 * WINDOW_SECONDS)
+    assert sorted(woken) == list(range(2 * BUSY))

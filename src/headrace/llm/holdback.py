@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 WINDOW_SECONDS = 0.05  # the longest that anything is held
 BUSY = 25  # repeats in a window, from all streams together; up to this many go out at once
+# Delivery takes cores from a step, which may then outlast a window. If that ended the holding, it would never resume.
+PERSISTENCE_SECONDS = 1.0
 
 Wake = Callable[[], None]
 
@@ -17,7 +19,7 @@ class Holdback:
         self._window_end = 0.0
         self._seen: set[Wake] = set()
         self._repeats = 0
-        self._busy = False
+        self._busy_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._held: dict[Wake, None] = {}
 
@@ -25,12 +27,13 @@ class Holdback:
         """Call `wake` now or, under load, once when the window ends."""
         now = time.monotonic()
         if now >= self._window_end:
-            self._busy = self._repeats > BUSY and now < self._window_end + WINDOW_SECONDS
             self._window_end, self._seen, self._repeats = now + WINDOW_SECONDS, set(), 0
             self._release()
         self._repeats += wake in self._seen
         self._seen.add(wake)
-        if not self._busy and self._repeats <= BUSY:
+        if self._repeats > BUSY:
+            self._busy_until = now + PERSISTENCE_SECONDS
+        if now >= self._busy_until:
             wake()
             return
         if not self._held:
