@@ -31,9 +31,11 @@ class Responder:
 
     def async_send(self, tensors: Tensors, final: bool) -> "asyncio.Future[None]":
         """Never blocks. A request that awaits this has one response on its way, and what follows merges."""
+        # Built here, with those of the other streams: between two sends, this code would run with cold caches.
+        response = pb_utils.InferenceResponse([_tensor(name, elements) for name, elements in tensors.items()])
         if final:
             self._end()
-        return self._sender.call(partial(self._send, tensors, _FINAL if final else 0))
+        return self._sender.call(partial(self.response_sender.send, response, _FINAL if final else 0))
 
     def fail(self, message: str, code: str) -> None:
         """Triton is owed the final flag exactly once, so this does nothing after the last response."""
@@ -47,12 +49,8 @@ class Responder:
         self._ended = True
         self._sender.unwatch(self.response_sender)
 
-    def _send(self, tensors: Tensors, flags: int) -> None:
-        outputs = [pb_utils.Tensor(name, _array(name, elements)) for name, elements in tensors.items()]
-        self.response_sender.send(pb_utils.InferenceResponse(outputs), flags)
 
-
-def _array(name: str, elements: list[Any]) -> Any:
+def _tensor(name: str, elements: list[Any]) -> Any:
     if (datatype := OUTPUTS[name].datatype) == "BYTES":
-        return np.array([text.encode() for text in elements], dtype=object)
-    return np.array(elements, dtype=_DTYPES[datatype])
+        return pb_utils.Tensor(name, np.array([text.encode() for text in elements], dtype=object))
+    return pb_utils.Tensor(name, np.array(elements, dtype=_DTYPES[datatype]))
