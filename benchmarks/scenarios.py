@@ -97,7 +97,7 @@ def prompts():
 
 def sampling():
     """Tokens/s at temperature 0.7 with top_p 0.9, as a share of greedy: 64 streams, in alternating pairs."""
-    llm = LLM(model)
+    llm = LLM(model, kv_cache_memory_bytes=768 << 20)
     conversations = [job.messages for job in load.chat(64)]
 
     def seconds(**settings):
@@ -105,7 +105,10 @@ def sampling():
         llm.chat(conversations, SamplingParams(max_tokens=60, ignore_eos=True, **settings), use_tqdm=False)
         return time.perf_counter() - began
 
-    seconds(temperature=0)  # the prompts are cached from here on, so that only generation is timed
+    # Cache the prompts, so that only generation is timed, and fill the KV cache. Until it is full, new answers pay
+    # for touching its memory, and repeated greedy ones do not.
+    for _ in range(5):
+        seconds(temperature=0.7)
     shares = [round(seconds(temperature=0) / seconds(temperature=0.7, top_p=0.9), 3) for _ in range(7)]
     return {"share": statistics.median(shares), "pairs": shares}
 
