@@ -34,7 +34,7 @@ from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.text.chat_format import ChatFormat
 from tests.support.server import REAL_MODEL, ROOT, free_port, serve_command
-from tests.support.triton import add_model, real_triton
+from tests.support.triton import add_model, pool_size_flag, real_triton
 
 CLIENTS = {
     "openai": clients.OpenAI(),
@@ -98,13 +98,13 @@ class Workload:
         return jobs
 
 
-def start_servers(paths, settings, stack):
+def start_servers(paths, settings, triton_threads, stack):
     """The server of each path. Both kinds read the same model repository."""
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     add_model(scratch / "models", clients.MODEL, settings)
     inside = own = None
     if any(path.startswith("inside") for path in paths):
-        inside = stack.enter_context(real_triton(scratch / "models", scratch))
+        inside = stack.enter_context(real_triton(scratch / "models", scratch, pool_size_flag(triton_threads)))
     if not all(path.startswith("inside") for path in paths):
         port = free_port()
         own = stack.enter_context(serve_command("--model-repository", scratch / "models", "--grpc-port", port))
@@ -141,7 +141,7 @@ def generate(llm, jobs):
 def against_the_engine(args, workload, stack):
     settings = {"model": args.model, "kv_cache_memory_bytes": 1 << 30}
     tokens = args.tokens or 239
-    servers, llm = start_servers(args.paths, settings, stack), LLM(**settings)
+    servers, llm = start_servers(args.paths, settings, args.triton_threads, stack), LLM(**settings)
     stack.callback(llm.shutdown)
     generate(llm, workload.jobs(tokens))  # each engine first touches its KV cache's memory
     for server, path in {server: path for path, server in servers.items()}.items():
@@ -176,7 +176,7 @@ def table(pairs, tokens):
 def at_a_gpus_pace(args, workload, stack):
     settings = {"model": args.model, "backend": "benchmarks.paced_backend:PacedBackend"}
     tokens = args.tokens or 2000
-    servers, llm = start_servers(args.paths, settings, stack), LLM(**settings)
+    servers, llm = start_servers(args.paths, settings, args.triton_threads, stack), LLM(**settings)
     stack.callback(llm.shutdown)
     os.nice(19)  # only now, or the servers would inherit it
     jobs = workload.jobs(tokens)
@@ -209,6 +209,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--tokens", type=int, help="in each answer (default: 239, or 2000 when paced)")
+    parser.add_argument("--triton-threads", type=int, default=32, help="in its Python pool (default: 32, as Triton's)")
     parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--text", type=Path, default=ROOT / "tests/data/prose.txt", help="where passages come from")
     args = parser.parse_args()

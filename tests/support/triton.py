@@ -79,6 +79,10 @@ def text_of(responses, choice=0):
     return b"".join(response["text_output"][choice] for response in responses).decode()
 
 
+def pool_size_flag(threads):
+    return f"--backend-config=python,thread-pool-size={threads}"
+
+
 @contextmanager
 def real_triton(repository, scratch, *flags):
     """`tritonserver` with headrace as its vllm back end. It has a `process`, a `log`, and `metrics` as a server."""

@@ -16,17 +16,18 @@ from headrace.protocols.triton.inference import infer
 from headrace.protocols.triton.request import read_request
 from tests.support.scripted import BACKEND
 from tests.support.server import HEADRACE, wait_until
-from tests.support.triton import CONFIG, Stream, add_model, real_triton, text_of
+from tests.support.triton import CONFIG, Stream, add_model, pool_size_flag, real_triton, text_of
 
 FOR_EVER = {"text_input": "a", "sampling_parameters": json.dumps({"max_tokens": 8000})}
 
 
 @pytest.fixture
 def one_at_a_time(script, tmp_path):
-    """A Triton of the test's own, whose engine runs one sequence at a time."""
+    """A Triton of the test's own, whose engine runs one sequence at a time and whose pool has one thread."""
     config = CONFIG + 'parameters { key: "ENABLE_VLLM_HEALTH_CHECK" value { string_value: "true" } }'
     add_model(tmp_path / "models", "test", {"model": str(script.folder), "backend": BACKEND, "max_num_seqs": 1}, config)
-    with real_triton(tmp_path / "models", tmp_path, "--model-control-mode=explicit", "--load-model=test") as server:
+    flags = "--model-control-mode=explicit", "--load-model=test", pool_size_flag(1)
+    with real_triton(tmp_path / "models", tmp_path, *flags) as server:
         server.children = psutil.Process(server.process.pid).children(recursive=True)
         (server.engine,) = [child for child in server.children if "headrace.engine" in child.cmdline()]
         yield server
