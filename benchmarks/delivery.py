@@ -33,8 +33,8 @@ from headrace import LLM, AsyncEngineArgs, RequestOutput, SamplingParams
 from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.text.chat_format import ChatFormat
-from tests.support.server import REAL_MODEL, ROOT, free_port, serve_command
-from tests.support.triton import add_model, pool_size_flag, real_triton
+from tests.support.servers.server import REAL_MODEL, ROOT, free_port, serve_command
+from tests.support.servers.triton import add_model, pool_size_flag, real_triton
 
 CLIENTS = {
     "openai": clients.OpenAI(),

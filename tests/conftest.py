@@ -4,8 +4,8 @@ import signal
 import pytest
 from hypothesis import settings
 
-from tests.support.scripted import ScriptedModel
-from tests.support.server import REAL_MODEL, free_port, serve_command, serve_in_thread
+from tests.support.backends.scripted import ScriptedModel
+from tests.support.servers.server import REAL_MODEL, free_port, serve_command, serve_in_thread
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C, and so would our children
@@ -57,7 +57,7 @@ def real_folder():
 @pytest.fixture
 def submitted(monkeypatch):
     """What reaches the engines of this process: each request's `Add` message."""
-    from headrace.llm.dispatcher import Dispatcher
+    from headrace.delivery.dispatcher import Dispatcher
 
     messages, add = [], Dispatcher.add
 

@@ -6,7 +6,7 @@ import venv
 
 import pytest
 
-from tests.support.server import REAL_MODEL, ROOT
+from tests.support.servers.server import REAL_MODEL, ROOT
 
 
 @pytest.mark.full

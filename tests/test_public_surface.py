@@ -17,11 +17,11 @@ from starlette.routing import Route
 
 import headrace
 from headrace.cli.main import _COMMANDS
-from headrace.llm.mailbox import Mailbox
+from headrace.delivery.mailbox import Mailbox
 from headrace.outputs import Logprob, RequestMetrics
 from headrace.protocols.triton.rpc.messages import SERVICE
-from tests.support.scripted import ScriptedModel
-from tests.support.server import serve_in_thread
+from tests.support.backends.scripted import ScriptedModel
+from tests.support.servers.server import serve_in_thread
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 REACHED_THROUGH_OUTPUTS = [Logprob, RequestMetrics]

@@ -25,6 +25,10 @@ class ContextOverflowError(InvalidRequestError):
     """A prompt leaves no room for an answer."""
 
 
+class UnknownModelError(InvalidRequestError):
+    """The request names a model that is not served here."""
+
+
 class GenerationError(HeadraceError):
     """One request failed inside the engine. The others go on."""
 

@@ -61,6 +61,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
+    penalty_window: int = 0  # above 0, all three penalties see just this many of the latest tokens, prompt included
     logit_bias: dict[int, float] | None = None
     seed: int | None = None
     structured_outputs: StructuredOutputsParams | None = None

@@ -11,7 +11,7 @@ from scipy.stats import chisquare
 
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, PageCopy
 from headrace.sampling import SamplingParams
-from tests.support.tiny_models import VOCAB_SIZE, reference_logits, tiny_model, write_tiny_model
+from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model, write_tiny_model
 
 TOLERANCE = 0.01  # on a log probability; keys and values are rounded to 16 bits
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 150).tolist()

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from headrace.cli.main import main
-from tests.support.server import serve_in_thread
+from tests.support.servers.server import serve_in_thread
 
 SWEEP = "--max-concurrency 2,8 --num-prompts 16"
 

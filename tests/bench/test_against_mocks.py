@@ -13,8 +13,8 @@ import pytest
 from aiohttp import web
 
 from headrace.cli.main import main
-from tests.support.mock_server import DONE, OK, delta, event, mock_server, usage
-from tests.support.server import HEADRACE, wait_until
+from tests.support.servers.mock_server import DONE, OK, delta, event, mock_server, usage
+from tests.support.servers.server import HEADRACE, wait_until
 
 ONCE = "--no-findings --max-concurrency 4 --num-prompts 4"
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from headrace.cli.main import main
-from tests.support.mock_server import DONE, OK, delta, event, mock_server
+from tests.support.servers.mock_server import DONE, OK, delta, event, mock_server
 
 VLLM = """\
 # TYPE vllm:prompt_tokens_total counter

@@ -11,11 +11,11 @@ from headrace.errors import CheckpointError
 from headrace.models.load import load_model
 from headrace.text.encoder import Encoder
 from headrace.text.vocabulary import Vocabulary
-from tests.support.checkpoint_tools import edit_json, projections
-from tests.support.gguf_models import write_gguf
-from tests.support.mutations import damaged_bytes, damaged_json
-from tests.support.quantized_models import write_awq, write_compressed_tensors, write_gptq
-from tests.support.tiny_models import tiny_model, tiny_tokenizer
+from tests.support.models.checkpoint_tools import edit_json, projections
+from tests.support.models.gguf_models import write_gguf
+from tests.support.models.quantized_models import write_awq, write_compressed_tensors, write_gptq
+from tests.support.models.tiny_models import tiny_model, tiny_tokenizer
+from tests.support.servers.mutations import damaged_bytes, damaged_json
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 1024}
 WRITERS = {

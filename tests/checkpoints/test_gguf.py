@@ -8,9 +8,9 @@ from headrace.checkpoints.gguf.checkpoint import GgufCheckpoint
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.errors import CheckpointError
 from headrace.models.load import load_model
-from tests.support.checkpoint_tools import assert_holds_weights_of, dequantize, peer_file
-from tests.support.gguf_models import write_gguf
-from tests.support.tiny_models import tiny_model
+from tests.support.models.checkpoint_tools import assert_holds_weights_of, dequantize, peer_file
+from tests.support.models.gguf_models import write_gguf
+from tests.support.models.tiny_models import tiny_model
 
 KINDS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 1}  # K-quants need 256

@@ -8,7 +8,7 @@ from types import ModuleType
 import pytest
 import torch
 
-from tests.support.quantized_models import pack_awq, pack_gptq, round_to_groups
+from tests.support.models.quantized_models import pack_awq, pack_gptq, round_to_groups
 
 pytestmark = pytest.mark.full
 

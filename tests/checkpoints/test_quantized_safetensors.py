@@ -7,8 +7,14 @@ import torch
 from headrace.checkpoints import tensor
 from headrace.errors import CheckpointError
 from headrace.models.load import load_model
-from tests.support.checkpoint_tools import assert_holds_weights_of, dequantize, edit_json, edit_tensors, projections
-from tests.support.quantized_models import (
+from tests.support.models.checkpoint_tools import (
+    assert_holds_weights_of,
+    dequantize,
+    edit_json,
+    edit_tensors,
+    projections,
+)
+from tests.support.models.quantized_models import (
     pack_gptq,
     round_to_groups,
     write_awq,
@@ -16,7 +22,7 @@ from tests.support.quantized_models import (
     write_gptq,
     write_packed,
 )
-from tests.support.tiny_models import tiny_model
+from tests.support.models.tiny_models import tiny_model
 
 UP = "model.layers.0.mlp.up_proj"
 

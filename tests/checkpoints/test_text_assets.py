@@ -10,9 +10,17 @@ import transformers
 from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.errors import CheckpointError
-from tests.support.checkpoint_tools import edit_json, peer_file
-from tests.support.gguf_models import write_gguf
-from tests.support.tiny_models import BOS, CHAT_TEMPLATE, EOS, VOCAB_SIZE, tiny_model, tiny_tokenizer, write_tiny_model
+from tests.support.models.checkpoint_tools import edit_json, peer_file
+from tests.support.models.gguf_models import write_gguf
+from tests.support.models.tiny_models import (
+    BOS,
+    CHAT_TEMPLATE,
+    EOS,
+    VOCAB_SIZE,
+    tiny_model,
+    tiny_tokenizer,
+    write_tiny_model,
+)
 
 TEXTS = [
     "The river's mill turned 12,345.678 times; it'll turn again.  Won't it?\n\n",

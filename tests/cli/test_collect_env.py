@@ -4,7 +4,7 @@ import subprocess
 import numpy as np
 
 from headrace.cli.main import main
-from tests.support.server import HEADRACE
+from tests.support.servers.server import HEADRACE
 
 
 def test_it_has_versions_limits_and_gpus_and_no_secret(tmp_path, monkeypatch, capsys):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.scripted import BACKEND
-from tests.support.server import HEADRACE, REAL_MODEL, ROOT, serve_command
+from tests.support.backends.scripted import BACKEND
+from tests.support.servers.server import HEADRACE, REAL_MODEL, ROOT, serve_command
 
 
 def headrace(*arguments, typed=""):

@@ -10,9 +10,17 @@ import psutil
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from tests.support.scripted import BACKEND, ScriptedModel
-from tests.support.server import HEADRACE, PATIENCE_SECONDS, ROOT, free_port, has_ended, serve_command, wait_until
-from tests.support.triton import Stream
+from tests.support.backends.scripted import BACKEND, ScriptedModel
+from tests.support.servers.server import (
+    HEADRACE,
+    PATIENCE_SECONDS,
+    ROOT,
+    free_port,
+    has_ended,
+    serve_command,
+    wait_until,
+)
+from tests.support.servers.triton import Stream
 
 LONG = {"model": "test", "prompt": "hi", "max_tokens": 8000, "stream": True}
 

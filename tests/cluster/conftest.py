@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.server import ROOT
+from tests.support.servers.server import ROOT
 
 
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
-    from tests.support.tiny_models import write_tiny_model
+    from tests.support.models.tiny_models import write_tiny_model
 
     return write_tiny_model(tmp_path_factory.mktemp("tiny"), max_position_embeddings=4096)
 

@@ -11,9 +11,9 @@ import ollama
 import pytest
 
 from headrace.cluster.affinity import LOAD_SLACK
-from tests.support import replicas
-from tests.support.replicas import AUTH, KEY, START_SECONDS, by_replica, chat, system_prompt, until
-from tests.support.server import PATIENCE_SECONDS, serve_command
+from tests.support.servers import replicas
+from tests.support.servers.replicas import AUTH, KEY, START_SECONDS, by_replica, chat, system_prompt, until
+from tests.support.servers.server import PATIENCE_SECONDS, serve_command
 
 LONG = 3000  # tokens, which take minutes
 QUEUE = LOAD_SLACK + 2

@@ -9,7 +9,7 @@ from headrace.cluster.application import build, read_settings
 from headrace.cluster.placement import claim
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from tests.support.server import HEADRACE, free_port
+from tests.support.servers.server import HEADRACE, free_port
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ import pytest
 import yaml
 
 from headrace.cluster.connection import PRIVATE
-from tests.support import replicas
-from tests.support.replicas import AUTH, KEY, START_SECONDS, by_replica, until
-from tests.support.server import HEADRACE, ROOT, Server, free_port, serve_command
+from tests.support.servers import replicas
+from tests.support.servers.replicas import AUTH, KEY, START_SECONDS, by_replica, until
+from tests.support.servers.server import HEADRACE, ROOT, Server, free_port, serve_command
 
 BIN = Path(sys.executable).parent
 ROUND_ROBIN = {"request_router_class": "ray.serve.experimental.round_robin_router:RoundRobinRouter"}

@@ -12,7 +12,7 @@ from headrace.config import EngineConfig
 from headrace.engine.backlog import Backlog, key_of
 from headrace.engine.engine import Engine
 from headrace.engine.messages import Abort
-from tests.support.ledger import request
+from tests.support.backends.ledger import request
 
 SPEED = 1000  # tokens a second
 END = 1

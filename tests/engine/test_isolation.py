@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.ledger import LedgerBackend, ledger_engine, request, run_to_end, tokens_of
+from tests.support.backends.ledger import LedgerBackend, ledger_engine, request, run_to_end, tokens_of
 
 POISON = 666
 PREFIX = [5, 6, 7, 8, 9, 10]  # a page and a half, so that those who follow it copy a page

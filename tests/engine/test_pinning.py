@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.errors import ConfigError
-from tests.support.ledger import ledger_engine, request, run_to_end
+from tests.support.backends.ledger import ledger_engine, request, run_to_end
 
 PINNED = [7] * 10
 

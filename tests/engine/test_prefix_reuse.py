@@ -1,7 +1,7 @@
 import pytest
 
 from headrace.engine.messages import Abort
-from tests.support.ledger import ledger_engine, request, run_to_end, tokens_of
+from tests.support.backends.ledger import ledger_engine, request, run_to_end, tokens_of
 
 PREFIX = list(range(10, 760))
 

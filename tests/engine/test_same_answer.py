@@ -7,8 +7,8 @@ import pytest
 from headrace.backends.cpu import kernels
 from headrace.config import EngineConfig
 from headrace.engine.engine import Engine
-from tests.support.ledger import request, run_to_end
-from tests.support.native import cpu_backend
+from tests.support.backends.ledger import request, run_to_end
+from tests.support.backends.native import cpu_backend
 
 PROMPT = random.Random(0).choices(range(100, 5000), k=140)
 PROBES = {

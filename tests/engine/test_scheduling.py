@@ -3,7 +3,7 @@ import pytest
 from headrace.backends.interface import BackendInfo
 from headrace.engine.pacer import Pacer
 from headrace.errors import ConfigError
-from tests.support.ledger import ledger_engine, next_token, request, run_to_end, tokens_of
+from tests.support.backends.ledger import ledger_engine, next_token, request, run_to_end, tokens_of
 
 LONG = list(range(10, 522))  # 16 steps' worth
 

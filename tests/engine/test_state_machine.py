@@ -6,7 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from headrace.engine.messages import Abort
 from headrace.engine.prefix_cache import Match
-from tests.support.ledger import LedgerGrammar, ledger_engine, next_token, request
+from tests.support.backends.ledger import LedgerGrammar, ledger_engine, next_token, request
 
 MAX_LENGTH = 24
 
@@ -77,8 +77,8 @@ class EngineMachine(RuleBasedStateMachine):
     def check(self, update):
         spec, text = self.requests[update.request], self.open[update.request, update.choice]
         if len(text) == len(spec.prompt):
-            others = [each for each in self.requests if each is not spec and each.cache_salt == spec.cache_salt]
-            shares = self.caching and (others or (self.pinned and not spec.cache_salt))
+            others = [each for each in self.requests if each is not spec and each.scope == spec.scope]
+            shares = self.caching and (others or (self.pinned and not spec.scope.salt))
             assert 0 <= update.cached_tokens <= (len(text) if shares else 0)
             if update.choice == 0 and spec.params.prompt_logprobs is not None:
                 assert [-each.logprob for each in update.prompt_logprobs] == list(range(1, len(text)))

@@ -9,9 +9,9 @@ from headrace import AsyncEngineArgs, AsyncLLM, InvalidRequestError, RequestOutp
 from headrace.backends.interface import NO_TOKEN
 from headrace.errors import CheckpointError, ConfigError, EngineDeadError, GenerationError
 from headrace.text.encoder import Encoder
-from tests.support.scripted import BACKEND, CONTEXT
-from tests.support.server import PATIENCE_SECONDS, is_idle
-from tests.support.toy_tokenizers import EOS
+from tests.support.backends.scripted import BACKEND, CONTEXT
+from tests.support.models.toy_tokenizers import EOS
+from tests.support.servers.server import PATIENCE_SECONDS, is_idle
 
 ENDLESS = SamplingParams(max_tokens=None, output_kind=RequestOutputKind.DELTA)
 

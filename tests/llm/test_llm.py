@@ -7,8 +7,8 @@ import pytest
 import headrace
 from headrace import LLM, InvalidRequestError, SamplingParams
 from headrace.errors import EngineDeadError
-from tests.support.scripted import BACKEND, CHOSEN_LOGPROB
-from tests.support.server import ROOT, has_ended, is_idle, wait_until
+from tests.support.backends.scripted import BACKEND, CHOSEN_LOGPROB
+from tests.support.servers.server import ROOT, has_ended, is_idle, wait_until
 
 
 @pytest.fixture(scope="module")

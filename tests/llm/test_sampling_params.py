@@ -3,7 +3,7 @@ import math
 import pytest
 
 from headrace import InvalidRequestError, SamplingParams
-from headrace.llm.params import fit_params, sampling_defaults
+from headrace.inputs.params import fit_params, sampling_defaults
 
 NUMBERS = ["temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"]
 INTEGERS = ["n", "top_k", "seed", "max_tokens", "min_tokens", "logprobs", "prompt_logprobs"]

@@ -6,7 +6,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.metrics.prometheus import EngineCollector
-from tests.support.server import is_idle, serve_in_thread, wait_until
+from tests.support.servers.server import is_idle, serve_in_thread, wait_until
 
 
 def scrape(server):

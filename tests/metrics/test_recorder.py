@@ -6,10 +6,11 @@ from headrace.metrics.load_log import LoadLog
 from headrace.metrics.recorder import Recorder
 from headrace.metrics.sampler import PrefixSampler
 from headrace.sampling import SamplingParams
+from headrace.tenants import CacheScope
 
 
 def request(salt=None):
-    return Add(0, list(range(200)), SamplingParams(), [], salt)
+    return Add(0, list(range(200)), SamplingParams(), [], CacheScope(salt=salt or ""))
 
 
 def recorder():

@@ -10,11 +10,11 @@ import torch
 import transformers
 
 from headrace.checkpoints.locate import locate
-from tests.support.checkpoint_tools import peer_file, relative_error
-from tests.support.gguf_models import write_gguf
-from tests.support.native import model_logits
-from tests.support.quantized_models import write_awq, write_compressed_tensors, write_gptq
-from tests.support.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
+from tests.support.backends.native import model_logits
+from tests.support.models.checkpoint_tools import peer_file, relative_error
+from tests.support.models.gguf_models import write_gguf
+from tests.support.models.quantized_models import write_awq, write_compressed_tensors, write_gptq
+from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 
 TOKENS = np.random.default_rng(0).integers(0, VOCAB_SIZE, 150).tolist()
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

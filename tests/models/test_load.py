@@ -7,8 +7,8 @@ import transformers
 
 from headrace.errors import CheckpointError
 from headrace.models.load import load_model
-from tests.support.checkpoint_tools import assert_holds_weights_of, edit_json, edit_tensors
-from tests.support.tiny_models import tiny_model, write_tiny_model
+from tests.support.models.checkpoint_tools import assert_holds_weights_of, edit_json, edit_tensors
+from tests.support.models.tiny_models import tiny_model, write_tiny_model
 
 
 @pytest.fixture

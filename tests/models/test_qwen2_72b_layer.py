@@ -8,10 +8,10 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from tests.support.checkpoint_tools import edit_json, relative_error
-from tests.support.native import model_logits
-from tests.support.quantized_models import Rounded, pack_gptq
-from tests.support.tiny_models import reference_logits
+from tests.support.backends.native import model_logits
+from tests.support.models.checkpoint_tools import edit_json, relative_error
+from tests.support.models.quantized_models import Rounded, pack_gptq
+from tests.support.models.tiny_models import reference_logits
 
 pytestmark = pytest.mark.full
 
@@ -21,7 +21,7 @@ TOKENS = list(range(20))
 
 PRINT_PEAK_MEMORY = """
 import re, sys
-from tests.support.native import cpu_backend
+from tests.support.backends.native import cpu_backend
 backend = cpu_backend(sys.argv[1], max_model_len=256, max_num_seqs=1)
 print(re.search(r"VmHWM:\\s*(\\d+) kB", open("/proc/self/status").read())[1])
 """

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tests.support.mutations import damaged_bytes, damaged_json
-from tests.support.scripted import TEMPLATE, ScriptedModel
-from tests.support.server import is_idle, serve_in_thread, wait_until
-from tests.support.ways import RefusedError, read_events
+from tests.support.backends.scripted import TEMPLATE, ScriptedModel
+from tests.support.servers.mutations import damaged_bytes, damaged_json
+from tests.support.servers.server import is_idle, serve_in_thread, wait_until
+from tests.support.servers.ways import RefusedError, read_events
 
 SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required": ["a"]}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "F", "parameters": SCHEMA}}]

@@ -12,11 +12,11 @@ import psutil
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tests.support.fastchat import listed_models, program
-from tests.support.scripted import BACKEND, TEMPLATE, ScriptedModel
-from tests.support.server import REAL_MODEL, free_port, serve_command, serve_in_thread, wait_until
-from tests.support.toy_tokenizers import BOS, byte_level
-from tests.support.triton import CONFIG, Stream, add_model, events, real_triton, text_of
+from tests.support.backends.scripted import BACKEND, TEMPLATE, ScriptedModel
+from tests.support.models.toy_tokenizers import BOS, byte_level
+from tests.support.servers.fastchat import listed_models, program
+from tests.support.servers.server import REAL_MODEL, free_port, serve_command, serve_in_thread, wait_until
+from tests.support.servers.triton import CONFIG, Stream, add_model, events, real_triton, text_of
 
 QUESTION = [{"role": "user", "content": "Name three rivers of Europe, and say where each one ends."}]
 

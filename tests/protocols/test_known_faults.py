@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.support.scripted import CONTEXT, TEMPLATE, ScriptedModel
-from tests.support.server import is_idle, serve_in_thread, wait_until
-from tests.support.toy_tokenizers import BOS, END_OF_TURN, EOS, sentencepiece
-from tests.support.ways import RefusedError, on
+from tests.support.backends.scripted import CONTEXT, TEMPLATE, ScriptedModel
+from tests.support.models.toy_tokenizers import BOS, END_OF_TURN, EOS, sentencepiece
+from tests.support.servers.server import is_idle, serve_in_thread, wait_until
+from tests.support.servers.ways import RefusedError, on
 
 TEMPLATE_TOKENS = 3  # that a chat of one message gains
 

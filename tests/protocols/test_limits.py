@@ -9,9 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from headrace import limits
-from tests.support.scripted import CONTEXT, ScriptedModel
-from tests.support.server import PATIENCE_SECONDS, serve_in_thread, wait_until
-from tests.support.ways import RefusedError, Way, on, read_events
+from tests.support.backends.scripted import CONTEXT, ScriptedModel
+from tests.support.servers.server import PATIENCE_SECONDS, serve_in_thread, wait_until
+from tests.support.servers.ways import RefusedError, Way, on, read_events
 
 over_http = on("openai", "ollama", "http", "fastchat", streams=[False])
 whole = on(streams=[False])

@@ -11,9 +11,9 @@ from tritonclient.utils import InferenceServerException
 
 from headrace.cli.main import main
 from headrace.protocols.triton.rpc.messages import SERVICE
-from tests.support.scripted import BACKEND
-from tests.support.server import free_port, serve_command, serve_in_thread
-from tests.support.triton import Stream, text_of
+from tests.support.backends.scripted import BACKEND
+from tests.support.servers.server import free_port, serve_command, serve_in_thread
+from tests.support.servers.triton import Stream, text_of
 
 OPEN = ["/health", "/metrics", "/v2/health/live", "/v2/health/ready", "/v2/models/test/ready"]
 WORKER = ["/worker_generate", "/worker_generate_stream", "/worker_get_status", "/count_token", "/model_details"]

@@ -8,10 +8,10 @@ import pytest
 
 from headrace import AsyncLLM
 from headrace.errors import ConfigError
-from headrace.llm import supervisor, watchdog
-from tests.support.scripted import BACKEND, ScriptedModel
-from tests.support.server import is_idle, serve_command, serve_in_thread, wait_until
-from tests.support.toy_tokenizers import byte_level
+from headrace.process import supervisor, watchdog
+from tests.support.backends.scripted import BACKEND, ScriptedModel
+from tests.support.models.toy_tokenizers import byte_level
+from tests.support.servers.server import is_idle, serve_command, serve_in_thread, wait_until
 
 LONG = {"model": "test", "prompt": "hi", "max_tokens": 8000}
 SYSTEM = "Answer as briefly as you can, and never guess."

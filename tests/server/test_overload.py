@@ -18,10 +18,10 @@ from headrace import LLM, AsyncLLM, SamplingParams
 from headrace.engine.messages import Refused
 from headrace.errors import OverloadedError
 from headrace.text.encoder import Encoder
-from tests.support.scripted import BACKEND
-from tests.support.server import PATIENCE_SECONDS, is_idle, serve_command, serve_in_thread, wait_until
-from tests.support.triton import Stream, add_model, real_triton
-from tests.support.ways import on
+from tests.support.backends.scripted import BACKEND
+from tests.support.servers.server import PATIENCE_SECONDS, is_idle, serve_command, serve_in_thread, wait_until
+from tests.support.servers.triton import Stream, add_model, real_triton
+from tests.support.servers.ways import on
 
 LONG = {"prompt": "hi", "max_tokens": 8000}
 QUESTION = {"type": "predicate", "instructions": "Is it polite?"}

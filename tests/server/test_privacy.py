@@ -6,7 +6,7 @@ import logging
 
 from headrace.server.auth import Keys
 from headrace.text.encoder import Encoder
-from tests.support.ways import on
+from tests.support.servers.ways import on
 
 SECRET = "my card is 4111"
 FORGERY = "x\r\nset-cookie: a=b\n\x1b[2Jforged line"

@@ -4,9 +4,9 @@ import pytest
 from starlette.testclient import TestClient
 
 import headrace
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Model, Registry
 from headrace.server.app import create_app
-from tests.support.server import is_idle, serve_in_thread, wait_until
+from tests.support.servers.server import is_idle, serve_in_thread, wait_until
 
 LONG = {"prompt": "hi", "max_tokens": 8000}
 
@@ -60,5 +60,5 @@ def test_keys_guard_every_route_but_health(script):
 
 
 def test_the_app_runs_under_a_host_that_sends_lifespan_events(server):
-    with TestClient(create_app(ServedModel(server.llm, ["test"]), ["key"], root_path="/llm")) as client:
+    with TestClient(create_app(Registry([Model(server.llm, ["test"])]), ["key"], root_path="/llm")) as client:
         assert client.get("/llm/version", headers={"authorization": "Bearer key"}).status_code == 200

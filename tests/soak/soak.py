@@ -16,7 +16,7 @@ from tests.soak.clients import over_grpc, over_http
 from tests.soak.ledger import REFUSED, Ledger
 from tests.soak.routes import GRPC
 from tests.soak.traffic import CONTEXT, Manner, Traffic
-from tests.support.server import PATIENCE_SECONDS, free_port, serve_command
+from tests.support.servers.server import PATIENCE_SECONDS, free_port, serve_command
 
 _CLIENTS = 64
 _CROWD_TOKENS = 200
@@ -59,7 +59,7 @@ class Report:
 
 def write_model(folder):
     """It has no end token, so a request runs as long as it asks to."""
-    from tests.support.tiny_models import write_tiny_model
+    from tests.support.models.tiny_models import write_tiny_model
 
     return write_tiny_model(folder, max_position_embeddings=CONTEXT)
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders
 from headrace.errors import CheckpointError
 from headrace.text.detokenizer import Detokenizer
 from headrace.text.vocabulary import Vocabulary
-from tests.support.toy_tokenizers import BOS, SPECIAL_TOKENS, byte_level, sentencepiece, spell
+from tests.support.models.toy_tokenizers import BOS, SPECIAL_TOKENS, byte_level, sentencepiece, spell
 
 BYTE_LEVEL, SENTENCEPIECE = byte_level(), sentencepiece()
 FIRST_BYTE = len(SPECIAL_TOKENS)  # in both, the 256 bytes come next

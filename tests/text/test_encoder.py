@@ -5,7 +5,7 @@ from tokenizers import AddedToken, pre_tokenizers, processors
 
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.text.encoder import Encoder
-from tests.support.toy_tokenizers import BOS, EOS, byte_level, sentencepiece
+from tests.support.models.toy_tokenizers import BOS, EOS, byte_level, sentencepiece
 
 FRAGMENTS = ["<s>", "</s>", "<|a|>", "<x>", "<x", "x>", "<", " ", "  ", "\n", "a", "b", "pass", "12", "鹭"]
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)

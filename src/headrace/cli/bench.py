@@ -28,7 +28,7 @@ from headrace.cli import bench_plan as plan
 from headrace.cli.bench_flags import add_arguments
 from headrace.findings.diagnose import diagnose
 from headrace.findings.evidence import Finding
-from headrace.llm.progress import progress_bar
+from headrace.process.progress import progress_bar
 from headrace.server.listener import raise_file_limit
 
 __all__ = ["add_arguments", "run"]

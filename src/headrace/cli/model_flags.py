@@ -10,7 +10,14 @@ from typing import TYPE_CHECKING, Any, get_args
 from headrace.cli.files import read_text
 from headrace.config import Dtype, EngineConfig
 from headrace.errors import ConfigError
-from headrace.llm.engine_args import IGNORED_OPTIONS, IGNORED_SWITCHES, NEEDLESS_SWITCHES, REFUSED, engine_config, size
+from headrace.inputs.engine_args import (
+    IGNORED_OPTIONS,
+    IGNORED_SWITCHES,
+    NEEDLESS_SWITCHES,
+    REFUSED,
+    engine_config,
+    size,
+)
 
 if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncLLM

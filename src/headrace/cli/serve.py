@@ -15,8 +15,7 @@ from headrace.server.listener import address_of, listen, raise_file_limit
 
 if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncLLM
-    from headrace.protocols.served_model import ServedModel
-    from headrace.protocols.triton.catalog import Catalog
+    from headrace.registry import Registry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,55 +40,51 @@ def run(args: argparse.Namespace) -> None:
             with listen(host, args.grpc_port) as probe:  # gRPC opens its own, but only once the model has loaded
                 grpc_address = address_of(probe)
         engines = cleanup.enter_context(ExitStack())
-        model, catalog = _load_repository(args, engines) if args.model_repository else _load_one(args, engines)
+        registry = _load_repository(args, engines) if args.model_repository else _load_one(args, engines)
 
         from headrace.server import monitor
         from headrace.server.app import create_app
         from headrace.server.http_server import Companion, Drain, create_server
 
-        companions: list[Companion] = [monitor.watch_engines(catalog)]
+        companions: list[Companion] = [monitor.watch_engines(registry)]
         if args.grpc_port is not None:
             from headrace.server.grpc_server import serve_grpc
 
-            companions.append(serve_grpc(catalog, grpc_address, keys, tls))
+            companions.append(serve_grpc(registry, grpc_address, keys, tls))
         if args.controller_address:
             from headrace.protocols.fastchat.heartbeat import heartbeat
 
-            companions.append(heartbeat(model, args.controller_address, args.worker_address or url))
+            companions.append(heartbeat(registry, args.controller_address, args.worker_address or url))
         app = create_app(
-            model,
+            registry,
             keys,
-            catalog=catalog,
             open_worker_routes=args.open_worker_routes,
             cors=read_cors(args),
             root_path=args.root_path,
         )
         server = create_server(app, companions, tls_context, Drain(args.shutdown_timeout, engines.close))
-        monitor.log_load(model.llm)
+        monitor.log_load(registry.find().llm)
         gc.freeze()  # what exists now stays for good, so the collector need not walk it between tokens
-        for llm in dict.fromkeys(each.llm for each in catalog.models):
-            announce_model(next(each.name for each in catalog.models if each.llm is llm), url, llm.info)
+        for llm in registry.engines:
+            announce_model(next(model.names[0] for model in registry.models if model.llm is llm), url, llm.info)
         announce_reach(listener)
         with suppress(KeyboardInterrupt):  # before the server has set its own handler
             server.run([listener])
 
 
-def _load_one(args: argparse.Namespace, cleanup: ExitStack) -> tuple["ServedModel", "Catalog"]:
+def _load_one(args: argparse.Namespace, cleanup: ExitStack) -> "Registry":
     llm = load_model(args)
     cleanup.callback(llm.shutdown)
 
-    from headrace.protocols.served_model import ServedModel
-    from headrace.protocols.triton.catalog import Catalog
+    from headrace.registry import Model, Registry
 
-    model = ServedModel(llm, args.served_model_name or [llm.config.model])
-    return model, Catalog.of(model)
+    return Registry([Model(llm, args.served_model_name or [llm.config.model])])
 
 
-def _load_repository(args: argparse.Namespace, cleanup: ExitStack) -> tuple["ServedModel", "Catalog"]:
-    """Models with the same settings share an engine. The protocols other than Triton's serve the first."""
-    from headrace.protocols.served_model import ServedModel
-    from headrace.protocols.triton.catalog import Catalog, TritonModel
+def _load_repository(args: argparse.Namespace, cleanup: ExitStack) -> "Registry":
+    """Models with the same settings share an engine. `--served-model-name` gives the first more names."""
     from headrace.protocols.triton.repository import naming, read_repository
+    from headrace.registry import Model, Registry
 
     if args.model or args.model_flag:
         raise ConfigError("give MODEL or --model-repository, not both")
@@ -100,7 +95,8 @@ def _load_repository(args: argparse.Namespace, cleanup: ExitStack) -> tuple["Ser
             with naming(found.file):
                 engines[settings] = load_model(args, found.engine_args)
             cleanup.callback(engines[settings].shutdown)
-        models.append(TritonModel(found.name, found.version, engines[settings]))
-    first = models[0].llm
-    names = args.served_model_name or list(dict.fromkeys(model.name for model in models if model.llm is first))
-    return ServedModel(first, names), Catalog(models)
+        models.append(Model(engines[settings], [found.name], found.version))
+    registry = Registry(models)
+    first = registry.find()
+    first.names = list(dict.fromkeys([*(args.served_model_name or ()), *first.names]))
+    return registry

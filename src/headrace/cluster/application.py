@@ -20,7 +20,7 @@ from headrace.cluster.placement import claim
 from headrace.cluster.replica import Replica
 from headrace.cluster.settings import Settings
 from headrace.errors import ConfigError
-from headrace.llm.engine_args import engine_config
+from headrace.inputs.engine_args import engine_config
 from headrace.server.cors import Cors
 
 _TEXTS = ("model", "revision", "served_model_name", "api_key", "chat_template")  # even where they look like numbers

@@ -14,7 +14,7 @@ from headrace.cluster.wire import Piece, Reply, Request
 from headrace.engine.messages import Ready
 from headrace.llm.async_llm import AsyncLLM, is_healthy
 from headrace.protocols.fastchat.heartbeat import heartbeat
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Model, Registry
 from headrace.server import monitor
 from headrace.server.app import create_app
 
@@ -25,14 +25,14 @@ class Replica:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("headrace").setLevel(logging.INFO)
         self._llm = AsyncLLM(settings.engine, chat_template=settings.chat_template)
-        model = ServedModel(self._llm, settings.names)
+        registry = Registry([Model(self._llm, settings.names)])
         self._app = create_app(
-            model, settings.api_keys, open_worker_routes=settings.open_worker_routes, cors=settings.cors
+            registry, settings.api_keys, open_worker_routes=settings.open_worker_routes, cors=settings.cors
         )
         monitor.log_load(self._llm)
         self._companions = AsyncExitStack()
         if settings.fastchat:  # all register the gateway, so it stays listed while any of them lives
-            await self._companions.enter_async_context(heartbeat(model, *settings.fastchat))
+            await self._companions.enter_async_context(heartbeat(registry, *settings.fastchat))
 
     async def info(self) -> Ready:
         return self._llm.info

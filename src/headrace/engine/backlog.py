@@ -4,14 +4,15 @@ from array import array
 from bisect import bisect_left, insort
 
 from headrace.engine.messages import Add
+from headrace.tenants import CacheScope
 
-Key = tuple[str, bytes]  # the cache's salt, and the tokens: bytes compare far faster than lists
+Key = tuple[CacheScope, bytes]  # the cache's scope, and the tokens: bytes compare far faster than lists
 
 _TOKEN_BYTES = array("I").itemsize
 
 
 def key_of(spec: Add) -> Key:
-    return spec.cache_salt or "", array("I", spec.prompt).tobytes()
+    return spec.scope, array("I", spec.prompt).tobytes()
 
 
 class Backlog:

@@ -14,10 +14,12 @@ from headrace.engine.matcher import Matcher
 from headrace.engine.messages import Abort, Add, Refused, Stats, Update
 from headrace.engine.pacer import Pacer
 from headrace.engine.prefix_cache import PrefixCache
+from headrace.engine.request import Request
 from headrace.engine.scheduler import Batch, Scheduler
-from headrace.engine.sequence import Request, Sequence
+from headrace.engine.sequence import Sequence
 from headrace.errors import ConfigError
 from headrace.sampling import SamplingParams
+from headrace.tenants import CacheScope
 
 logger = logging.getLogger(__name__)
 
@@ -148,8 +150,8 @@ class Engine:
             del self._choices[request]
             self.admission.backlog.discard(request)
 
-    def _compute(self, tokens: list[int], max_tokens: int = 1, salt: str | None = None) -> None:
-        self.add(Add(-1, tokens, SamplingParams(max_tokens=max_tokens, seed=0), [], salt))
+    def _compute(self, tokens: list[int], max_tokens: int = 1, salt: str = "") -> None:
+        self.add(Add(-1, tokens, SamplingParams(max_tokens=max_tokens, seed=0), [], CacheScope(salt=salt)))
         while not self.idle:
             self.step()
 

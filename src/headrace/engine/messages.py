@@ -12,6 +12,7 @@ import msgspec
 from headrace.backends.interface import TokenLogprobs
 from headrace.config import EngineConfig
 from headrace.sampling import SamplingParams
+from headrace.tenants import CacheScope
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -42,7 +43,7 @@ class Add(Message):
     prompt: list[int]
     params: SamplingParams  # `max_tokens` is set; the engine ignores the fields about text
     stop_ids: list[int]  # `stop_token_ids`, and the model's own unless `ignore_eos`
-    cache_salt: str | None = None
+    scope: CacheScope = CacheScope()
     priority: int = 0
     grammar: str | None = None  # in llguidance's form
     refusable: bool = False

@@ -12,6 +12,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from headrace.backends.interface import PageCopy
+from headrace.tenants import CacheScope
 
 Label = tuple[int, ...]
 _label = attrgetter("label")
@@ -26,14 +27,14 @@ class Node:
     holders: int = 0
     writer: "PageTable | None" = None  # the table that is filling the page
     children: list["Node"] = field(default_factory=list)  # sorted by label
-    salt: str | None = None  # of a root: each tenant has a tree of its own
+    scope: CacheScope | None = None  # of a root: each scope has a tree of its own
 
 
 @dataclass(slots=True, eq=False)
 class PageTable:
     """One sequence's path through the tree."""
 
-    salt: str | None
+    scope: CacheScope
     nodes: list[Node] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)  # the nodes' pages, as a back end wants them
     computed: int = 0
@@ -51,7 +52,7 @@ class PrefixCache:
         self.page_count = page_count
         self.page_size = page_size
         self._enabled = enabled
-        self._roots: dict[str | None, Node] = {}
+        self._roots: dict[CacheScope | None, Node] = {}
         self._pinned: set[Node] = set()  # each counts as one holder
         self._free: list[int] = []
         self._untouched = 0  # pages from here up were never used, and so cost no memory
@@ -70,19 +71,19 @@ class PrefixCache:
 
     def pin(self, tokens: list[int]) -> None:
         """Never evict the pages of this prefix, which has just been computed."""
-        match = self.match(tokens, len(tokens), None, Match())
+        match = self.match(tokens, len(tokens), CacheScope(), Match())
         for node in set(_path_up(match.partial or match.shared)) - self._pinned:
             del self._evictable[node]
             node.holders += 1
             self._pinned.add(node)
 
-    def match(self, tokens: list[int], limit: int, salt: str | None, earlier: Match) -> Match:
+    def match(self, tokens: list[int], limit: int, scope: CacheScope, earlier: Match) -> Match:
         """Find the longest cached prefix of `tokens[:limit]`, going on from an earlier match of the same tokens."""
         size = self.page_size
         resumes = earlier.shared is not None and earlier.shared.parent is not None
         shared = earlier.shared if resumes else None
         length = earlier.length // size * size if resumes else 0
-        parent = shared or self._roots.get(salt)
+        parent = shared or self._roots.get(scope)
         if parent is None or not self._enabled:
             return Match()
         while True:
@@ -183,7 +184,9 @@ class PrefixCache:
 
     def _append_page(self, table: PageTable, label: Label) -> None:
         page = self._take_page()
-        parent = table.nodes[-1] if table.nodes else self._roots.setdefault(table.salt, Node(-1, None, salt=table.salt))
+        parent = (
+            table.nodes[-1] if table.nodes else self._roots.setdefault(table.scope, Node(-1, None, scope=table.scope))
+        )
         node = Node(page, parent, label, holders=1, writer=table)
         insort(parent.children, node, key=_label)
         table.nodes.append(node)
@@ -202,7 +205,7 @@ class PrefixCache:
         node.parent = None
         self._free.append(node.page)
         if parent.parent is None and not parent.children:
-            del self._roots[parent.salt]
+            del self._roots[parent.scope]
 
     def _merge_with_twin(self, table: PageTable, index: int) -> None:
         """Swap a page that just filled for an equal one, if any, so that a prefix has one path only."""

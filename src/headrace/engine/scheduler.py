@@ -58,7 +58,7 @@ class Scheduler:
         return batch
 
     def look_up(self, sequence: Sequence) -> Match:
-        sequence.match = self._cache.match(sequence.tokens, sequence.reusable, sequence.table.salt, sequence.match)
+        sequence.match = self._cache.match(sequence.tokens, sequence.reusable, sequence.table.scope, sequence.match)
         return sequence.match
 
     def _add_streams(self, batch: Batch) -> None:

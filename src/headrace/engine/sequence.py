@@ -1,32 +1,13 @@
 """One choice of one request: its tokens, what to draw next, and when it ends."""
 
-import time
-from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import takewhile
 
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, Drawn, TokenLogprobs
 from headrace.engine.matcher import Matcher
-from headrace.engine.messages import Add, FinishReason, Update
+from headrace.engine.messages import FinishReason, Update
 from headrace.engine.prefix_cache import Match, PageTable
-
-
-@dataclass(slots=True, eq=False)
-class Request:
-    """What the choices of a request have in common."""
-
-    spec: Add
-    seed: int
-    max_length: int  # prompt and output together
-    vocabulary_size: float  # a grammar can force a token that the model has no row for
-    arrived: float = field(default_factory=time.monotonic)
-    cached_tokens: int | None = None
-    queued_seconds: float | None = None
-
-    def start(self, cached_tokens: int) -> None:
-        """Only the first choice to start counts, and only its first time."""
-        if self.cached_tokens is None:
-            self.cached_tokens, self.queued_seconds = cached_tokens, time.monotonic() - self.arrived
+from headrace.engine.request import Request
 
 
 class Sequence:
@@ -36,7 +17,7 @@ class Sequence:
         self.choice = choice
         self.order = order  # (priority, arrival): lower runs sooner, and is preempted later
         self.tokens = list(spec.prompt)
-        self.table = PageTable(spec.cache_salt)
+        self.table = PageTable(spec.scope)
         self.match = Match()  # the latest look-up, while it waits
         self.uncached = 0  # as estimated on arrival: the prompt's tokens that it will compute
         self.unshared = 0  # likewise: those that will take room in the KV cache for it alone

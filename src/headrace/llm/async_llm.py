@@ -11,20 +11,21 @@ import msgspec
 
 from headrace.checks import check_integer
 from headrace.config import EngineConfig
+from headrace.delivery.arrival import arrival_time
+from headrace.delivery.dispatcher import Dispatcher
+from headrace.delivery.holdback import Holdback
+from headrace.delivery.mailbox import Mailbox
 from headrace.engine.messages import Add, Start, Stats, UseTokenizer
 from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError
-from headrace.llm.arrival import arrival_time
-from headrace.llm.dispatcher import Dispatcher
-from headrace.llm.holdback import Holdback
-from headrace.llm.mailbox import Mailbox
-from headrace.llm.params import fit_params, sampling_defaults
-from headrace.llm.process import EngineProcess
-from headrace.llm.progress import progress_bar
-from headrace.llm.prompts import Prompt, PromptBuilder, PromptLike
-from headrace.llm.supervisor import Supervisor
+from headrace.inputs.params import fit_params, sampling_defaults
+from headrace.inputs.prompts import Prompt, PromptBuilder, PromptLike
 from headrace.metrics.recorder import Recorder
 from headrace.outputs import RequestOutput
+from headrace.process.engine_process import EngineProcess
+from headrace.process.progress import progress_bar
+from headrace.process.supervisor import Supervisor
 from headrace.sampling import SamplingParams, StructuredOutputsParams
+from headrace.tenants import CacheScope, current_tenant
 from headrace.text.chat_format import ChatFormat
 from headrace.text.encoder import Encoder
 from headrace.text.grammar import build_grammar
@@ -60,7 +61,7 @@ class AsyncLLM:
     def _load(self, chat_template: str | None) -> None:
         # Imported late, so that the engine's process is starting meanwhile.
         from headrace.checkpoints.locate import locate
-        from headrace.llm.model_text import load_model_text
+        from headrace.inputs.model_text import load_model_text
 
         path = locate(self.config.model, self.config.revision, self.config.download_dir)
         assets = load_model_text(path, self.config, chat_template)
@@ -96,7 +97,7 @@ class AsyncLLM:
     def get_tokenizer(self) -> "Tokenizer":
         return self._tokenizer
 
-    def check_admission(self) -> None:
+    def check_admission(self, priority: int = 0) -> None:
         """Raise OverloadedError if any request would be refused now. This saves tokenising one in vain."""
         self._dispatcher.check_admission()
 
@@ -110,7 +111,7 @@ class AsyncLLM:
         arrived = arrival_time.get(time.monotonic())
         check_integer("priority", priority, -(2**31))
         if refusable:
-            self.check_admission()
+            self.check_admission(priority)
         prompt = await self.prompts.build(prompt)
         if self._known_ids < self.vocabulary.size and (token := max(prompt.token_ids)) >= self._known_ids:
             cause = f"the prompt holds token {token}, {self.vocabulary.text(token)!r}, which the model lacks"
@@ -123,8 +124,9 @@ class AsyncLLM:
         ends = () if fitted.ignore_eos and not grammar else self.eos_ids  # nothing can follow a grammar's end
         stop_ids = sorted({*(fitted.stop_token_ids or ()), *ends})
         dispatcher = self._dispatcher
-        number, salt = dispatcher.next_number(), prompt.cache_salt
-        message = Add(number, prompt.token_ids, fitted, stop_ids, salt, priority, grammar, bool(refusable), arrived)
+        number = dispatcher.next_number()
+        scope = CacheScope(current_tenant.get().name, prompt.cache_salt or "")
+        message = Add(number, prompt.token_ids, fitted, stop_ids, scope, priority, grammar, bool(refusable), arrived)
         mailbox = Mailbox(request_id, prompt, fitted, self.vocabulary, dispatcher.abort, self._holdback)
         dispatcher.add(message, mailbox)
         return mailbox

@@ -11,13 +11,13 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from headrace.classify.classifier import Classification, Classifier, Question
 from headrace.errors import EngineDeadError, InvalidRequestError
+from headrace.inputs.engine_args import engine_config
+from headrace.inputs.prompts import Prompt, PromptLike
 from headrace.llm.async_llm import AsyncLLM
-from headrace.llm.classifier import Classification, Classifier, Question
-from headrace.llm.engine_args import engine_config
-from headrace.llm.progress import progress_bar
-from headrace.llm.prompts import Prompt, PromptLike
 from headrace.outputs import RequestOutput
+from headrace.process.progress import progress_bar
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ class PrefixSampler:
 
     def offer(self, request: Add, cached_tokens: int, now: float) -> None:
         # A salt keeps a tenant's prompts from being compared with others'. A scored prompt is never reused.
-        if request.cache_salt is not None or request.params.prompt_logprobs is not None or self._paid_until > now:
+        if request.scope.salt or request.params.prompt_logprobs is not None or self._paid_until > now:
             return
         self._paid_until = max(self._paid_until, now - _KEPT / _PER_SECOND) + 1 / _PER_SECOND
         symbols = "".join(map(chr, request.prompt[: self._survey.horizon]))

@@ -4,13 +4,16 @@ import logging
 import traceback
 from typing import NamedTuple
 
-from headrace.errors import ContextOverflowError, EngineDeadError, HeadraceError, InvalidRequestError, OverloadedError
+from headrace.errors import (
+    ContextOverflowError,
+    EngineDeadError,
+    HeadraceError,
+    InvalidRequestError,
+    OverloadedError,
+    UnknownModelError,
+)
 
 logger = logging.getLogger(__name__)
-
-
-class UnknownModelError(InvalidRequestError):
-    """The request names a model that is not served here."""
 
 
 class BodyTooLargeError(InvalidRequestError):

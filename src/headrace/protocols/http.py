@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from headrace.limits import MAX_BODY_BYTES
 from headrace.protocols.failures import BodyTooLargeError, Failure, to_failure
+from headrace.registry import Lease, Model
 
 encode_json = msgspec.json.Encoder().encode
 
@@ -36,7 +38,12 @@ class Exchange:
         self.headers = Headers(scope=scope)
         self.body = b""
         self.stream: StreamFormat | None = None
+        self.leases = ExitStack()
         self._send = send
+
+    def hold(self, lease: Lease) -> Model:
+        """Keep a model until the handler has ended."""
+        return self.leases.enter_context(lease)
 
     async def reply(self, value: object = None, status: int = 200, extra: Sequence[tuple[bytes, bytes]] = ()) -> None:
         """Send `value` as JSON, or an empty body for None, with any `extra` headers."""
@@ -66,7 +73,8 @@ class Endpoint:
         exchange = Exchange(scope, send)
         try:
             exchange.body = await _read_body(exchange.headers, receive)
-            await _until_disconnect(self.handler(exchange), receive)
+            with exchange.leases:
+                await _until_disconnect(self.handler(exchange), receive)
         except ClientDisconnect:
             return
         except Exception as error:

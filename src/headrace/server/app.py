@@ -7,50 +7,45 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace import __version__
-from headrace.llm.arrival import arrival_time
+from headrace.delivery.arrival import arrival_time
 from headrace.protocols.failures import Failure
 from headrace.protocols.fastchat import worker as fastchat
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.ollama import routes as ollama
 from headrace.protocols.openai import routes as openai
-from headrace.protocols.served_model import ServedModel
 from headrace.protocols.triton import routes as triton
-from headrace.protocols.triton.catalog import Catalog
+from headrace.registry import Registry
 from headrace.server import monitor
 from headrace.server.auth import Keys, require_key
 from headrace.server.cors import Cors, with_cors
 
 
 def create_app(
-    model: ServedModel,
+    registry: Registry,
     api_keys: Sequence[str] = (),
     *,
-    catalog: Catalog | None = None,
     open_worker_routes: bool = False,
     cors: Cors | None = None,
     root_path: str = "",
 ) -> ASGIApp:
-    """`catalog` holds the models of Triton's routes, if they are not just `model`."""
-    catalog = catalog or Catalog.of(model)
-
     async def health(exchange: Exchange) -> None:
-        for each in catalog.models:
-            await each.llm.check_health()
+        for llm in registry.engines:
+            await llm.check_health()
         await exchange.reply()
 
     guarded = [
-        *openai.routes(model),
-        *triton.routes(catalog),
-        *ollama.routes(model),
+        *openai.routes(registry),
+        *triton.routes(registry),
+        *ollama.routes(registry),
         Route("/version", Endpoint(_version, openai.error_body), methods=["GET"]),
     ]
     unguarded = [
         Route("/health", Endpoint(health, openai.error_body), methods=["GET"]),
         Route("/ping", Endpoint(health, openai.error_body), methods=["GET", "POST"]),
-        *triton.health_routes(catalog),
+        *triton.health_routes(registry),
     ]
-    (unguarded if open_worker_routes else guarded).extend(fastchat.routes(model))
-    for route in monitor.routes(model):
+    (unguarded if open_worker_routes else guarded).extend(fastchat.routes(registry))
+    for route in monitor.routes(registry):
         (unguarded if route.path == "/metrics" else guarded).append(route)
 
     # Bare routers: Starlette's application would wrap `send` in two more calls for every token.

@@ -10,9 +10,9 @@ import grpc
 
 from headrace.errors import ConfigError
 from headrace.limits import MAX_BODY_BYTES
-from headrace.protocols.triton.catalog import Catalog
 from headrace.protocols.triton.rpc.service import HEALTH_METHODS, handlers
 from headrace.protocols.triton.rpc.status import Context
+from headrace.registry import Registry
 from headrace.server.auth import Keys
 from headrace.server.tls import Tls
 
@@ -24,10 +24,10 @@ _OPTIONS = (("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BO
 
 @asynccontextmanager
 async def serve_grpc(
-    catalog: Catalog, address: str, api_keys: Sequence[str] = (), tls: Tls | None = None
+    registry: Registry, address: str, api_keys: Sequence[str] = (), tls: Tls | None = None
 ) -> AsyncIterator[None]:
     guards = [_RequireKey(Keys(api_keys))] if api_keys else []
-    server = grpc.aio.server(handlers=handlers(catalog), interceptors=guards, options=_OPTIONS)
+    server = grpc.aio.server(handlers=handlers(registry), interceptors=guards, options=_OPTIONS)
     try:
         port = server.add_secure_port(address, _credentials(tls)) if tls else server.add_insecure_port(address)
     except RuntimeError:

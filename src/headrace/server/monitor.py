@@ -8,17 +8,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from headrace.llm.async_llm import AsyncLLM
+from headrace.llm.async_llm import AsyncLLM, is_healthy
 from headrace.metrics.load_log import LoadLog
 from headrace.protocols.http import encode_json
-from headrace.protocols.served_model import ServedModel
-from headrace.protocols.triton.catalog import Catalog
+from headrace.registry import Registry
 
 if TYPE_CHECKING:
     from prometheus_client.registry import Collector
 
 
-def routes(model: ServedModel, *collectors: "Collector") -> list[Route]:
+def routes(registry: Registry, *collectors: "Collector") -> list[Route]:
+    model = registry.find()
     recorder = model.llm.metrics
 
     async def metrics(_: Request) -> Response:
@@ -38,10 +38,10 @@ def routes(model: ServedModel, *collectors: "Collector") -> list[Route]:
 
 
 @asynccontextmanager
-async def watch_engines(catalog: Catalog) -> AsyncIterator[None]:
+async def watch_engines(registry: Registry) -> AsyncIterator[None]:
     """An engine is watched from its first use, and one that dies before any request must be restarted too."""
-    for model in catalog.models:
-        await model.is_ready()
+    for llm in registry.engines:
+        await is_healthy(llm)
     yield
 
 

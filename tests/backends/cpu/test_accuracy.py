@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from headrace.checkpoints.locate import locate
-from tests.support.native import backend_logits, cpu_backend
-from tests.support.server import REAL_MODEL
+from tests.support.backends.native import backend_logits, cpu_backend
+from tests.support.servers.server import REAL_MODEL
 
 WINDOW = 512
 TEXTS = {kind: (Path(__file__).parents[2] / f"data/{kind}.txt").read_text() for kind in ("prose", "code")}

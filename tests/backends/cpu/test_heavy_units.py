@@ -4,9 +4,9 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.backends.cpu import heavy_units
-from tests.support.checkpoint_tools import edit_tensors, relative_error
-from tests.support.native import cpu_backend, model_logits
-from tests.support.tiny_models import write_tiny_model
+from tests.support.backends.native import cpu_backend, model_logits
+from tests.support.models.checkpoint_tools import edit_tensors, relative_error
+from tests.support.models.tiny_models import write_tiny_model
 
 IDS = list(range(3, 60))
 MLP = "model.layers.0.mlp"

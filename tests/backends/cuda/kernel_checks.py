@@ -131,9 +131,9 @@ def test_packed_product(monkeypatch, dtype, programs, rows, inputs, bits, group_
 
 
 def test_a_whole_gptq_model_matches_transformers(monkeypatch, tmp_path):
-    from tests.support.quantized_models import write_gptq
-    from tests.support.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
-    from tests.support.torch_backend import error_in_logits, step_logprobs, torch_backend
+    from tests.support.backends.torch_backend import error_in_logits, step_logprobs, torch_backend
+    from tests.support.models.quantized_models import write_gptq
+    from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 
     monkeypatch.setattr(transformer, "kernels_for", lambda device: fused)
     reference, tokens = tiny_model("qwen2"), list(range(3, 43))

@@ -11,7 +11,7 @@ from headrace.backends.cuda.device import claim_device
 from headrace.backends.cuda.sharding import Rank
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.llm.engine_args import engine_config
+from headrace.inputs.engine_args import engine_config
 from headrace.protocols.triton.repository import read_engine_args
 
 VLLM_FLAGS = {"tensor_parallel_size": 4, "gpu_memory_utilization": 0.6}

@@ -14,8 +14,8 @@ from headrace.backends.cuda.transformer import Transformer
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.models.llama import build_llama
-from tests.support.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
-from tests.support.torch_backend import error_in_logits, step_logprobs, torch_backend
+from tests.support.backends.torch_backend import error_in_logits, step_logprobs, torch_backend
+from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 
 MIB, GIB = 1 << 20, 1 << 30
 QWEN2_72B = QWEN2_7B | {

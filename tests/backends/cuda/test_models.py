@@ -12,8 +12,9 @@ from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.models.load import load_model
 from tests.models.test_against_transformers import SMOLLM2, TOKENS, VARIANTS
-from tests.support.gguf_models import write_gguf
-from tests.support.quantized_models import (
+from tests.support.backends.torch_backend import error_in_logits, step_logprobs, torch_backend
+from tests.support.models.gguf_models import write_gguf
+from tests.support.models.quantized_models import (
     pack_gptq,
     round_to_groups,
     write_awq,
@@ -21,8 +22,7 @@ from tests.support.quantized_models import (
     write_gptq,
     write_packed,
 )
-from tests.support.tiny_models import reference_logits, tiny_model
-from tests.support.torch_backend import error_in_logits, step_logprobs, torch_backend
+from tests.support.models.tiny_models import reference_logits, tiny_model
 
 TOLERANCE = {"float32": 3e-5, "float16": 5e-3, "bfloat16": 4e-2}  # relative, in the logits
 

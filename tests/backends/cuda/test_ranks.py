@@ -12,9 +12,9 @@ import torch
 
 from headrace import AsyncEngineArgs, AsyncLLM, SamplingParams
 from headrace.errors import ConfigError, EngineDeadError
-from tests.support.quantized_models import write_awq, write_gptq
-from tests.support.server import wait_until
-from tests.support.tiny_models import VOCAB_SIZE, reference_logits, tiny_model, tiny_tokenizer
+from tests.support.models.quantized_models import write_awq, write_gptq
+from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model, tiny_tokenizer
+from tests.support.servers.server import wait_until
 
 # Two key heads for up to four ranks, seven groups in the MLP, and a vocabulary that no size divides.
 SHAPE = {"num_attention_heads": 8, "num_key_value_heads": 2, "intermediate_size": 224, "vocab_size": VOCAB_SIZE + 1}

@@ -10,8 +10,8 @@ from headrace.backends.cuda.transformer import Transformer
 from headrace.errors import ConfigError
 from headrace.models.llama import build_llama
 from headrace.models.load import load_model
-from tests.support.quantized_models import write_gptq
-from tests.support.tiny_models import tiny_model
+from tests.support.models.quantized_models import write_gptq
+from tests.support.models.tiny_models import tiny_model
 
 
 @pytest.mark.parametrize("desc_act", [False, True])

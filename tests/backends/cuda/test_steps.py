@@ -16,8 +16,8 @@ from headrace.backends.cuda.sharding import Rank
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, PageCopy
 from headrace.config import EngineConfig
 from headrace.models.llama import build_llama
-from tests.support.tiny_models import DEFAULTS, VOCAB_SIZE, reference_logits, tiny_model, write_tiny_model
-from tests.support.torch_backend import GREEDY, error_in_logits, step_logprobs, torch_backend
+from tests.support.backends.torch_backend import GREEDY, error_in_logits, step_logprobs, torch_backend
+from tests.support.models.tiny_models import DEFAULTS, VOCAB_SIZE, reference_logits, tiny_model, write_tiny_model
 
 
 def test_streams_match_transformers_as_their_number_moves_among_padded_sizes(tmp_path, device):

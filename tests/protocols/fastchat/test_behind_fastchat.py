@@ -6,9 +6,9 @@ import pytest
 from headrace.config import EngineConfig
 from headrace.protocols.fastchat.conversation import Conversation
 from headrace.text.chat_format import ChatFormat
-from tests.support.fastchat import listed_models, program, render
-from tests.support.scripted import BACKEND, TEMPLATE
-from tests.support.server import free_port, serve_command, wait_until
+from tests.support.backends.scripted import BACKEND, TEMPLATE
+from tests.support.servers.fastchat import listed_models, program, render
+from tests.support.servers.server import free_port, serve_command, wait_until
 
 TEMPLATES = {
     "no default system": TEMPLATE,

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.server import is_idle, wait_until
+from tests.support.servers.server import is_idle, wait_until
 
 
 def frames(server, **body):

@@ -1,8 +1,8 @@
 import ollama
 import pytest
 
-from tests.support.scripted import TEMPLATE, ScriptedModel
-from tests.support.server import serve_in_thread
+from tests.support.backends.scripted import TEMPLATE, ScriptedModel
+from tests.support.servers.server import serve_in_thread
 
 # The tags in the comment show that the model thinks and calls tools. The prompt shows what reached the template.
 CAPABLE_TEMPLATE = (

@@ -6,7 +6,7 @@ import ollama
 import pydantic
 import pytest
 
-from tests.support.server import is_idle, wait_until
+from tests.support.servers.server import is_idle, wait_until
 
 HI = [{"role": "user", "content": "hi"}]
 CALL = '<tool_call>{{"name": "add", "arguments": {{"a": {}, "b": 2}}}}</tool_call>'

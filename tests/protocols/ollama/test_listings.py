@@ -9,8 +9,8 @@ import ollama
 import pytest
 
 from headrace.config import EngineConfig
-from tests.support.peers import ollama_program
-from tests.support.server import REAL_MODEL, serve_command, serve_in_thread
+from tests.support.servers.peers import ollama_program
+from tests.support.servers.server import REAL_MODEL, serve_command, serve_in_thread
 
 
 def test_liveness_and_a_version_of_three_numbers(server):
@@ -45,8 +45,8 @@ def test_what_would_change_the_store_is_refused_by_name(client, method, argument
 
 
 def test_a_model_from_ollamas_store_keeps_its_system_prompt_and_parameters(tmp_path, monkeypatch, submitted):
-    from tests.support.gguf_models import write_gguf
-    from tests.support.tiny_models import tiny_model
+    from tests.support.models.gguf_models import write_gguf
+    from tests.support.models.tiny_models import tiny_model
 
     model = tiny_model()
     blobs = {kind: tmp_path / "blobs" / f"sha256-{n:064}" for n, kind in enumerate(["model", "system", "params"])}

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.scripted import BACKEND
-from tests.support.triton import CONFIG, add_model, real_triton
+from tests.support.backends.scripted import BACKEND
+from tests.support.servers.triton import CONFIG, add_model, real_triton
 
 
 @pytest.fixture(scope="session")

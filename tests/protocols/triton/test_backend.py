@@ -14,9 +14,9 @@ from headrace import AsyncLLM
 from headrace.protocols.triton.backend.sender import Sender
 from headrace.protocols.triton.inference import infer
 from headrace.protocols.triton.request import read_request
-from tests.support.scripted import BACKEND
-from tests.support.server import HEADRACE, wait_until
-from tests.support.triton import CONFIG, Stream, add_model, pool_size_flag, real_triton, text_of
+from tests.support.backends.scripted import BACKEND
+from tests.support.servers.server import HEADRACE, wait_until
+from tests.support.servers.triton import CONFIG, Stream, add_model, pool_size_flag, real_triton, text_of
 
 FOR_EVER = {"text_input": "a", "sampling_parameters": json.dumps({"max_tokens": 8000})}
 

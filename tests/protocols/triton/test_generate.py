@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.support.server import is_idle, wait_until
-from tests.support.triton import events
+from tests.support.servers.server import is_idle, wait_until
+from tests.support.servers.triton import events
 
 GENERATE = "/v2/models/test/generate"
 

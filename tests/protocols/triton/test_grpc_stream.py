@@ -8,8 +8,8 @@ import tritonclient.grpc as triton_grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
-from tests.support.server import is_idle, wait_until
-from tests.support.triton import Stream, inputs, text_of
+from tests.support.servers.server import is_idle, wait_until
+from tests.support.servers.triton import Stream, inputs, text_of
 
 FOR_EVER = {"text_input": "a", "sampling_parameters": {"max_tokens": 8000}}
 

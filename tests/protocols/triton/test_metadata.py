@@ -11,8 +11,8 @@ import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
 from tritonclient.utils import InferenceServerException
 
-from tests.support.scripted import BACKEND
-from tests.support.server import serve_command
+from tests.support.backends.scripted import BACKEND
+from tests.support.servers.server import serve_command
 
 
 @pytest.fixture(params=["http", "grpc"])

@@ -10,9 +10,9 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from headrace.errors import ConfigError, HeadraceError
 from headrace.protocols.triton.pbtxt import parse_pbtxt
 from headrace.protocols.triton.repository import read_repository
-from tests.support.scripted import BACKEND, ScriptedModel
-from tests.support.server import serve_command
-from tests.support.triton import CONFIG, add_model
+from tests.support.backends.scripted import BACKEND, ScriptedModel
+from tests.support.servers.server import serve_command
+from tests.support.servers.triton import CONFIG, add_model
 
 ELABORATE = """
 # backend: "python"
@@ -109,6 +109,6 @@ def test_every_vllm_model_is_served_and_twins_share_an_engine(script, tmp_path):
         assert [answer["text_output"] for answer in answers] == ["aok", "byes", "cok"]
         assert "100 tokens" in server.post("/v2/models/b/generate", {"text_input": "a" * 100})[1]["error"]
         assert [model["name"] for model in json.loads(server.request("POST", "/v2/repository/index")[1])] == [*"abc"]
-        assert [model.id for model in server.client.models.list()] == ["a", "c"]
+        assert [model.id for model in server.client.models.list()] == ["a", "b", "c"]
         assert len(psutil.Process(server.process.pid).children()) == 2
         assert ("Leaving out" in server.said, "enforce_eager" in server.said) == (True, True)

@@ -12,7 +12,7 @@ from headrace.errors import EngineDeadError, HeadraceError
 from headrace.protocols.fastchat.worker import status
 from headrace.protocols.http import encode_json
 from headrace.protocols.parsing import parse_object
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Registry
 
 logger = logging.getLogger(__name__)
 
@@ -21,25 +21,25 @@ _TIMEOUT_SECONDS = 5
 
 
 @asynccontextmanager
-async def heartbeat(model: ServedModel, controller: str, worker: str) -> AsyncIterator[None]:
+async def heartbeat(registry: Registry, controller: str, worker: str) -> AsyncIterator[None]:
     """Both addresses are base URLs. The controller may start later than we do, and may restart."""
-    task = asyncio.create_task(_keep_registered(model, controller, worker))
+    task = asyncio.create_task(_keep_registered(registry, controller, worker))
     try:
         yield
     finally:
         task.cancel()
 
 
-async def _keep_registered(model: ServedModel, controller: str, worker: str) -> None:
+async def _keep_registered(registry: Registry, controller: str, worker: str) -> None:
     known = complained = False
     while True:
         try:
-            await model.llm.check_health()
-            beat = {"worker_name": worker, "queue_length": status(model)["queue_length"]}
+            await registry.find().llm.check_health()
+            beat = {"worker_name": worker, "queue_length": status(registry)["queue_length"]}
             # An entry from before we started may list other models, so we begin by registering.
             known = known and parse_object(await _post(f"{controller}/receive_heart_beat", beat)).get("exist") is True
             if not known:
-                entry = {"worker_name": worker, "check_heart_beat": True, "worker_status": status(model)}
+                entry = {"worker_name": worker, "check_heart_beat": True, "worker_status": status(registry)}
                 await _post(f"{controller}/register_worker", entry | {"multimodal": False})
                 logger.info("Registered with the controller at %s as %s", controller, worker)
             known, complained = True, False

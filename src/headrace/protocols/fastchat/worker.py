@@ -2,21 +2,21 @@
 
 import secrets
 from collections.abc import Awaitable, Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import msgspec
 from starlette.routing import Route
 
 from headrace.checks import check_integer
+from headrace.delivery.mailbox import Mailbox
 from headrace.errors import InvalidRequestError
-from headrace.llm.mailbox import Mailbox
 from headrace.outputs import RequestOutput
 from headrace.protocols.failures import Failure, to_failure
 from headrace.protocols.fastchat.conversation import Conversation
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
 from headrace.protocols.parsing import LOWEST_TOP_P, Unsupported, parse_request
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Model, Registry
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 Json = dict[str, Any]
@@ -61,15 +61,15 @@ class GenerateRequest(PromptRequest, kw_only=True):
         )
 
 
-def routes(model: ServedModel) -> list[Route]:
-    worker = _Worker(model)
+def routes(registry: Registry) -> list[Route]:
+    worker = _Worker(registry)
     handlers: dict[str, Callable[[Exchange], Awaitable[None]]] = {
         "/worker_generate_stream": worker.generate_stream,
         "/worker_generate": worker.generate,
         "/count_token": worker.count_tokens,
-        "/worker_get_status": lambda exchange: exchange.reply(status(model)),
-        "/model_details": lambda exchange: exchange.reply({"context_length": model.llm.info.max_model_len}),
-        "/worker_get_conv_template": lambda exchange: exchange.reply({"conv": worker.conversation.json()}),
+        "/worker_get_status": lambda exchange: exchange.reply(status(registry)),
+        "/model_details": worker.describe,
+        "/worker_get_conv_template": worker.describe_conversation,
         "/worker_get_embeddings": lambda exchange: exchange.reply(error_body(Failure(501, _NO_EMBEDDINGS))),
     }
     return [
@@ -78,22 +78,27 @@ def routes(model: ServedModel) -> list[Route]:
     ]
 
 
-def status(model: ServedModel) -> Json:
+def status(registry: Registry) -> Json:
+    """A worker has one context length and one conversation template, so it offers only the first model."""
+    model = registry.find()
     stats = model.llm.stats
     return {"model_names": list(model.names), "speed": 1, "queue_length": stats.running + stats.waiting}
 
 
 class _Worker:
-    def __init__(self, model: ServedModel) -> None:
-        self._model = model
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
 
-    @cached_property
-    def conversation(self) -> Conversation:
-        return Conversation.of(self._model.llm.prompts.chat)
+    async def describe(self, exchange: Exchange) -> None:
+        await exchange.reply({"context_length": self._registry.find().llm.info.max_model_len})
+
+    async def describe_conversation(self, exchange: Exchange) -> None:
+        await exchange.reply({"conv": self._registry.find().view(_conversation).json()})
 
     async def count_tokens(self, exchange: Exchange) -> None:
-        text = self._mend(parse_request(exchange.body, PromptRequest, {}).prompt)
-        ids = await self._model.llm.prompts.encode(text, True, None, "prompt")
+        model = exchange.hold(await self._registry.lease())
+        text = _mend(model, parse_request(exchange.body, PromptRequest, {}).prompt)
+        ids = await model.llm.prompts.encode(text, True, None, "prompt")
         await exchange.reply({"count": len(ids), "error_code": 0})
 
     async def generate(self, exchange: Exchange) -> None:
@@ -111,19 +116,24 @@ class _Worker:
                     await exchange.write(FRAMES.event(frame | {"finish_reason": None}))
                 await exchange.write(FRAMES.event(frame))
 
-    def _mend(self, prompt: str) -> str:
-        try:
-            return self.conversation.mend(prompt)
-        except InvalidRequestError:  # no gateway can have rendered this prompt, so its caller did
-            return prompt
-
     async def _submit(self, exchange: Exchange, kind: RequestOutputKind) -> tuple[str, Mailbox]:
         """Also gives the text that stands before the answer."""
         request = parse_request(exchange.body, GenerateRequest, _UNSUPPORTED)
-        self._model.check_name(request.model)
-        prompt, params = self._mend(request.prompt), request.sampling_params(kind)
-        mailbox = await self._model.llm.add_request(f"fastchat-{secrets.token_hex(16)}", prompt, params)
+        model = exchange.hold(await self._registry.lease_to_generate(request.model))
+        prompt, params = _mend(model, request.prompt), request.sampling_params(kind)
+        mailbox = await model.llm.add_request(f"fastchat-{secrets.token_hex(16)}", prompt, params)
         return request.prompt if request.echo else "", mailbox
+
+
+def _conversation(model: Model) -> Conversation:
+    return Conversation.of(model.llm.prompts.chat)
+
+
+def _mend(model: Model, prompt: str) -> str:
+    try:
+        return model.view(_conversation).mend(prompt)
+    except InvalidRequestError:  # no gateway can have rendered this prompt, so its caller did
+        return prompt
 
 
 def _frame(echo: str, output: RequestOutput) -> Json:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
-from headrace.llm.prompts import Prompt
+from headrace.inputs.prompts import Prompt
 from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange, StreamFormat
 from headrace.protocols.logprobs import token_entries

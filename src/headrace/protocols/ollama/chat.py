@@ -7,20 +7,21 @@ from itertools import count
 
 from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
+from headrace.inputs.prompts import Prompt, PromptBuilder
 from headrace.limits import MAX_MESSAGES, MAX_TOOLS
-from headrace.llm.prompts import Prompt, PromptBuilder
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Answer, Json
-from headrace.protocols.ollama.model import OllamaModel
+from headrace.protocols.ollama.model import OllamaModel, served_name
 from headrace.protocols.ollama.requests import ChatRequest, answer_room
 from headrace.protocols.parsing import parse_request
+from headrace.registry import Registry
 
 logger = logging.getLogger(__name__)
 
 
-async def chat(model: OllamaModel, exchange: Exchange) -> None:
+async def chat(registry: Registry, exchange: Exchange) -> None:
     request = parse_request(exchange.body, ChatRequest, ChatRequest.unsupported)
-    model.check_name(request.model)
+    model = exchange.hold(await registry.lease_to_generate(served_name(registry, request.model))).view(OllamaModel)
     answer = Answer(exchange, model, request, _form)
     if not request.messages:
         await answer.loaded()
@@ -39,7 +40,6 @@ async def chat(model: OllamaModel, exchange: Exchange) -> None:
         "chat_template_kwargs": request.template_variables(model),
         "tools": request.tools,
     }
-    model.llm.check_admission()
     builder = model.llm.prompts
     if request.truncate is False:
         prompt, dropped = await builder.from_chat(messages, **options), 0

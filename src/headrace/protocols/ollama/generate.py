@@ -3,18 +3,19 @@
 from dataclasses import replace
 
 from headrace.errors import InvalidRequestError
-from headrace.llm.prompts import Prompt, Truncation
+from headrace.inputs.prompts import Prompt, Truncation
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Answer, Json
-from headrace.protocols.ollama.model import OllamaModel
+from headrace.protocols.ollama.model import OllamaModel, served_name
 from headrace.protocols.ollama.requests import GenerateRequest, answer_room
 from headrace.protocols.parsing import parse_request
+from headrace.registry import Registry
 from headrace.text.reply_format import PLAIN
 
 
-async def generate(model: OllamaModel, exchange: Exchange) -> None:
+async def generate(registry: Registry, exchange: Exchange) -> None:
     request = parse_request(exchange.body, GenerateRequest, GenerateRequest.unsupported)
-    model.check_name(request.model)
+    model = exchange.hold(await registry.lease_to_generate(served_name(registry, request.model))).view(OllamaModel)
     answer = Answer(exchange, model, request, lambda text, beside: {"response": text, **beside})
     if not request.prompt:
         await answer.loaded()
@@ -33,7 +34,6 @@ async def generate(model: OllamaModel, exchange: Exchange) -> None:
 
 
 async def _prompt(model: OllamaModel, request: GenerateRequest, cut: Truncation | None) -> Prompt:
-    model.llm.check_admission()
     builder, variables = model.llm.prompts, request.template_variables(model)
     if request.raw or (builder.chat is None and not request.system):  # a base model has no template to apply
         ids, reply = await builder.encode(request.prompt, True, None, "prompt"), PLAIN

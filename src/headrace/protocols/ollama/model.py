@@ -6,11 +6,11 @@ import os
 from headrace.checkpoints.ollama import stored_settings
 from headrace.errors import InvalidRequestError
 from headrace.protocols.ollama.card import Card, read_card
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Model, Registry
 
 
 class OllamaModel:
-    def __init__(self, served: ServedModel) -> None:
+    def __init__(self, served: Model) -> None:
         self.llm = served.llm
         self.names = list(dict.fromkeys(map(_tagged, served.names)))
         config = self.llm.config
@@ -20,19 +20,21 @@ class OllamaModel:
         self.capabilities = ["completion"]
         self.capabilities += ["tools"] if chat and chat.calls else []
         self.capabilities += ["thinking"] if chat and chat.think_tags else []
-        self._served = served
         self._card: Card | None = None
-
-    def check_name(self, name: str) -> None:
-        if not name:
-            raise InvalidRequestError("model is missing", "model")
-        if _comparable(name) not in map(_comparable, self.names):
-            self._served.check_name(name)
 
     async def card(self) -> Card:
         """Read on first use: most servers are never asked."""
         self._card = self._card or await asyncio.to_thread(read_card, self.llm.config)
         return self._card
+
+
+def served_name(registry: Registry, name: str) -> str:
+    """The registry's spelling of a name. Ollama's clients may change its case, and add or drop the default tag."""
+    if not name:
+        raise InvalidRequestError("model is missing", "model")
+    if name in registry.names:
+        return name
+    return next((served for served in registry.names if _comparable(served) == _comparable(name)), name)
 
 
 def _tagged(name: str) -> str:

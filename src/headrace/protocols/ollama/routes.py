@@ -12,9 +12,9 @@ from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.ollama.answer import Json
 from headrace.protocols.ollama.chat import chat
 from headrace.protocols.ollama.generate import generate
-from headrace.protocols.ollama.model import OllamaModel
+from headrace.protocols.ollama.model import OllamaModel, served_name
 from headrace.protocols.parsing import parse_request
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Registry
 
 API_VERSION = "0.24.0"  # of Ollama, not ours: clients choose features by it
 _NEVER = "2300-01-01T00:00:00Z"
@@ -30,14 +30,13 @@ class _ShowRequest(msgspec.Struct):
     name: str = ""  # the older spelling
 
 
-def routes(served: ServedModel) -> list[Route]:
-    model = OllamaModel(served)
+def routes(registry: Registry) -> list[Route]:
     handlers = [
-        (["POST"], "chat", partial(chat, model)),
-        (["POST"], "generate", partial(generate, model)),
-        (["POST"], "show", partial(_show, model)),
-        (["GET"], "tags", partial(_tags, model)),
-        (["GET"], "ps", partial(_running, model)),
+        (["POST"], "chat", partial(chat, registry)),
+        (["POST"], "generate", partial(generate, registry)),
+        (["POST"], "show", partial(_show, registry)),
+        (["GET"], "tags", partial(_tags, registry)),
+        (["GET"], "ps", partial(_running, registry)),
         (["GET"], "version", partial(_version)),
         *((["POST", "DELETE", "HEAD"], path, partial(_refuse, reason)) for path, reason in _REFUSED.items()),
     ]
@@ -55,27 +54,38 @@ async def _refuse(reason: str, exchange: Exchange) -> None:
     raise UnsupportedError(f"{exchange.scope['path'][:200]} is not supported: {reason}")
 
 
-async def _tags(model: OllamaModel, exchange: Exchange) -> None:
-    card = await model.card()
-    await exchange.reply(await _listing(model, {"modified_at": card.modified_at, "capabilities": model.capabilities}))
+async def _tags(registry: Registry, exchange: Exchange) -> None:
+    entries = []
+    for model in _models(registry):
+        card = await model.card()
+        entries += await _entries(model, {"modified_at": card.modified_at, "capabilities": model.capabilities})
+    await exchange.reply({"models": entries})
 
 
-async def _running(model: OllamaModel, exchange: Exchange) -> None:
-    info = model.llm.info
-    size_vram = (await model.card()).size if info.on_gpu else 0
-    own = {"expires_at": _NEVER, "size_vram": size_vram, "context_length": info.max_model_len}
-    await exchange.reply(await _listing(model, own))
+async def _running(registry: Registry, exchange: Exchange) -> None:
+    entries = []
+    for model in _models(registry):
+        info = model.llm.info
+        size_vram = (await model.card()).size if info.on_gpu else 0
+        own = {"expires_at": _NEVER, "size_vram": size_vram, "context_length": info.max_model_len}
+        entries += await _entries(model, own)
+    await exchange.reply({"models": entries})
 
 
-async def _listing(model: OllamaModel, own: Json) -> Json:
+def _models(registry: Registry) -> list[OllamaModel]:
+    """The highest version of each."""
+    return [model.view(OllamaModel) for model in dict.fromkeys(map(registry.find, registry.names))]
+
+
+async def _entries(model: OllamaModel, own: Json) -> list[Json]:
     card = await model.card()
     entry = {"size": card.size, "digest": card.digest, "details": card.details} | own
-    return {"models": [{"name": name, "model": name} | entry for name in model.names]}
+    return [{"name": name, "model": name} | entry for name in model.names]
 
 
-async def _show(model: OllamaModel, exchange: Exchange) -> None:
+async def _show(registry: Registry, exchange: Exchange) -> None:
     request = parse_request(exchange.body, _ShowRequest, {})
-    model.check_name(request.model or request.name)
+    model = exchange.hold(await registry.lease(served_name(registry, request.model or request.name))).view(OllamaModel)
     card, chat_format = await model.card(), model.llm.prompts.chat
     parameters = [
         f"{name} {json.dumps(value, ensure_ascii=False)}"

@@ -9,13 +9,13 @@ from functools import partial
 from typing import Any, Protocol
 
 from headrace.checks import check_integer, check_text
+from headrace.delivery.mailbox import Mailbox, merge
 from headrace.errors import InvalidRequestError
-from headrace.llm.mailbox import Mailbox, merge
-from headrace.llm.prompts import Prompt
+from headrace.inputs.prompts import Prompt
 from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange, StreamFormat, encode_json
 from headrace.protocols.openai.requests import GenerationRequest, StreamOptions
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Model
 from headrace.sampling import SamplingParams
 
 Json = dict[str, Any]
@@ -56,7 +56,7 @@ class Usage:
         }
 
 
-def check_output_limit(name: str, limit: int | None, model: ServedModel, lowest: int = 1) -> None:
+def check_output_limit(name: str, limit: int | None, model: Model, lowest: int = 1) -> None:
     """A limit that only overflows together with the prompt is no error: the answer ends with the context."""
     if limit is None:
         return
@@ -67,7 +67,7 @@ def check_output_limit(name: str, limit: int | None, model: ServedModel, lowest:
 
 async def answer(
     exchange: Exchange,
-    model: ServedModel,
+    model: Model,
     request: GenerationRequest,
     prompts: Sequence[Prompt],
     params: SamplingParams,

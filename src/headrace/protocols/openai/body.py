@@ -7,7 +7,6 @@ import msgspec
 from headrace.errors import InvalidRequestError
 from headrace.protocols.http import Exchange
 from headrace.protocols.parsing import Unsupported, parse_request
-from headrace.protocols.served_model import ServedModel
 
 
 class ModelRequest(msgspec.Struct, kw_only=True):
@@ -20,12 +19,11 @@ class ModelRequest(msgspec.Struct, kw_only=True):
 R = TypeVar("R", bound=ModelRequest)
 
 
-def read_request(exchange: Exchange, request_type: type[R], model: ServedModel) -> R:
+def read_request(exchange: Exchange, request_type: type[R]) -> R:
     # A web page can post other types to this machine without asking its browser first.
     if exchange.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise InvalidRequestError("the Content-Type header must be application/json")
     request = parse_request(exchange.body, request_type, request_type.unsupported)
-    model.check_name(request.model)
     if (priority := exchange.headers.get("x-vllm-priority")) is not None:
         try:
             request.priority = int(priority)

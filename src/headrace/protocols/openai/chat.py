@@ -11,14 +11,15 @@ from headrace.protocols.openai.answer import Json, answer, check_output_limit
 from headrace.protocols.openai.body import read_request
 from headrace.protocols.openai.logprobs import prompt_logprobs
 from headrace.protocols.openai.requests import ChatRequest
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Registry
 from headrace.text.reply_format import ReplyFormat
 from headrace.text.reply_parser import Reply, ReplyParser, ToolCall
 from headrace.text.vocabulary import Vocabulary
 
 
-async def create_chat_completion(model: ServedModel, exchange: Exchange) -> None:
-    request = read_request(exchange, ChatRequest, model)
+async def create_chat_completion(registry: Registry, exchange: Exchange) -> None:
+    request = read_request(exchange, ChatRequest)
+    model = exchange.hold(await registry.lease_to_generate(request.model, priority=request.priority))
     check_output_limit("max_tokens", request.max_tokens, model)
     check_output_limit("max_completion_tokens", request.max_completion_tokens, model)
     check_integer("top_logprobs", request.top_logprobs, 0, model.llm.config.max_logprobs)
@@ -29,7 +30,6 @@ async def create_chat_completion(model: ServedModel, exchange: Exchange) -> None
         max_tokens=request.max_completion_tokens or request.max_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
     )
-    model.llm.check_admission()
     prompt = await model.llm.prompts.from_chat(
         request.messages,
         add_generation_prompt=request.add_generation_prompt,

@@ -4,22 +4,23 @@ import asyncio
 from collections.abc import Sequence
 
 from headrace.errors import InvalidRequestError
+from headrace.inputs.prompts import Prompt, PromptBuilder
 from headrace.limits import MAX_CHOICES_IN_ALL, MAX_PROMPT_ENTRIES
-from headrace.llm.prompts import Prompt, PromptBuilder
 from headrace.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json, answer, check_output_limit
 from headrace.protocols.openai.body import read_request
 from headrace.protocols.openai.logprobs import completion_logprobs, prompt_logprobs
 from headrace.protocols.openai.requests import CompletionRequest
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Registry
 from headrace.sampling import SamplingParams
 from headrace.text.detokenizer import decode
 from headrace.text.vocabulary import Vocabulary
 
 
-async def create_completion(model: ServedModel, exchange: Exchange) -> None:
-    request = read_request(exchange, CompletionRequest, model)
+async def create_completion(registry: Registry, exchange: Exchange) -> None:
+    request = read_request(exchange, CompletionRequest)
+    model = exchange.hold(await registry.lease_to_generate(request.model, priority=request.priority))
     check_output_limit("max_tokens", request.max_tokens, model, lowest=0 if request.echo else 1)
     params = request.sampling_params(
         model.llm.sampling_defaults,
@@ -28,7 +29,6 @@ async def create_completion(model: ServedModel, exchange: Exchange) -> None:
     )
     if request.echo and params.prompt_logprobs is None:
         params.prompt_logprobs = (request.logprobs or 0) if request.logprob_token_ids else request.logprobs
-    model.llm.check_admission()
     prompts = await _prompts(request, params, model.llm.prompts)
     if request.echo or params.prompt_logprobs is not None:
         _check_repetition(prompts, params, "echo" if request.echo else "prompt_logprobs")

@@ -6,14 +6,14 @@ from typing import Any, ClassVar
 import msgspec
 
 from headrace.checks import check_text
+from headrace.classify.classifier import Classification, Classifier, Question
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_QUESTIONS
-from headrace.llm.classifier import Classification, Classifier, Question
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json
 from headrace.protocols.openai.body import ModelRequest, read_request
 from headrace.protocols.parsing import Unsupported
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Model, Registry
 from headrace.text.conversation import content_text, normalize_messages
 
 
@@ -84,8 +84,13 @@ class DecisionRequest(ModelRequest, kw_only=True):
     cache_salt: str | None = None
 
 
-async def create_decision(classifier: Classifier, model: ServedModel, exchange: Exchange) -> None:
-    request = read_request(exchange, DecisionRequest, model)
+def _classifier(model: Model) -> Classifier:
+    return Classifier(model.llm)
+
+
+async def create_decision(registry: Registry, exchange: Exchange) -> None:
+    request = read_request(exchange, DecisionRequest)
+    model = exchange.hold(await registry.lease_to_generate(request.model, priority=request.priority))
     if not 1 <= len(request.questions) <= MAX_QUESTIONS:
         raise InvalidRequestError(f"questions must have 1 to {MAX_QUESTIONS} entries", "questions")
     given = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
@@ -97,8 +102,7 @@ async def create_decision(classifier: Classifier, model: ServedModel, exchange: 
         instructions = content_text(asked.instructions, f"{field}.instructions")
         labels_field = f"{field}.{'levels' if isinstance(asked, Score) else 'choices'}"
         jobs.append((Question.checked(instructions, asked.labels(), labels_field), messages))
-    model.llm.check_admission()
-    results = await classifier.classify_all(
+    results = await model.view(_classifier).classify_all(
         jobs, cache_salt=request.cache_salt, priority=request.priority, refusable=True
     )
     answers = [

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from headrace.errors import InvalidRequestError
-from headrace.llm.prompts import Truncation
+from headrace.inputs.prompts import Truncation
 from headrace.protocols.openai.constraints import ConstrainedRequest
 from headrace.protocols.parsing import Unsupported
 from headrace.sampling import RequestOutputKind, SamplingParams

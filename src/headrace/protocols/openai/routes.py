@@ -5,14 +5,13 @@ from functools import partial
 
 from starlette.routing import Route
 
-from headrace.llm.classifier import Classifier
 from headrace.protocols.failures import Failure, UnsupportedError
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.openai.chat import create_chat_completion
 from headrace.protocols.openai.completions import create_completion
 from headrace.protocols.openai.decisions import create_decision
 from headrace.protocols.openai.tokenize import detokenize, tokenize, tokenizer_info
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Model, Registry
 
 _ERROR_TYPES = {
     404: "NotFoundError",
@@ -34,11 +33,11 @@ _ABSENT = {
 }
 
 
-def routes(model: ServedModel) -> list[Route]:
-    handlers: tuple[tuple[str, str, Callable[[ServedModel, Exchange], Awaitable[None]]], ...] = (
+def routes(registry: Registry) -> list[Route]:
+    handlers: tuple[tuple[str, str, Callable[[Registry, Exchange], Awaitable[None]]], ...] = (
         ("POST", "/v1/chat/completions", create_chat_completion),
         ("POST", "/v1/completions", create_completion),
-        ("POST", "/v1/decisions", partial(create_decision, Classifier(model.llm))),
+        ("POST", "/v1/decisions", create_decision),
         ("GET", "/v1/models", list_models),
         ("GET", "/load", report_load),
         ("POST", "/tokenize", tokenize),
@@ -47,7 +46,7 @@ def routes(model: ServedModel) -> list[Route]:
         *(("POST", path, partial(refuse, reason)) for reason, paths in _ABSENT.items() for path in paths),
     )
     return [
-        Route(path, Endpoint(partial(handler, model), error_body), methods=[method])
+        Route(path, Endpoint(partial(handler, registry), error_body), methods=[method])
         for method, path, handler in handlers
     ]
 
@@ -57,17 +56,21 @@ def error_body(failure: Failure) -> object:
     return {"error": {"message": failure.message, "type": kind, "param": failure.param, "code": failure.status}}
 
 
-async def refuse(reason: str, model: ServedModel, exchange: Exchange) -> None:
+async def refuse(reason: str, registry: Registry, exchange: Exchange) -> None:
     raise UnsupportedError(reason)
 
 
-async def report_load(model: ServedModel, exchange: Exchange) -> None:
-    stats = model.llm.stats
-    await exchange.reply({"server_load": stats.running + stats.waiting})
+async def report_load(registry: Registry, exchange: Exchange) -> None:
+    await exchange.reply({"server_load": sum(llm.stats.running + llm.stats.waiting for llm in registry.engines)})
 
 
-async def list_models(model: ServedModel, exchange: Exchange) -> None:
-    card = {
+async def list_models(registry: Registry, exchange: Exchange) -> None:
+    await exchange.reply({"object": "list", "data": [_card(name, registry.find(name)) for name in registry.names]})
+
+
+def _card(name: str, model: Model) -> object:
+    return {
+        "id": name,
         "object": "model",
         "created": model.created,
         "owned_by": "headrace",
@@ -76,4 +79,3 @@ async def list_models(model: ServedModel, exchange: Exchange) -> None:
         "max_model_len": model.llm.info.max_model_len,
         "permission": [],
     }
-    await exchange.reply({"object": "list", "data": [{"id": name} | card for name in model.names]})

@@ -7,7 +7,7 @@ from headrace.errors import InvalidRequestError
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.body import ModelRequest, read_request
 from headrace.protocols.parsing import Unsupported
-from headrace.protocols.served_model import ServedModel
+from headrace.registry import Registry
 from headrace.text.detokenizer import decode
 
 
@@ -28,8 +28,10 @@ class DetokenizeRequest(ModelRequest, kw_only=True):
     tokens: list[int]
 
 
-async def tokenize(model: ServedModel, exchange: Exchange) -> None:
-    request, prompts = read_request(exchange, TokenizeRequest, model), model.llm.prompts
+async def tokenize(registry: Registry, exchange: Exchange) -> None:
+    request = read_request(exchange, TokenizeRequest)
+    model = exchange.hold(await registry.lease(request.model))
+    prompts = model.llm.prompts
     if (request.prompt is None) == (request.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
     if (text := request.prompt) is None:
@@ -50,14 +52,15 @@ async def tokenize(model: ServedModel, exchange: Exchange) -> None:
     await exchange.reply(reply)
 
 
-async def detokenize(model: ServedModel, exchange: Exchange) -> None:
-    request = read_request(exchange, DetokenizeRequest, model)
+async def detokenize(registry: Registry, exchange: Exchange) -> None:
+    request = read_request(exchange, DetokenizeRequest)
+    model = exchange.hold(await registry.lease(request.model))
     await asyncio.to_thread(model.llm.prompts.check_ids, request.tokens, "tokens")
     await exchange.reply({"prompt": await asyncio.to_thread(decode, request.tokens, model.llm.vocabulary)})
 
 
-async def tokenizer_info(model: ServedModel, exchange: Exchange) -> None:
-    llm = model.llm
+async def tokenizer_info(registry: Registry, exchange: Exchange) -> None:
+    llm = exchange.hold(await registry.lease()).llm
     info = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # the class of transformers that reads a tokenizer.json
         "model_max_length": llm.info.max_model_len,

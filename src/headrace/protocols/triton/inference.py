@@ -2,15 +2,18 @@
 
 import math
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
+from headrace.delivery.mailbox import merge
 from headrace.llm.async_llm import AsyncLLM
-from headrace.llm.mailbox import merge
 from headrace.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from headrace.protocols.http import encode_json
 from headrace.protocols.triton.request import InferRequest
+from headrace.protocols.triton.statistics import statistics_of
 from headrace.protocols.triton.tensors import Tensors
+from headrace.registry import Model
 
 Send = Callable[[Tensors, bool], Awaitable[None]]  # a response, and whether it is the last
 
@@ -32,7 +35,6 @@ class Summary(NamedTuple):
 
 async def infer(llm: AsyncLLM, request: InferRequest, send: Send) -> Summary:
     """Send every response. While `send` waits, new text merges in the request's mailbox."""
-    llm.check_admission()
     prompt = await llm.prompts.from_text(request.prompt, field="text_input")
     no_logprobs: list[Any] | None = None if request.params.logprobs is None else []
     choices = [CompletionOutput(index, "", [], logprobs=no_logprobs) for index in range(request.params.n)]
@@ -47,6 +49,17 @@ async def infer(llm: AsyncLLM, request: InferRequest, send: Send) -> Summary:
             generated += sum(len(choice.token_ids) for choice in choices)
             await send(_tensors(request, output, choices), output.finished)
     return Summary(len(prompt.token_ids), generated, len(choices), output.metrics)
+
+
+async def infer_and_count(model: Model, name: str, request: InferRequest, send: Send) -> None:
+    statistics = statistics_of(model, name)
+    start = time.monotonic()
+    try:
+        summary = await infer(model.llm, request, send)
+    except BaseException:  # a cancelled request counts as failed
+        statistics.add_failure(time.monotonic() - start)
+        raise
+    statistics.add_success(time.monotonic() - start, summary.times)
 
 
 def _unchanged(choice: CompletionOutput) -> CompletionOutput:

@@ -12,9 +12,12 @@ from headrace.errors import InvalidRequestError
 from headrace.protocols.failures import UnsupportedError, plain_error
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
 from headrace.protocols.parsing import parse_object
-from headrace.protocols.triton.catalog import DECOUPLED, FIXED_MODELS, SERVER_METADATA, Catalog
+from headrace.protocols.triton import metadata
+from headrace.protocols.triton.inference import infer_and_count
+from headrace.protocols.triton.metadata import DECOUPLED, FIXED_MODELS, SERVER_METADATA
 from headrace.protocols.triton.request import read_request
 from headrace.protocols.triton.tensors import INPUTS, Tensors
+from headrace.registry import Registry
 from headrace.sampling import RequestOutputKind
 
 EVENTS = StreamFormat(b"text/event-stream; charset=utf-8", b"data: ", b"\n\n")
@@ -22,60 +25,73 @@ _MODEL = "/v2/models/{model:path}"  # a name from the hub holds a slash
 _NAME_AND_VERSION = re.compile(r"(.*?)(?:/versions/(\d+))?", re.DOTALL)
 
 
-def health_routes(catalog: Catalog) -> list[Route]:
+def health_routes(registry: Registry) -> list[Route]:
     paths = ("/v2/health/live", "/v2/health/ready", f"{_MODEL}/ready")
-    return [Route(path, Endpoint(partial(_ready, catalog), plain_error), methods=["GET"]) for path in paths]
+    return [Route(path, Endpoint(partial(_ready, registry), plain_error), methods=["GET"]) for path in paths]
 
 
-def routes(catalog: Catalog) -> list[Route]:
+def routes(registry: Registry) -> list[Route]:
     handlers = (
-        ("POST", f"{_MODEL}/generate_stream", partial(_generate, catalog, as_events=True)),
-        ("POST", f"{_MODEL}/generate", partial(_generate, catalog, as_events=False)),
+        ("POST", f"{_MODEL}/generate_stream", partial(_generate, registry, as_events=True)),
+        ("POST", f"{_MODEL}/generate", partial(_generate, registry, as_events=False)),
         ("POST", f"{_MODEL}/infer", partial(_refuse, DECOUPLED)),
-        ("GET", f"{_MODEL}/config", lambda exchange: exchange.reply(catalog.config(*_named(exchange)))),
-        ("GET", f"{_MODEL}/stats", lambda exchange: exchange.reply(catalog.statistics(*_named(exchange)))),
-        ("GET", "/v2/models/stats", lambda exchange: exchange.reply(catalog.statistics("", ""))),
-        ("GET", _MODEL, partial(_metadata, catalog)),
+        ("GET", f"{_MODEL}/config", partial(_config, registry)),
+        ("GET", f"{_MODEL}/stats", partial(_statistics, registry)),
+        ("GET", "/v2/models/stats", partial(_statistics, registry)),
+        ("GET", _MODEL, partial(_metadata, registry)),
         ("GET", "/v2", lambda exchange: exchange.reply(SERVER_METADATA)),
-        ("POST", "/v2/repository/index", partial(_index, catalog)),
+        ("POST", "/v2/repository/index", partial(_index, registry)),
         ("POST", "/v2/repository/models/{action:path}", partial(_refuse, FIXED_MODELS)),
     )
     return [Route(path, Endpoint(handler, plain_error), methods=[method]) for method, path, handler in handlers]
 
 
 def _named(exchange: Exchange) -> tuple[str, str]:
-    match = _NAME_AND_VERSION.fullmatch(exchange.scope["path_params"]["model"])
+    match = _NAME_AND_VERSION.fullmatch(exchange.scope["path_params"].get("model", ""))
     assert match
     return match[1], match[2] or ""
 
 
-async def _ready(catalog: Catalog, exchange: Exchange) -> None:
-    ready = await (catalog.is_ready(*_named(exchange)) if exchange.scope["path_params"] else catalog.is_ready())
+async def _ready(registry: Registry, exchange: Exchange) -> None:
+    if exchange.scope["path_params"]:
+        ready = await metadata.is_model_ready(registry, *_named(exchange))
+    else:
+        ready = await metadata.is_server_ready(registry)
     await exchange.reply(status=200 if ready else 400)
 
 
-async def _metadata(catalog: Catalog, exchange: Exchange) -> None:
+async def _config(registry: Registry, exchange: Exchange) -> None:
+    await exchange.reply(metadata.model_config(registry, *_named(exchange)))
+
+
+async def _statistics(registry: Registry, exchange: Exchange) -> None:
+    await exchange.reply(metadata.model_statistics(registry, *_named(exchange)))
+
+
+async def _metadata(registry: Registry, exchange: Exchange) -> None:
     """A name may hold slashes, so a GET of a route that takes POST ends up here."""
     name, version = _named(exchange)
     if name.endswith(("/generate", "/generate_stream", "/infer")):
         await exchange.reply({"error": "this route takes POST"}, 405)
     else:
-        await exchange.reply(catalog.metadata(name, version))
+        await exchange.reply(metadata.model_metadata(registry, name, version))
 
 
-async def _index(catalog: Catalog, exchange: Exchange) -> None:
-    await exchange.reply(await catalog.index(only_ready=parse_object(exchange.body or b"{}").get("ready") is True))
+async def _index(registry: Registry, exchange: Exchange) -> None:
+    only_ready = parse_object(exchange.body or b"{}").get("ready") is True
+    await exchange.reply(await metadata.repository_index(registry, only_ready))
 
 
 async def _refuse(reason: str, exchange: Exchange) -> None:
     raise UnsupportedError(reason)
 
 
-async def _generate(catalog: Catalog, exchange: Exchange, as_events: bool) -> None:
-    model = catalog.find(*_named(exchange))
+async def _generate(registry: Registry, exchange: Exchange, as_events: bool) -> None:
+    name, version = _named(exchange)
+    model = exchange.hold(await registry.lease_to_generate(metadata.check_named(name), version))
     inputs, parameters = _split(parse_object(exchange.body))
     request = read_request(inputs, parameters)
-    head = {"model_name": model.name, "model_version": model.version}
+    head = {"model_name": name, "model_version": model.version}
     if "id" in parameters:
         check_text("id", parameters["id"])
         head = {"id": parameters["id"]} | head
@@ -89,10 +105,10 @@ async def _generate(catalog: Catalog, exchange: Exchange, as_events: bool) -> No
         await exchange.write(EVENTS.event(body(tensors)))
 
     if as_events:
-        await model.infer(request, send_event)
+        await infer_and_count(model, name, request, send_event)
     else:
         request.params.output_kind = RequestOutputKind.FINAL_ONLY
-        await model.infer(request, lambda tensors, _: exchange.reply(body(tensors)))
+        await infer_and_count(model, name, request, lambda tensors, _: exchange.reply(body(tensors)))
 
 
 def _split(fields: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:

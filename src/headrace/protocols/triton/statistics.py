@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from headrace.outputs import RequestMetrics
+from headrace.registry import Model
 
 _PHASES = ("success", "fail", "queue", "compute_input", "compute_infer", "compute_output", "cache_hit", "cache_miss")
 
@@ -38,3 +39,11 @@ class Statistics:
     def _add(self, phase: str, seconds: float) -> None:
         self._phases[phase]["count"] += 1
         self._phases[phase]["ns"] += int(seconds * 1e9)
+
+
+def statistics_of(model: Model, name: str) -> Statistics:
+    return model.view(_by_name)[name]
+
+
+def _by_name(model: Model) -> dict[str, Statistics]:
+    return {name: Statistics() for name in model.names}

@@ -11,8 +11,8 @@ import triton_python_backend_utils as pb_utils
 import uvloop
 
 from headrace.errors import EngineDeadError
+from headrace.inputs.engine_args import engine_config
 from headrace.llm.async_llm import AsyncLLM
-from headrace.llm.engine_args import engine_config
 from headrace.protocols.failures import to_failure
 from headrace.protocols.triton import tensors
 from headrace.protocols.triton.backend.metrics import Metrics

@@ -9,10 +9,12 @@ from google.protobuf.json_format import ParseDict
 
 from headrace.errors import HeadraceError
 from headrace.protocols.failures import UnsupportedError
-from headrace.protocols.triton.catalog import DECOUPLED, FIXED_MODELS, SERVER_METADATA, Catalog, Json
+from headrace.protocols.triton import metadata
+from headrace.protocols.triton.metadata import DECOUPLED, FIXED_MODELS, SERVER_METADATA, Json
 from headrace.protocols.triton.rpc.messages import SERVICE, ModelInferRequest, message_classes
 from headrace.protocols.triton.rpc.status import Context, abort
 from headrace.protocols.triton.rpc.stream import InferStream
+from headrace.registry import Registry
 
 _HEALTH = "grpc.health.v1.Health"
 _SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"  # its response, whose one field is that enum
@@ -23,15 +25,15 @@ HEALTH_METHODS = {
 }
 
 
-def handlers(catalog: Catalog) -> list[grpc.GenericRpcHandler]:
+def handlers(registry: Registry) -> list[grpc.GenericRpcHandler]:
     async def stream_infer(messages: AsyncIterator[Any], context: Context) -> None:
-        await InferStream(catalog, context).run(messages)
+        await InferStream(registry, context).run(messages)
 
     async def check_health(*_: object) -> bytes:
-        return _SERVING if await catalog.is_ready() else _NOT_SERVING
+        return _SERVING if await metadata.is_server_ready(registry) else _NOT_SERVING
 
     rpcs: dict[str, Any] = {
-        rpc: grpc.unary_unary_rpc_method_handler(partial(_unary, catalog, rpc), message_classes(rpc)[0].FromString)
+        rpc: grpc.unary_unary_rpc_method_handler(partial(_unary, registry, rpc), message_classes(rpc)[0].FromString)
         for rpc in SERVICE.methods_by_name
     }
     rpcs["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(stream_infer, ModelInferRequest.FromString)
@@ -41,30 +43,30 @@ def handlers(catalog: Catalog) -> list[grpc.GenericRpcHandler]:
     ]
 
 
-async def _unary(catalog: Catalog, rpc: str, request: Any, context: Context) -> bytes:
+async def _unary(registry: Registry, rpc: str, request: Any, context: Context) -> bytes:
     try:
-        answer = await _answer(catalog, rpc, request)
+        answer = await _answer(registry, rpc, request)
     except HeadraceError as error:
         await abort(context, error)
     return bytes(ParseDict(answer, message_classes(rpc)[1](), ignore_unknown_fields=True).SerializeToString())
 
 
-async def _answer(catalog: Catalog, rpc: str, request: Any) -> Json:
+async def _answer(registry: Registry, rpc: str, request: Any) -> Json:
     match rpc:
         case "ServerLive":
-            return {"live": await catalog.is_ready()}
+            return {"live": await metadata.is_server_ready(registry)}
         case "ServerReady":
-            return {"ready": await catalog.is_ready()}
+            return {"ready": await metadata.is_server_ready(registry)}
         case "ModelReady":
-            return {"ready": await catalog.is_ready(request.name, request.version)}
+            return {"ready": await metadata.is_model_ready(registry, request.name, request.version)}
         case "ServerMetadata":
             return SERVER_METADATA
         case "ModelMetadata":
-            return catalog.metadata(request.name, request.version)
+            return metadata.model_metadata(registry, request.name, request.version)
         case "ModelConfig":
-            return {"config": catalog.config(request.name, request.version)}
+            return {"config": metadata.model_config(registry, request.name, request.version)}
         case "ModelStatistics":
-            return catalog.statistics(request.name, request.version)
+            return metadata.model_statistics(registry, request.name, request.version)
         case "RepositoryIndex":
-            return {"models": await catalog.index(request.ready)}
+            return {"models": await metadata.repository_index(registry, request.ready)}
     raise UnsupportedError(DECOUPLED if rpc == "ModelInfer" else FIXED_MODELS)

@@ -7,16 +7,18 @@ from typing import Any
 import grpc
 
 from headrace.protocols.failures import to_failure
-from headrace.protocols.triton.catalog import Catalog
+from headrace.protocols.triton.inference import infer_and_count
+from headrace.protocols.triton.metadata import check_named
 from headrace.protocols.triton.rpc.codec import ResponseEncoder, decode_request
 from headrace.protocols.triton.rpc.status import Context, abort
+from headrace.registry import Registry
 
 MAX_REQUESTS_IN_FLIGHT = 2048  # on one stream; beyond this it is not read, which bounds a client that never reads
 
 
 class InferStream:
-    def __init__(self, catalog: Catalog, context: Context) -> None:
-        self._catalog = catalog
+    def __init__(self, registry: Registry, context: Context) -> None:
+        self._registry = registry
         self._context = context
         self._errors_end_it = dict(context.invocation_metadata() or ()).get("triton_grpc_error") == "true"
         self._running: set[asyncio.Task[None]] = set()
@@ -48,9 +50,11 @@ class InferStream:
     async def _answer(self, message: Any) -> None:
         encoder = ResponseEncoder(message.model_name, message.model_version, message.id)
         try:
-            model = self._catalog.find(message.model_name, message.model_version)
-            encoder = ResponseEncoder(model.name, model.version, message.id)
-            await model.infer(decode_request(message), lambda *response: self._write(encoder.response(*response)))
+            name = check_named(message.model_name)
+            with await self._registry.lease_to_generate(name, message.model_version) as model:
+                encoder = ResponseEncoder(name, model.version, message.id)
+                request = decode_request(message)
+                await infer_and_count(model, name, request, lambda *response: self._write(encoder.response(*response)))
         except Exception as error:
             if not self._errors_end_it:
                 await self._write(encoder.error(to_failure(error).message))

@@ -1,0 +1,1 @@
+"""Choosing among labels by their probabilities under a chat model."""

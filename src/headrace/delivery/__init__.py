@@ -1,0 +1,1 @@
+"""From the engine's steps to each request's reader."""

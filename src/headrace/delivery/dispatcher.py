@@ -1,0 +1,154 @@
+"""The requests in flight: hands them to the engine, and each step's tokens to their mailboxes."""
+
+import asyncio
+import itertools
+import time
+from contextlib import suppress
+from functools import partial
+
+from headrace.delivery.mailbox import Mailbox
+from headrace.engine.messages import Abort, Add, Refused, Stats, Step, Update
+from headrace.errors import EngineDeadError, InvalidRequestError, OverloadedError
+from headrace.metrics.recorder import Recorder
+from headrace.process.engine_process import EngineProcess
+from headrace.process.link import EngineLink
+from headrace.process.supervisor import Supervisor
+
+
+class Dispatcher:
+    def __init__(self, supervisor: Supervisor, recorder: Recorder) -> None:
+        self.mailboxes: dict[int, Mailbox] = {}  # by the engine's number for the request, which is never used again
+        self.numbers: dict[str, int] = {}  # by the caller's id, which may be
+        self.next_number = itertools.count().__next__
+        self._supervisor = supervisor
+        self._recorder = recorder
+        self._config = recorder.config
+        self._unanswered: dict[int, Add] = {}  # the requests that have had no token yet
+        self._link = EngineLink(supervisor.process, self, self._config.step_timeout)
+        self._successors: list[EngineProcess] = []  # a new engine, until `connect` takes it
+        self._standing_refusal: Refused | None = None
+        self._refuse_until = 0.0
+        self._closed = False
+
+    @property
+    def stats(self) -> Stats:
+        return self._recorder.stats
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.mailboxes)
+
+    def connect(self) -> EngineLink:
+        """The link to a running engine. Raises EngineDeadError while there is none."""
+        if self._successors and not self._closed:
+            self._link = EngineLink(self._successors.pop(), self, self._config.step_timeout)
+            self._recorder.totals.engine_restarts += 1
+        self._link.attach()
+        return self._link
+
+    def check_admission(self) -> None:
+        """Raise OverloadedError if that is certain without a look at the request."""
+        if len(self.mailboxes) >= (bound := self._config.max_num_queued_reqs):
+            cause = f"the limit of {bound} requests in flight is reached"
+            raise self._overloaded(Refused(-1, "max_num_queued_reqs", cause, retry_after=1))
+        if self._standing_refusal and self.mailboxes and time.monotonic() < self._refuse_until:
+            raise self._overloaded(self._standing_refusal)
+
+    def add(self, message: Add, mailbox: Mailbox) -> None:
+        link = self.connect()
+        if mailbox.request_id in self.numbers:
+            raise InvalidRequestError(f"request_id {mailbox.request_id!r} is already running", "request_id")
+        if message.refusable:
+            self.check_admission()
+        link.send(message)
+        self.mailboxes[message.request] = mailbox
+        self.numbers[mailbox.request_id] = message.request
+        self._unanswered[message.request] = message
+
+    def abort(self, request_id: str) -> None:
+        if (number := self.numbers.get(request_id)) is not None:
+            self._link.send(Abort(number))
+            self.mailboxes[number].put_abort()
+            self._finish(number)
+
+    def close(self) -> None:
+        self._closed = True
+        death = EngineDeadError("the engine has been shut down")
+        self._link.close(death)
+        self._supervisor.stop()
+        for process in self._successors:
+            process.close()
+        self._fail_all(death)
+
+    def on_step(self, step: Step) -> None:
+        arrived = time.monotonic()
+        for number in step.admitted:
+            if mailbox := self.mailboxes.get(number):
+                mailbox.admit()
+        tokens = streams = 0
+        for update in step.updates:
+            mailbox = self.mailboxes.get(update.request)
+            if mailbox is None:  # aborted since the step began
+                continue
+            choice = mailbox.choices[update.choice]
+            had = choice.length  # a choice takes no tokens after a stop string, and those are not counted
+            try:
+                self._deliver(update, mailbox, is_first=not had)
+            except Exception as error:  # its reader gets it, and the rest of the step is not lost
+                self._link.send(Abort(update.request))
+                mailbox.fail(error)
+            tokens += choice.length - had
+            streams += had > 0
+            if not mailbox.unfinished:
+                self._finish(update.request)
+        self._recorder.step(step.stats, tokens, streams, arrived)
+
+    def on_refusal(self, refusal: Refused) -> None:
+        if refusal.closed_seconds:
+            self._standing_refusal, self._refuse_until = refusal, time.monotonic() + refusal.closed_seconds
+        if refusal.request in self.mailboxes:
+            self._forget(refusal.request).fail(self._overloaded(refusal))
+
+    def on_death(self, death: EngineDeadError) -> None:
+        self._fail_all(death)
+        self._supervisor.restart(death, partial(self._take_over, asyncio.get_running_loop()))
+
+    def _take_over(self, loop: asyncio.AbstractEventLoop, process: EngineProcess) -> None:
+        """From the supervisor's thread. If the loop has closed meanwhile, the next request connects."""
+
+        def watch() -> None:
+            with suppress(EngineDeadError):
+                self.connect()
+
+        self._successors.append(process)
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(watch)
+
+    def _deliver(self, update: Update, mailbox: Mailbox, is_first: bool) -> None:
+        if mailbox.put(update):
+            self._link.send(Abort(update.request, update.choice))
+        elif update.finish_reason == "error" and not mailbox.unfinished:
+            self._link.send(Abort(update.request))  # its other choices
+        if is_first and update.tokens and (request := self._unanswered.pop(update.request, None)):
+            self._recorder.first_token(request, update.cached_tokens or 0, mailbox.metrics)
+
+    def _overloaded(self, refusal: Refused) -> OverloadedError:
+        self._recorder.totals.refused[refusal.setting] += 1
+        return OverloadedError(f"the server is overloaded: {refusal.cause} ({refusal.setting})", refusal.retry_after)
+
+    def _fail_all(self, death: EngineDeadError) -> None:
+        for number, mailbox in list(self.mailboxes.items()):
+            mailbox.fail(EngineDeadError(*death.args))
+            self._finish(number)
+        self._recorder.stats = Stats(total_pages=self.stats.total_pages)  # the next engine counts from 0
+
+    def _finish(self, number: int) -> None:
+        mailbox = self._forget(number)
+        reasons = [choice.finish_reason or "error" for choice in mailbox.choices]
+        self._recorder.finish(reasons, [choice.length for choice in mailbox.choices], mailbox.metrics)
+
+    def _forget(self, number: int) -> Mailbox:
+        mailbox = self.mailboxes.pop(number)
+        del self.numbers[mailbox.request_id]
+        self._unanswered.pop(number, None)
+        return mailbox

@@ -1,0 +1,165 @@
+"""Where a request's output waits for its reader."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from headrace.delivery.choice import Choice, position_logprobs
+from headrace.delivery.holdback import Holdback
+from headrace.engine.messages import Update
+from headrace.errors import GenerationError, InvalidRequestError
+from headrace.inputs.prompts import Prompt
+from headrace.outputs import PositionLogprobs, RequestMetrics, RequestOutput
+from headrace.sampling import RequestOutputKind, SamplingParams
+from headrace.text.vocabulary import Vocabulary
+
+
+class Mailbox:
+    """Holds state, not a queue: whatever arrives between two reads merges into one output.
+
+    Leaving its `with` block aborts the request, unless that has finished.
+    """
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        vocabulary: Vocabulary,
+        abort: Callable[[str], None],
+        holdback: Holdback | None = None,
+    ) -> None:
+        self.request_id = request_id
+        self.unfinished = params.n  # choices
+        self.bell = asyncio.Event()  # rung when there is something to read
+        self.metrics = RequestMetrics(time.monotonic())
+        self._holdback = holdback
+        self._has_rung = False
+        self._prompt = prompt
+        self._kind = params.output_kind
+        self._vocabulary = vocabulary
+        self._abort = abort
+        self.choices = [Choice(index, params, prompt.token_ids, vocabulary) for index in range(params.n)]
+        self._cached_tokens = 0
+        self._prompt_logprobs: list[PositionLogprobs | None] | None = None
+        self._awaits_prompt_logprobs = params.prompt_logprobs is not None
+        self._readable = False
+        self._error: Exception | None = None
+        self._judged = asyncio.Event()
+        self._admitted = False
+
+    async def admitted(self) -> None:
+        """Wait until the engine has queued the request, which takes a step at most. Raises if it never does."""
+        await self._judged.wait()
+        if self._error and not self._admitted:
+            raise self._error
+
+    async def get(self) -> RequestOutput:
+        """Wait for the next output; the last has `finished` set. Raises the request's error if it failed."""
+        while (output := self.get_nowait()) is None:
+            if not self.unfinished:
+                raise RuntimeError(f"request {self.request_id!r} has already given its last output")
+            self.bell.clear()
+            await self.bell.wait()
+        return output
+
+    def get_nowait(self) -> RequestOutput | None:
+        if self._error:
+            raise self._error
+        if not self._readable:
+            return None
+        self._readable = False
+        everything = self._kind is not RequestOutputKind.DELTA
+        return RequestOutput(
+            self.request_id,
+            self._prompt.text,
+            self._prompt.token_ids,
+            self._prompt_logprobs,
+            [choice.take() for choice in self.choices if everything or choice.has_news],
+            not self.unfinished,
+            self._cached_tokens,
+            self.metrics,
+        )
+
+    async def __aiter__(self) -> AsyncIterator[RequestOutput]:
+        while not (output := await self.get()).finished:
+            yield output
+        yield output
+
+    def __enter__(self) -> "Mailbox":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.unfinished:
+            self._abort(self.request_id)
+
+    def admit(self) -> None:
+        self._admitted = True
+        self._judged.set()
+
+    def put(self, update: Update) -> bool:
+        """Take in what a step added. True if a stop string ended a choice that the engine still runs."""
+        choice = self.choices[update.choice]
+        if choice.finish_reason:  # the engine has yet to see the abort
+            return False
+        if update.finish_reason == "error":
+            cause = str(update.error)
+            self.fail(InvalidRequestError(cause, update.param) if update.param else GenerationError(cause))
+            return False
+        if update.cached_tokens is not None and self.metrics.first_token_time is None:
+            self._cached_tokens = update.cached_tokens
+            self.metrics.first_scheduled_time = self.metrics.arrival_time + (update.queued_seconds or 0)
+            self.metrics.first_token_time = time.monotonic()
+        if self._awaits_prompt_logprobs and update.choice == 0:
+            scored = zip(self._prompt.token_ids[1:], update.prompt_logprobs or (), strict=True)
+            self._prompt_logprobs = [None, *(position_logprobs(*pair, self._vocabulary) for pair in scored)]
+            self._awaits_prompt_logprobs = False
+
+        choice.add(update)
+        if choice.finish_reason:
+            self.unfinished -= 1
+        streaming = self._kind is not RequestOutputKind.FINAL_ONLY and not self._awaits_prompt_logprobs
+        if not self.unfinished or (streaming and choice.has_news):
+            self._ring()
+        return choice.finish_reason is not None and update.finish_reason is None
+
+    def put_abort(self) -> None:
+        for choice in self.choices:
+            if not choice.finish_reason:
+                choice.finish("abort")
+        self.unfinished = 0
+        self._ring()
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self.unfinished = 0
+        self._ring()
+
+    def _ring(self) -> None:
+        """The first output and the last are never held."""
+        self._readable = True
+        if not self.unfinished:
+            self.metrics.finished_time = time.monotonic()
+            self._judged.set()
+        if self._holdback and self._has_rung and self.unfinished:
+            self._holdback.deliver(self.bell.set)
+        else:
+            self._has_rung = True
+            self.bell.set()
+
+
+async def merge(mailboxes: Sequence[Mailbox]) -> AsyncIterator[tuple[int, RequestOutput]]:
+    """The outputs of several requests as they come, each with the position of its mailbox."""
+    bell = asyncio.Event()
+    for mailbox in mailboxes:
+        mailbox.bell = bell
+    unread = len(mailboxes)
+    while True:
+        bell.clear()
+        for position, mailbox in enumerate(mailboxes):
+            if (output := mailbox.get_nowait()) is not None:
+                unread -= output.finished
+                yield position, output
+        if not unread:
+            return
+        await bell.wait()

@@ -1,0 +1,27 @@
+"""A model's tokenizer, templates and generation defaults, with the settings that replace them."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from headrace.checkpoints.files import read_json
+from headrace.checkpoints.locate import locate
+from headrace.checkpoints.text_assets import TextAssets, load_text_assets
+from headrace.config import EngineConfig
+from headrace.inputs.params import check_override
+
+
+def load_model_text(path: Path, config: EngineConfig, chat_template: str | None) -> TextAssets:
+    check_override(config.override_generation_config or {})
+    own = assets = load_text_assets(path)
+    if config.tokenizer not in (None, config.model):
+        assets = load_text_assets(locate(str(config.tokenizer), None, config.download_dir))
+    if config.generation_config in ("auto", "vllm"):
+        defaults = own.generation_defaults if config.generation_config == "auto" else {}
+    else:
+        defaults = read_json(Path(config.generation_config).expanduser() / "generation_config.json")
+    return replace(
+        assets,
+        chat_templates={"default": chat_template} if chat_template else assets.chat_templates,
+        eos_token_ids=own.eos_token_ids | assets.eos_token_ids,
+        generation_defaults=defaults | (config.override_generation_config or {}),
+    )

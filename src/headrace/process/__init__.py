@@ -1,0 +1,1 @@
+"""The engine's process as the front sees it: starting it, talking to it, and replacing it."""

@@ -1,0 +1,88 @@
+"""Small GGUF files, written and quantised by the gguf library."""
+
+import json
+
+import gguf
+import numpy as np
+import torch
+
+from tests.support.models.tiny_models import CHAT_TEMPLATE, SPECIAL_TOKENS, tiny_tokenizer
+
+# The library cannot make K-quants, so these get random blocks: (where the float16 factors lie, their size).
+_RANDOM_BLOCKS = {
+    "Q4_K": (slice(0, 4), [1e-4, 7.5e-4]),
+    "Q5_K": (slice(0, 4), [5e-5, 7.7e-4]),
+    "Q6_K": (slice(208, 210), [4e-5]),
+}
+
+
+def write_gguf(path, model, kind="F32", *, metadata=None, **writer_options):
+    """Writes the transformers `model` with matrices of type `kind`, and rounds `model` to the weights written.
+
+    `metadata` adds or replaces keys. Returns `path`.
+    """
+    config = model.config
+    architecture = config.model_type.replace("mistral", "llama")
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
+    for key, value in (_settings(config, architecture) | _vocabulary() | (metadata or {})).items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    random = np.random.default_rng(0)
+    for name, parameter in model.named_parameters():
+        stored_type = gguf.GGMLQuantizationType[kind if parameter.ndim == 2 else "F32"]
+        stored = _quantize(parameter.numpy(), stored_type, random)
+        parameter.copy_(torch.tensor(gguf.dequantize(stored, stored_type)))
+        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+            halves = stored.reshape(-1, 2, config.head_dim // 2, *stored.shape[1:])
+            stored = halves.swapaxes(1, 2).reshape(stored.shape)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), stored, raw_dtype=stored_type)
+
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _quantize(values, kind, random):
+    if kind.name not in _RANDOM_BLOCKS:
+        return gguf.quantize(values, kind)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (values.size // weights, size), dtype=np.uint8)
+    place, factors = _RANDOM_BLOCKS[kind.name]
+    blocks[:, place] = (random.uniform(1, 2, (len(blocks), 1)) * factors).astype(np.float16).view(np.uint8)
+    return blocks.reshape(len(values), -1)
+
+
+def _settings(config, architecture):
+    keys = gguf.Keys
+    settings = {
+        keys.LLM.BLOCK_COUNT: config.num_hidden_layers,
+        keys.LLM.CONTEXT_LENGTH: config.max_position_embeddings,
+        keys.LLM.EMBEDDING_LENGTH: config.hidden_size,
+        keys.LLM.FEED_FORWARD_LENGTH: config.intermediate_size,
+        keys.Attention.HEAD_COUNT: config.num_attention_heads,
+        keys.Attention.HEAD_COUNT_KV: config.num_key_value_heads,
+        keys.Attention.KEY_LENGTH: config.head_dim,
+        keys.Attention.LAYERNORM_RMS_EPS: config.rms_norm_eps,
+        keys.Rope.FREQ_BASE: float(config.rope_parameters["rope_theta"]),
+    }
+    return {key.format(arch=architecture): value for key, value in settings.items()}
+
+
+def _vocabulary():
+    bpe = json.loads(tiny_tokenizer().backend_tokenizer.to_str())["model"]
+    tokens, keys = sorted(bpe["vocab"], key=bpe["vocab"].get), gguf.Keys.Tokenizer
+    kinds = [gguf.TokenType.CONTROL if token in SPECIAL_TOKENS else gguf.TokenType.NORMAL for token in tokens]
+    return {
+        keys.MODEL: "gpt2",
+        keys.PRE: "gpt-2",
+        keys.LIST: tokens,
+        keys.TOKEN_TYPE: [int(kind) for kind in kinds],
+        keys.MERGES: [" ".join(merge) for merge in bpe["merges"]],
+        keys.BOS_ID: 1,
+        keys.EOS_ID: 2,
+        keys.CHAT_TEMPLATE: CHAT_TEMPLATE,
+    }
