@@ -15,11 +15,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from headrace.backends.cuda.backend import TorchBackend
-from headrace.backends.cuda.batch import PAGE_SIZE
-from headrace.backends.cuda.device import claim_device
-from headrace.backends.cuda.sharding import Rank
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw
+from headrace.backends.torch.backend import TorchBackend
+from headrace.backends.torch.batch import PAGE_SIZE
+from headrace.backends.torch.device import claim_device
+from headrace.backends.torch.sharding import Rank
 from headrace.checkpoints.weights import Factor, FactorForm, QuantizedForm, QuantizedRows
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError

@@ -28,9 +28,9 @@ def load_backend(config: EngineConfig, model_path: str, tokenizer_size: int, pro
     elif (config := settle_backend(config)).backend == "cpu":
         name = "headrace.backends.cpu.backend:CpuBackend"
     elif config.tensor_parallel_size == 1:
-        name = "headrace.backends.cuda.backend:load_alone"
+        name = "headrace.backends.torch.backend:load_alone"
     else:
-        name = "headrace.backends.cuda.ranks:Ranks"
+        name = "headrace.backends.torch.ranks:Ranks"
     factory: BackendFactory = resolve_name(name)
     return factory(config, model_path, tokenizer_size, progress)
 

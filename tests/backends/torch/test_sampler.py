@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from headrace.backends.cuda.sampler import Sample
 from headrace.backends.interface import NO_TOKEN, Draw
+from headrace.backends.torch.sampler import Sample
 from headrace.sampling import SamplingParams
 
 HISTORY = [5, 6, 7, 7]

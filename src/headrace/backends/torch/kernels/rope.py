@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.cuda.batch import PAGE_SIZE, Batch
-from headrace.backends.cuda.kernels import Norm
+from headrace.backends.torch.batch import PAGE_SIZE, Batch
+from headrace.backends.torch.kernels import Norm
 
 
 def rotate_and_store(

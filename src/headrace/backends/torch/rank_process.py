@@ -12,9 +12,9 @@ import torch
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from headrace.backends.cuda.backend import TorchBackend
-from headrace.backends.cuda.device import claim_device
-from headrace.backends.cuda.sharding import Rank
+from headrace.backends.torch.backend import TorchBackend
+from headrace.backends.torch.device import claim_device
+from headrace.backends.torch.sharding import Rank
 from headrace.config import EngineConfig
 from headrace.errors import HeadraceError
 from headrace.models.load import load_model

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.backends.cuda.batch import PAGE_SIZE, Batch
-from headrace.backends.cuda.kernels import Norm
-from headrace.backends.cuda.weights import PackedWeight
+from headrace.backends.torch.batch import PAGE_SIZE, Batch
+from headrace.backends.torch.kernels import Norm
+from headrace.backends.torch.weights import PackedWeight
 
 
 def add_norm(residual: Tensor, delta: Tensor, norm: Norm) -> Tensor:

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import torch
 
-from headrace.backends.cuda import transformer
-from headrace.backends.cuda.batch import PAGE_SIZE, plan_step, tile_rows
-from headrace.backends.cuda.kernels import Norm, fused, plain, product
-from headrace.backends.cuda.packing import plan_packing
-from headrace.backends.cuda.weights import PackedWeight
 from headrace.backends.interface import Chunk
+from headrace.backends.torch import transformer
+from headrace.backends.torch.batch import PAGE_SIZE, plan_step, tile_rows
+from headrace.backends.torch.kernels import Norm, fused, plain, product
+from headrace.backends.torch.packing import plan_packing
+from headrace.backends.torch.weights import PackedWeight
 from headrace.checkpoints.weights import Factor, FactorForm, QuantizedForm, QuantizedRows
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from headrace.backends.cpu.memory_plan import size_text
-from headrace.backends.cuda.batch import PAGE_SIZE
 from headrace.backends.interface import Chunk, Draw
+from headrace.backends.torch.batch import PAGE_SIZE
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.sampling import SamplingParams

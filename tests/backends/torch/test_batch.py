@@ -4,8 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from headrace.backends.cuda.batch import PAGE_SIZE, Tile, max_parts, plan_step
 from headrace.backends.interface import Chunk, Draw
+from headrace.backends.torch.batch import PAGE_SIZE, Tile, max_parts, plan_step
 from headrace.sampling import SamplingParams
 
 

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.cuda.packing import BLOCK_INPUTS
-from headrace.backends.cuda.weights import PackedWeight
+from headrace.backends.torch.packing import BLOCK_INPUTS
+from headrace.backends.torch.weights import PackedWeight
 
 BLOCK_OUTPUTS = 64
 ENOUGH_PROGRAMS = 512  # a few for each multiprocessor; a smaller product is also split along its inputs

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from headrace.backends.cuda.device import choose_dtype
+from headrace.backends.torch.device import choose_dtype
 from headrace.checkpoints.locate import locate
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError

@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from benchmarks import gpu as benchmark
-from headrace.backends.cuda.backend import TorchBackend
-from headrace.backends.cuda.device import claim_device
-from headrace.backends.cuda.memory_plan import worst_step
-from headrace.backends.cuda.runner import GRAPH_ROWS
-from headrace.backends.cuda.sharding import Rank
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, PageCopy
+from headrace.backends.torch.backend import TorchBackend
+from headrace.backends.torch.device import claim_device
+from headrace.backends.torch.memory_plan import worst_step
+from headrace.backends.torch.runner import GRAPH_ROWS
+from headrace.backends.torch.sharding import Rank
 from headrace.config import EngineConfig
 from headrace.models.llama import build_llama
 from tests.support.backends.torch_backend import GREEDY, error_in_logits, step_logprobs, torch_backend

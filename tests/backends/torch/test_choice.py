@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from headrace.backends import load
-from headrace.backends.cuda.device import claim_device
-from headrace.backends.cuda.sharding import Rank
+from headrace.backends.torch.device import claim_device
+from headrace.backends.torch.sharding import Rank
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.inputs.engine_args import engine_config
@@ -112,7 +112,7 @@ def test_choosing_and_the_ranks_leader_import_no_pytorch():
     code = """
 import sys
 from headrace.backends import load
-from headrace.backends.cuda import ranks
+from headrace.backends.torch import ranks
 load.settle_backend(load.EngineConfig(model=""))
 assert not {"torch", "triton"} & set(sys.modules)
 """

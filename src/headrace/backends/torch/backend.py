@@ -9,14 +9,14 @@ from torch import distributed
 from headrace.backends.costs import relative_costs
 from headrace.backends.cpu.memory_plan import plan_kv_pages
 from headrace.backends.cpu.resources import free_memory
-from headrace.backends.cuda.batch import PAGE_SIZE
-from headrace.backends.cuda.device import choose_dtype, claim_device, gpu_memory
-from headrace.backends.cuda.memory_plan import worst_step
-from headrace.backends.cuda.runner import Runner
-from headrace.backends.cuda.sampler import Sample
-from headrace.backends.cuda.sharding import Rank
-from headrace.backends.cuda.transformer import Transformer
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
+from headrace.backends.torch.batch import PAGE_SIZE
+from headrace.backends.torch.device import choose_dtype, claim_device, gpu_memory
+from headrace.backends.torch.memory_plan import worst_step
+from headrace.backends.torch.runner import Runner
+from headrace.backends.torch.sampler import Sample
+from headrace.backends.torch.sharding import Rank
+from headrace.backends.torch.transformer import Transformer
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.models.load import load_model

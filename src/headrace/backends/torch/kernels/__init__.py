@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from headrace.backends.cuda.batch import Batch
-from headrace.backends.cuda.weights import PackedWeight
+from headrace.backends.torch.batch import Batch
+from headrace.backends.torch.weights import PackedWeight
 
 
 class Norm(NamedTuple):
@@ -38,9 +38,9 @@ class Kernels(Protocol):
 
 def kernels_for(device: torch.device) -> Kernels:
     if device.type == "cuda":
-        from headrace.backends.cuda.kernels import fused
+        from headrace.backends.torch.kernels import fused
 
         return fused
-    from headrace.backends.cuda.kernels import plain
+    from headrace.backends.torch.kernels import plain
 
     return plain

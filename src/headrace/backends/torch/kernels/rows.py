@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.cuda.kernels import Norm
+from headrace.backends.torch.kernels import Norm
 
 GATE_BLOCK = 1024
 

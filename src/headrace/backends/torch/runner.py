@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from headrace.backends.cuda.batch import Batch, plan_step
-from headrace.backends.cuda.device import staged, upload
-from headrace.backends.cuda.transformer import Transformer
 from headrace.backends.interface import Chunk, PageCopy
+from headrace.backends.torch.batch import Batch, plan_step
+from headrace.backends.torch.device import staged, upload
+from headrace.backends.torch.transformer import Transformer
 
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)  # a step is padded to the next of these
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.backends.cuda.adjustments import adjust
-from headrace.backends.cuda.device import upload
 from headrace.backends.interface import NO_TOKEN, Draw, Drawn, TokenLogprobs
+from headrace.backends.torch.adjustments import adjust
+from headrace.backends.torch.device import upload
 
 GREEDY_BELOW = 1e-5
 WEIGHT_UNITS = 2.0**40  # of the likeliest token. Sums of whole numbers are exact, in whatever order a device adds

@@ -18,8 +18,8 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from headrace.backends.cuda.sharding import Rank, check_ranks
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
+from headrace.backends.torch.sharding import Rank, check_ranks
 from headrace.config import EngineConfig
 from headrace.errors import EngineDeadError, HeadraceError
 from headrace.models.load import load_model
@@ -117,7 +117,7 @@ def _without_unread_history(chunk: Chunk) -> Chunk:
 def _run_rank(*arguments: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and is the front's to handle
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    from headrace.backends.cuda.worker import serve  # only the ranks import PyTorch
+    from headrace.backends.torch.rank_process import serve  # only the ranks import PyTorch
 
     serve(*arguments)
 

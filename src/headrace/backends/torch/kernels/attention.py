@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.cuda.batch import PAGE_SIZE, Batch, Tile, max_parts, tile_rows
+from headrace.backends.torch.batch import PAGE_SIZE, Batch, Tile, max_parts, tile_rows
 
 LEAST_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees nothing of a tile gets weights of 0, not NaN
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.backends.cuda.device import upload
 from headrace.backends.interface import Draw
+from headrace.backends.torch.device import upload
 
 LARGEST_LOGIT = 1e30
 

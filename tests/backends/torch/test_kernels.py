@@ -12,11 +12,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu import GPTQ_INT4, QWEN2_7B, RandomCheckpoint
-from headrace.backends.cuda import transformer
-from headrace.backends.cuda.batch import plan_step
-from headrace.backends.cuda.kernels import fused
-from headrace.backends.cuda.memory_plan import worst_step
-from headrace.backends.cuda.sharding import Rank
+from headrace.backends.torch import transformer
+from headrace.backends.torch.batch import plan_step
+from headrace.backends.torch.kernels import fused
+from headrace.backends.torch.memory_plan import worst_step
+from headrace.backends.torch.sharding import Rank
 from headrace.checkpoints.weights import FactorForm, QuantizedForm
 from headrace.models.llama import build_llama
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from headrace.backends.cuda.batch import PAGE_SIZE, Batch, tile_rows
-from headrace.backends.cuda.kernels import Norm, kernels_for
-from headrace.backends.cuda.sharding import Rank, shard
-from headrace.backends.cuda.weights import PackedWeight, Weight, Weights
+from headrace.backends.torch.batch import PAGE_SIZE, Batch, tile_rows
+from headrace.backends.torch.kernels import Norm, kernels_for
+from headrace.backends.torch.sharding import Rank, shard
+from headrace.backends.torch.weights import PackedWeight, Weight, Weights
 from headrace.errors import CheckpointError
 from headrace.models.ops import Attention, GatedMlp, Linear, Model, RmsNorm, Rope
 

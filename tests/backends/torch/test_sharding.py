@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from benchmarks.gpu import QWEN2_7B, RandomCheckpoint
-from headrace.backends.cuda.sharding import Rank, check_ranks, shard
-from headrace.backends.cuda.transformer import Transformer
+from headrace.backends.torch.sharding import Rank, check_ranks, shard
+from headrace.backends.torch.transformer import Transformer
 from headrace.errors import ConfigError
 from headrace.models.llama import build_llama
 from headrace.models.load import load_model

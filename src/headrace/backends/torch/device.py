@@ -6,8 +6,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from headrace.backends.cpu.resources import usable_cores
-from headrace.backends.cuda.memory_plan import GpuMemory
-from headrace.backends.cuda.sharding import Rank
+from headrace.backends.torch.memory_plan import GpuMemory
+from headrace.backends.torch.sharding import Rank
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.models.ops import Model

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from headrace.backends.cpu.memory_plan import size_text
-from headrace.backends.cuda.packing import Packing, factor_type, plan_packing
-from headrace.backends.cuda.sharding import input_groups
 from headrace.backends.interface import Progress
+from headrace.backends.torch.packing import Packing, factor_type, plan_packing
+from headrace.backends.torch.sharding import input_groups
 from headrace.checkpoints.weights import FactorForm, FloatRows, Matrix, QuantizedForm, QuantizedRows
 from headrace.models.ops import Linear
 

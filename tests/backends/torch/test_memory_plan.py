@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from benchmarks.gpu import GPTQ_INT4, QWEN2_7B, RandomCheckpoint
-from headrace.backends.cuda import backend
-from headrace.backends.cuda.batch import PAGE_SIZE
-from headrace.backends.cuda.memory_plan import GpuMemory
-from headrace.backends.cuda.sharding import Rank
-from headrace.backends.cuda.transformer import Transformer
+from headrace.backends.torch import backend
+from headrace.backends.torch.batch import PAGE_SIZE
+from headrace.backends.torch.memory_plan import GpuMemory
+from headrace.backends.torch.sharding import Rank
+from headrace.backends.torch.transformer import Transformer
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.models.llama import build_llama

@@ -1,8 +1,0 @@
-"""`Kernels` in the Triton language. None of them reads anything back to the host, so all can be captured in a graph."""
-
-from headrace.backends.cuda.kernels.attention import attend
-from headrace.backends.cuda.kernels.product import packed_product
-from headrace.backends.cuda.kernels.rope import rotate_and_store
-from headrace.backends.cuda.kernels.rows import add_norm, gated_silu
-
-__all__ = ["add_norm", "attend", "gated_silu", "packed_product", "rotate_and_store"]
