@@ -66,7 +66,7 @@ class Gateway:
 
     async def _ask_one(self, stream: StreamFormat, send: Send, exchange: Exchange) -> None:
         # A stranger's prompts must not push others out of the router's memory.
-        known = not self._keys or self._keys.accept(exchange.headers.get("authorization", ""))
+        known = not self._keys or self._keys.tenant_of(exchange.headers.get("authorization", ""))
         request = Request.of(exchange.scope, exchange.body, prefix_blocks(exchange.body) if known else ())
         started = False
 

@@ -1,7 +1,6 @@
-"""API keys."""
+"""API keys. Each is a tenant, and the first is the operator's."""
 
 import hashlib
-import hmac
 import os
 from collections.abc import Sequence
 
@@ -9,17 +8,31 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from headrace.tenants import SOLE_TENANT, Tenant, current_tenant
+
 
 class Keys:
-    def __init__(self, keys: Sequence[str]) -> None:
-        self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]  # of equal length
+    """A tenant is named for its key's place in the list, which every replica agrees on and which reveals no key."""
 
-    def accept(self, authorization: str) -> bool:
-        """Whether the value of an `authorization` header bears one of the keys."""
+    def __init__(self, keys: Sequence[str]) -> None:
+        # Looking up digests, not keys, takes a time that says nothing about how close a guess was.
+        self._tenants: dict[bytes, Tenant] = {}
+        for place, key in enumerate(keys, start=1):
+            tenant = Tenant(f"key-{place}", is_operator=place == 1)
+            self._tenants.setdefault(_digest(os.fsencode(key)), tenant)
+
+    def tenant_of(self, authorization: str) -> Tenant | None:
+        """Whose key the value of an `authorization` header bears. With no keys, everybody is the one tenant."""
+        if not self._tenants:
+            return SOLE_TENANT
         scheme, _, key = authorization.partition(" ")
-        given = hashlib.sha256(key.encode("latin-1", errors="replace")).digest()
-        matches = [hmac.compare_digest(given, digest) for digest in self._digests]  # all, whichever it is
-        return scheme.lower() == "bearer" and any(matches)
+        if scheme.lower() != "bearer":
+            return None
+        return self._tenants.get(_digest(key.encode("latin-1", errors="replace")))
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
 
 
 def require_key(app: ASGIApp, keys: Keys) -> ASGIApp:
@@ -27,7 +40,10 @@ def require_key(app: ASGIApp, keys: Keys) -> ASGIApp:
     refuse = JSONResponse({"error": "Unauthorized"}, 401, {"www-authenticate": "Bearer"})
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        allowed = scope.get("method") == "OPTIONS" or keys.accept(Headers(scope=scope).get("authorization", ""))
+        tenant = keys.tenant_of(Headers(scope=scope).get("authorization", ""))
+        if tenant:
+            current_tenant.set(tenant)
+        allowed = tenant or scope.get("method") == "OPTIONS"
         await (app if allowed else refuse)(scope, receive, send)
 
     return guarded

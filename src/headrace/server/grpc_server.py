@@ -57,7 +57,7 @@ class _RequireKey(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
         authorization = str(dict(details.invocation_metadata).get("authorization", ""))
-        if details.method in HEALTH_METHODS or self._keys.accept(authorization):
+        if details.method in HEALTH_METHODS or self._keys.tenant_of(authorization):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(_refuse)
 
