@@ -52,6 +52,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     enable_prefix_caching: bool = True
     max_logprobs: int = 20
     seed: int | None = None
+    scheduling_policy: Literal["priority", "fcfs"] = "priority"  # of one tenant's requests; fcfs is strictly by arrival
 
     max_num_queued_reqs: int = 4096  # waiting and running
     max_num_queued_tokens: int = 2**21  # uncached, in the prompts that have had no token yet
@@ -63,6 +64,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             raise ConfigError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {self.dtype!r}")
         if self.quantization not in (None, *QUANTIZATIONS):
             raise ConfigError(f"quantization must be one of {', '.join(QUANTIZATIONS)}, not {self.quantization!r}")
+        if self.scheduling_policy not in ("priority", "fcfs"):
+            raise ConfigError(f"scheduling_policy must be priority or fcfs, not {self.scheduling_policy!r}")
         for name in _COUNTS:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):

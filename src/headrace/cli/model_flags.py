@@ -69,6 +69,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse computed prompts (default: on)")
     add("--max-logprobs", type=int, metavar="N", help="most alternatives that a request may ask for (default: 20)")
     add("--seed", type=int, metavar="N", help="seeds the requests that bring no seed")
+    add("--scheduling-policy", choices=("priority", "fcfs"), help="fcfs serves strictly by arrival (default: priority)")
 
     add = parser.add_argument_group("overload and faults").add_argument
     add("--max-num-queued-reqs", type=int, metavar="N", help="most requests that wait or run (default: 4096)")

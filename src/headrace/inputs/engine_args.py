@@ -26,7 +26,7 @@ IGNORED_OPTIONS = """
     distributed_executor_backend guided_decoding_backend limit_mm_per_prompt long_prefill_token_threshold
     max_cudagraph_capture_size max_log_len max_long_partial_prefills max_num_partial_prefills
     max_parallel_loading_workers max_seq_len_to_capture num_scheduler_steps num_speculative_tokens optimization_level
-    preemption_mode prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor scheduling_policy
+    preemption_mode prefix_caching_hash_algo safetensors_load_strategy scheduler_delay_factor
     speculative_config speculative_model stream_interval swap_space tokenizer_pool_size uvicorn_log_level
 """.split()  # noqa: SIM905
 # What these switch on is always on.
@@ -88,7 +88,7 @@ def engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
     settings, ignored = {}, []
     for key, value in arguments.items():
         name = key.lstrip("-").replace("-", "_")
-        if value is None or name in NEEDLESS_SWITCHES or (name, value) == ("scheduling_policy", "priority"):
+        if value is None or name in NEEDLESS_SWITCHES:
             continue
         if name in EngineConfig.__struct_fields__:
             settings[name] = value
