@@ -80,10 +80,12 @@ class PromptBuilder:
         add_special_tokens: bool = True,
         cache_salt: str | None = None,
         truncation: Truncation | None = None,
+        context: list[int] | None = None,
         field: str = "prompt",
     ) -> Prompt:
+        """`context` is the ids of earlier turns, which go in front."""
         ids = await self.encode(text, add_special_tokens, cache_salt, field)
-        return self._fit(Prompt(ids, text, cache_salt), truncation, field)
+        return self._fit(self._after(context, Prompt(ids, text, cache_salt)), truncation, field)
 
     async def from_chat(
         self,
@@ -92,12 +94,22 @@ class PromptBuilder:
         add_special_tokens: bool = False,
         cache_salt: str | None = None,
         truncation: Truncation | None = None,
+        context: list[int] | None = None,
+        field: str = "messages",
         **options: Any,
     ) -> Prompt:
         """`options` are those of `render`."""
         text, reply = await self.render(messages, **options)
-        ids = await self.encode(text, add_special_tokens, cache_salt, "messages")
-        return self._fit(Prompt(ids, text, cache_salt, reply=reply), truncation, "messages")
+        ids = await self.encode(text, add_special_tokens, cache_salt, field)
+        return self._fit(self._after(context, Prompt(ids, text, cache_salt, reply=reply)), truncation, field)
+
+    def _after(self, context: list[int] | None, prompt: Prompt) -> Prompt:
+        if not context:
+            return prompt
+        self.check_ids(context, "context")
+        bos = self.encoder.encode("")
+        ids = prompt.token_ids
+        return replace(prompt, token_ids=context + (ids[len(bos) :] if ids[: len(bos)] == bos else ids), text=None)
 
     async def render(
         self,
@@ -109,6 +121,7 @@ class PromptBuilder:
         tools: object = None,
         tool_choice: object = None,
         parallel_tool_calls: bool = True,
+        skip_thinking: bool = False,
     ) -> tuple[str, ReplyFormat]:
         """A conversation as text, and what to look for in the reply. Tools are in OpenAI's form."""
         if (chat := self.chat) is None:
@@ -119,6 +132,8 @@ class PromptBuilder:
             self._check_characters(sum(len(turn["content"]) for turn in turns), "messages")
             budget, variables = Budget(seconds, max_characters(self.max_model_len)), chat_template_kwargs
             text = chat.render(turns, add_generation_prompt, continue_final_message, variables, use.tools, budget)
+            if skip_thinking and add_generation_prompt:
+                text += chat.end_of_thinking(text)
             return text, chat.reply_format(text, use, variables)
 
         if not tools and _is_short_and_plain(messages):

@@ -54,6 +54,15 @@ class ChatFormat:
         text = self.render([{"role": "system", "content": system_prompt}, {"role": "user", "content": MARK}])
         return text.partition(MARK)[0]
 
+    def end_of_thinking(self, prompt: str) -> str:
+        """What to add to a prompt so that the answer comes at once."""
+        tags = self.think_tags
+        ending = prompt.rstrip()
+        if tags is None or ending.endswith(tags.closing):
+            return ""
+        opening = "" if ending.endswith(tags.opening) else f"{tags.opening}\n"
+        return f"{opening}\n{tags.closing}\n\n"
+
     def reply_format(self, prompt: str, use: ToolUse, variables: Mapping[str, Any] | None) -> ReplyFormat:
         tags, ending = self.think_tags, prompt.rstrip()
         wanted = {**self._variables, **(variables or {})}.get("enable_thinking", self._thinks_by_default)
