@@ -14,6 +14,7 @@ MAX_CONSTRAINT_CHARACTERS = 128_000
 MAX_TEMPLATE_SECONDS = 2  # of CPU time
 MAX_SALT_LENGTH = 128
 
+LOWEST_TOP_P = 1e-5  # stands for 0, in the protocols that allow it
 MAX_CHOICES = 128
 MAX_CHOICES_IN_ALL = 2048  # prompts times `n`
 MAX_STOP_STRINGS = 64

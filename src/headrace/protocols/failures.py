@@ -54,7 +54,7 @@ def to_failure(error: Exception) -> Failure:
         frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
         logger.error("A request failed with %s: %.200a\n%s", type(error).__name__, str(error), frames)
         return Failure(500, "internal error: the server's log has the details")
-    message = str(error).encode(errors="backslashreplace").decode()  # it may quote a lone surrogate
+    message = str(error).encode(errors="backslashreplace").decode()  # it may quote a file name that is no UTF-8
     if isinstance(error, OverloadedError):
         return Failure(503, message, retry_after=error.retry_after, overloaded=True)
     if isinstance(error, EngineDeadError):

@@ -48,13 +48,19 @@ class Exchange:
     async def reply(self, value: object = None, status: int = 200, extra: Sequence[tuple[bytes, bytes]] = ()) -> None:
         """Send `value` as JSON, or an empty body for None, with any `extra` headers."""
         body = b"" if value is None else encode_json(value)
-        headers = [(b"content-length", b"%d" % len(body)), *([(b"content-type", b"application/json")] if body else [])]
-        await self._send({"type": "http.response.start", "status": status, "headers": [*headers, *extra]})
+        headers = [(b"content-length", b"%d" % len(body)), *extra]
+        if body:
+            headers.append((b"content-type", b"application/json"))
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
         await self._send({"type": "http.response.body", "body": body})
 
     async def start_stream(self, stream: StreamFormat) -> None:
         self.stream = stream
-        headers = [(b"content-type", stream.content_type), (b"cache-control", b"no-cache")]
+        headers = [
+            (b"content-type", stream.content_type),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+        ]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     def write(self, events: bytes) -> Awaitable[None]:

@@ -1,52 +1,68 @@
 """From a JSON body to a typed request, with errors that name the field."""
 
-import json
+import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
 
-from headrace.checks import check_text
 from headrace.errors import InvalidRequestError
+from headrace.protocols.lax import respell
 from headrace.text.bounded_json import load_json
 
 T = TypeVar("T")
 
 Unsupported = Mapping[str, tuple[Any, ...]]  # fields that would change the answer, each with its values that would not
 
-LOWEST_TOP_P = 1e-5  # stands for 0, in the protocols that allow it
+_INLINE_BYTES = 128 << 10  # a few milliseconds of parsing at worst
+# One thread: however many large bodies arrive, the loop then gets every other turn with the GIL.
+_LARGE_BODIES = ThreadPoolExecutor(1, "large-bodies")
 
 _AT_PATH = re.compile(r"(?P<problem>.*) - at (?:`key` in )?`\$\.(?P<field>.*)`", re.DOTALL)
 _MISSING = re.compile(r"Object missing required field `(?P<field>.*)`")
 
 
-def parse_request(body: bytes, request_type: type[T], unsupported: Unsupported) -> T:
-    """Null means absent, and fields that are neither in the type nor in `unsupported` are dropped."""
-    return convert_fields(parse_object(body), request_type, unsupported)
+async def parse_body(body: bytes, parse: Callable[[dict[str, Any]], T]) -> T:
+    """Give the body's fields to `parse`. A large body is read on a thread, so that it stalls no stream."""
+
+    def work() -> T:
+        return parse(parse_object(body))
+
+    if len(body) <= _INLINE_BYTES:
+        return work()
+    return await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, work)
 
 
 def parse_object(text: bytes | str, name: str = "the body") -> dict[str, Any]:
-    if not isinstance(fields := load_json(text, name), dict):
+    """Null means absent."""
+    fields = load_json(text, name)
+    if not isinstance(fields, dict):
         raise InvalidRequestError(f"{name} must be a JSON object")
-    return {key: value for key, value in fields.items() if value is not None and key.isascii()}
+    return {key: value for key, value in fields.items() if value is not None}
 
 
 def convert_fields(
     fields: Mapping[str, Any], request_type: type[T], unsupported: Unsupported, strict: bool = True
 ) -> T:
-    """Unless `strict`, "100" and "false" may stand for 100 and false."""
-    for name, value in fields.items():
-        if name in unsupported and value not in unsupported[name]:
+    """Fields in neither the type nor `unsupported` are dropped. Unless `strict`, "4" and 4.0 may stand for 4."""
+    for name in unsupported:
+        if name in fields and not _is_among(fields[name], unsupported[name], strict):
             raise InvalidRequestError(f"{name} is not supported", name)
+    if not strict:
+        with suppress(msgspec.ValidationError):  # most requests need no respelling
+            return msgspec.convert(fields, request_type, str_keys=True)
+        fields = respell(dict(fields), request_type)
     try:
         return msgspec.convert(fields, request_type, str_keys=True, strict=strict)
     except msgspec.ValidationError as error:
         raise _named(str(error)) from None
-    except UnicodeError:  # a lone surrogate in a key, and msgspec does not say where
-        for name, value in fields.items():
-            check_text(name, json.dumps(value, ensure_ascii=False))
-        raise
+
+
+def _is_among(value: object, harmless: tuple[Any, ...], strict: bool) -> bool:
+    return any(each == (value if strict else respell(value, type(each))) for each in harmless)
 
 
 def _named(message: str) -> InvalidRequestError:

@@ -11,11 +11,12 @@ from starlette.routing import Route
 from headrace.checks import check_integer
 from headrace.delivery.mailbox import Mailbox
 from headrace.errors import InvalidRequestError
+from headrace.limits import LOWEST_TOP_P
 from headrace.outputs import RequestOutput
 from headrace.protocols.failures import Failure, to_failure
 from headrace.protocols.fastchat.conversation import Conversation
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
-from headrace.protocols.parsing import LOWEST_TOP_P, Unsupported, parse_request
+from headrace.protocols.parsing import Unsupported, convert_fields, parse_body
 from headrace.registry import Model, Registry
 from headrace.sampling import RequestOutputKind, SamplingParams
 
@@ -97,7 +98,8 @@ class _Worker:
 
     async def count_tokens(self, exchange: Exchange) -> None:
         model = exchange.hold(await self._registry.lease())
-        text = _mend(model, parse_request(exchange.body, PromptRequest, {}).prompt)
+        request = await parse_body(exchange.body, lambda fields: convert_fields(fields, PromptRequest, {}))
+        text = _mend(model, request.prompt)
         ids = await model.llm.prompts.encode(text, True, None, "prompt")
         await exchange.reply({"count": len(ids), "error_code": 0})
 
@@ -118,7 +120,9 @@ class _Worker:
 
     async def _submit(self, exchange: Exchange, kind: RequestOutputKind) -> tuple[str, Mailbox]:
         """Also gives the text that stands before the answer."""
-        request = parse_request(exchange.body, GenerateRequest, _UNSUPPORTED)
+        request = await parse_body(
+            exchange.body, lambda fields: convert_fields(fields, GenerateRequest, _UNSUPPORTED, strict=False)
+        )
         model = exchange.hold(await self._registry.lease_to_generate(request.model))
         prompt, params = _mend(model, request.prompt), request.sampling_params(kind)
         mailbox = await model.llm.add_request(f"fastchat-{secrets.token_hex(16)}", prompt, params)

@@ -11,16 +11,16 @@ from headrace.inputs.prompts import Prompt, PromptBuilder
 from headrace.limits import MAX_MESSAGES, MAX_TOOLS
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Answer, Json
+from headrace.protocols.ollama.body import read_request
 from headrace.protocols.ollama.model import OllamaModel, served_name
 from headrace.protocols.ollama.requests import ChatRequest, answer_room
-from headrace.protocols.parsing import parse_request
 from headrace.registry import Registry
 
 logger = logging.getLogger(__name__)
 
 
 async def chat(registry: Registry, exchange: Exchange) -> None:
-    request = parse_request(exchange.body, ChatRequest, ChatRequest.unsupported)
+    request = await read_request(exchange, ChatRequest)
     model = exchange.hold(await registry.lease_to_generate(served_name(registry, request.model))).view(OllamaModel)
     answer = Answer(exchange, model, request, _form)
     if not request.messages:

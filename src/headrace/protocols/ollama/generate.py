@@ -6,15 +6,15 @@ from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt, Truncation
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Answer, Json
+from headrace.protocols.ollama.body import read_request
 from headrace.protocols.ollama.model import OllamaModel, served_name
 from headrace.protocols.ollama.requests import GenerateRequest, answer_room
-from headrace.protocols.parsing import parse_request
 from headrace.registry import Registry
 from headrace.text.reply_format import PLAIN
 
 
 async def generate(registry: Registry, exchange: Exchange) -> None:
-    request = parse_request(exchange.body, GenerateRequest, GenerateRequest.unsupported)
+    request = await read_request(exchange, GenerateRequest)
     model = exchange.hold(await registry.lease_to_generate(served_name(registry, request.model))).view(OllamaModel)
     answer = Answer(exchange, model, request, lambda text, beside: {"response": text, **beside})
     if not request.prompt:

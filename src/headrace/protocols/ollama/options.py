@@ -5,7 +5,8 @@ from typing import Any
 
 import msgspec
 
-from headrace.protocols.parsing import LOWEST_TOP_P, Unsupported, convert_fields
+from headrace.limits import LOWEST_TOP_P
+from headrace.protocols.parsing import Unsupported, convert_fields
 
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "max_tokens": None}
 _UNSUPPORTED: Unsupported = {"typical_p": (1,)}

@@ -7,6 +7,7 @@ import msgspec
 
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
+from headrace.protocols.ollama.body import Body
 from headrace.protocols.ollama.model import OllamaModel
 from headrace.protocols.ollama.options import sampling_fields
 from headrace.protocols.parsing import Unsupported
@@ -16,12 +17,9 @@ _NO_TIME = re.compile(r"[0.]+[a-zµ]*")
 _MOST_ROOM = 1024
 
 
-class Request(msgspec.Struct, kw_only=True):
-    unsupported: ClassVar[Unsupported] = {}
-
-    model: str = ""
+class Request(Body, kw_only=True):
     stream: bool = True
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = msgspec.field(default_factory=dict)
     format: Literal["json", ""] | dict[str, Any] = ""
     think: bool | Literal["low", "medium", "high", "max"] | None = None
     keep_alive: float | str | None = None
@@ -60,8 +58,8 @@ class Request(msgspec.Struct, kw_only=True):
 
 
 class ChatRequest(Request, kw_only=True):
-    messages: list[dict[str, Any]] = []
-    tools: list[Any] = []
+    messages: list[dict[str, Any]] = msgspec.field(default_factory=list)
+    tools: list[Any] = msgspec.field(default_factory=list)
 
 
 class GenerateRequest(Request, kw_only=True):
@@ -70,7 +68,7 @@ class GenerateRequest(Request, kw_only=True):
     prompt: str = ""
     system: str = ""
     raw: bool = False
-    context: list[int] = []
+    context: list[int] = msgspec.field(default_factory=list)
 
 
 def answer_room(params: SamplingParams, context_length: int) -> int:

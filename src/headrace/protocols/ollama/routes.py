@@ -3,17 +3,16 @@
 import json
 from functools import partial
 
-import msgspec
 from starlette.responses import PlainTextResponse
 from starlette.routing import Route
 
 from headrace.protocols.failures import UnsupportedError, plain_error
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.ollama.answer import Json
+from headrace.protocols.ollama.body import Body, read_request
 from headrace.protocols.ollama.chat import chat
 from headrace.protocols.ollama.generate import generate
 from headrace.protocols.ollama.model import OllamaModel, served_name
-from headrace.protocols.parsing import parse_request
 from headrace.registry import Registry
 
 API_VERSION = "0.24.0"  # of Ollama, not ours: clients choose features by it
@@ -25,8 +24,7 @@ _REFUSED = {
 }
 
 
-class _ShowRequest(msgspec.Struct):
-    model: str = ""
+class _ShowRequest(Body, kw_only=True):
     name: str = ""  # the older spelling
 
 
@@ -84,7 +82,7 @@ async def _entries(model: OllamaModel, own: Json) -> list[Json]:
 
 
 async def _show(registry: Registry, exchange: Exchange) -> None:
-    request = parse_request(exchange.body, _ShowRequest, {})
+    request = await read_request(exchange, _ShowRequest)
     model = exchange.hold(await registry.lease(served_name(registry, request.model or request.name))).view(OllamaModel)
     card, chat_format = await model.card(), model.llm.prompts.chat
     parameters = [

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-from headrace.checks import check_integer, check_text
+from headrace.checks import check_integer
 from headrace.delivery.mailbox import Mailbox, merge
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt
@@ -73,7 +73,6 @@ async def answer(
     params: SamplingParams,
     form: Form,
 ) -> None:
-    check_text("request_id", request.request_id)
     own_id = secrets.token_hex(16)  # a client's need not be unique
     head = {
         "id": f"{form.id_prefix}-{request.request_id or own_id}",

@@ -1,12 +1,12 @@
 """What every POST route does first."""
 
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
 from headrace.errors import InvalidRequestError
 from headrace.protocols.http import Exchange
-from headrace.protocols.parsing import Unsupported, parse_request
+from headrace.protocols.parsing import Unsupported, convert_fields, parse_body
 
 
 class ModelRequest(msgspec.Struct, kw_only=True):
@@ -19,12 +19,17 @@ class ModelRequest(msgspec.Struct, kw_only=True):
 R = TypeVar("R", bound=ModelRequest)
 
 
-def read_request(exchange: Exchange, request_type: type[R]) -> R:
+async def read_request(exchange: Exchange, request_type: type[R]) -> R:
+    def convert(fields: dict[str, Any]) -> R:
+        return convert_fields(fields, request_type, request_type.unsupported, strict=False)
+
     # A web page can post other types to this machine without asking its browser first.
-    if exchange.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    media_type = exchange.headers.get("content-type", "").partition(";")[0]
+    if media_type.strip().lower() != "application/json":
         raise InvalidRequestError("the Content-Type header must be application/json")
-    request = parse_request(exchange.body, request_type, request_type.unsupported)
-    if (priority := exchange.headers.get("x-vllm-priority")) is not None:
+    request = await parse_body(exchange.body, convert)
+    priority = exchange.headers.get("x-vllm-priority")
+    if priority is not None:
         try:
             request.priority = int(priority)
         except ValueError:

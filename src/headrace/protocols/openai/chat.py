@@ -18,7 +18,7 @@ from headrace.text.vocabulary import Vocabulary
 
 
 async def create_chat_completion(registry: Registry, exchange: Exchange) -> None:
-    request = read_request(exchange, ChatRequest)
+    request = await read_request(exchange, ChatRequest)
     model = exchange.hold(await registry.lease_to_generate(request.model, priority=request.priority))
     check_output_limit("max_tokens", request.max_tokens, model)
     check_output_limit("max_completion_tokens", request.max_completion_tokens, model)

@@ -19,7 +19,7 @@ from headrace.text.vocabulary import Vocabulary
 
 
 async def create_completion(registry: Registry, exchange: Exchange) -> None:
-    request = read_request(exchange, CompletionRequest)
+    request = await read_request(exchange, CompletionRequest)
     model = exchange.hold(await registry.lease_to_generate(request.model, priority=request.priority))
     check_output_limit("max_tokens", request.max_tokens, model, lowest=0 if request.echo else 1)
     params = request.sampling_params(

@@ -89,7 +89,7 @@ def _classifier(model: Model) -> Classifier:
 
 
 async def create_decision(registry: Registry, exchange: Exchange) -> None:
-    request = read_request(exchange, DecisionRequest)
+    request = await read_request(exchange, DecisionRequest)
     model = exchange.hold(await registry.lease_to_generate(request.model, priority=request.priority))
     if not 1 <= len(request.questions) <= MAX_QUESTIONS:
         raise InvalidRequestError(f"questions must have 1 to {MAX_QUESTIONS} entries", "questions")

@@ -29,7 +29,7 @@ class DetokenizeRequest(ModelRequest, kw_only=True):
 
 
 async def tokenize(registry: Registry, exchange: Exchange) -> None:
-    request = read_request(exchange, TokenizeRequest)
+    request = await read_request(exchange, TokenizeRequest)
     model = exchange.hold(await registry.lease(request.model))
     prompts = model.llm.prompts
     if (request.prompt is None) == (request.messages is None):
@@ -53,7 +53,7 @@ async def tokenize(registry: Registry, exchange: Exchange) -> None:
 
 
 async def detokenize(registry: Registry, exchange: Exchange) -> None:
-    request = read_request(exchange, DetokenizeRequest)
+    request = await read_request(exchange, DetokenizeRequest)
     model = exchange.hold(await registry.lease(request.model))
     await asyncio.to_thread(model.llm.prompts.check_ids, request.tokens, "tokens")
     await exchange.reply({"prompt": await asyncio.to_thread(decode, request.tokens, model.llm.vocabulary)})
