@@ -1,26 +1,43 @@
-"""Finds a model's GGUF file in the store that Ollama keeps on this machine. Nothing there is written."""
+"""Finds a model's GGUF file and Modelfile in the store that Ollama keeps on this machine. Nothing there is written."""
 
 import os
 import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from headrace.checkpoints.files import read_json, read_text, validate
+from headrace.checkpoints.files import read_json, read_optional_json, read_text, validate
 from headrace.errors import CheckpointError
 
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
 _MEDIA_TYPE = "application/vnd.ollama.image."
 
 
+@dataclass(frozen=True)
+class StoredModelfile:
+    """What `ollama create` kept of a Modelfile's lines."""
+
+    system: str = ""
+    messages: list[dict[str, str]] = field(default_factory=list)  # each has a role and content
+    options: dict[str, Any] = field(default_factory=dict)
+    template: str = ""  # in Go's language
+
+
 class _Layer(msgspec.Struct, rename="camel"):
-    media_type: str
     digest: str
+    media_type: str = ""
 
 
 class _Manifest(msgspec.Struct):
     layers: list[_Layer]
+    config: _Layer | None = None
+
+
+class _Message(msgspec.Struct):
+    role: str
+    content: str = ""
 
 
 def find_in_ollama(name: str) -> Path | None:
@@ -29,12 +46,35 @@ def find_in_ollama(name: str) -> Path | None:
     return _model_blob(*found) if found else None
 
 
-def stored_settings(name: str) -> tuple[str, dict[str, Any]]:
-    """The system prompt and the options that the model's Modelfile gave it, if the store has such a model."""
-    found = _find_manifest(name)
+def read_modelfile(name: str, path: Path) -> StoredModelfile:
+    """It is empty unless `name` is a model of the store, and `path` that model's file."""
+    found = _find_manifest(name) if path.name.startswith("sha256-") else None
     blobs = _blobs(*found) if found else {}
-    system = read_text(blobs["system"]) if "system" in blobs else ""
-    return system, read_json(blobs["params"]) if "params" in blobs else {}
+    if blobs.get("model") != path:
+        return StoredModelfile()
+    return StoredModelfile(
+        system=read_text(blobs["system"]) if "system" in blobs else "",
+        messages=_read_messages(blobs["messages"]) if "messages" in blobs else [],
+        options=read_json(blobs["params"]) if "params" in blobs else {},
+        template=_read_template(blobs),
+    )
+
+
+def _read_messages(path: Path) -> list[dict[str, str]]:
+    try:
+        messages = msgspec.json.decode(read_text(path), type=list[_Message])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise CheckpointError(f"{path} does not hold a Modelfile's messages: {error}") from None
+    return [{"role": message.role.lower(), "content": message.content} for message in messages]
+
+
+def _read_template(blobs: dict[str, Path]) -> str:
+    path = blobs.get("template") or blobs.get("prompt")  # its older name
+    if path is None:
+        return ""
+    if "config" in blobs and read_optional_json(blobs["config"]).get("renderer"):
+        return ""  # Ollama then writes the model's own format, and does not use the template either
+    return read_text(path)
 
 
 def _find_manifest(name: str) -> tuple[Path, Path] | None:
@@ -61,10 +101,14 @@ def _stores() -> list[Path]:
 
 def _blobs(store: Path, manifest: Path) -> dict[str, Path]:
     """By the layer's type. A digest of any other form could name a file outside the store."""
+    listed = validate(read_json(manifest), _Manifest, manifest)
+    digests = {layer.media_type.removeprefix(_MEDIA_TYPE): layer.digest for layer in listed.layers}
+    if listed.config:
+        digests["config"] = listed.config.digest
     return {
-        layer.media_type.removeprefix(_MEDIA_TYPE): store / "blobs" / layer.digest.replace(":", "-")
-        for layer in validate(read_json(manifest), _Manifest, manifest).layers
-        if re.fullmatch(r"sha256:[0-9a-f]{64}", layer.digest)
+        kind: store / "blobs" / digest.replace(":", "-")
+        for kind, digest in digests.items()
+        if re.fullmatch(r"sha256:[0-9a-f]{64}", digest)
     }
 
 

@@ -3,7 +3,8 @@
 import asyncio
 import os
 
-from headrace.checkpoints.ollama import stored_settings
+from headrace.checkpoints.locate import locate
+from headrace.checkpoints.ollama import read_modelfile
 from headrace.errors import InvalidRequestError
 from headrace.protocols.ollama.card import Card, read_card
 from headrace.registry import Model, Registry
@@ -15,7 +16,8 @@ class OllamaModel:
         self.names = list(dict.fromkeys(map(_tagged, served.names)))
         config = self.llm.config
         from_store = config.revision is None and not os.path.exists(config.model)  # noqa: PTH110 (as `locate` decides)
-        self.system, self.options = stored_settings(config.model) if from_store else ("", {})
+        stored = read_modelfile(config.model, locate(config.model)) if from_store else None
+        self.system, self.options = (stored.system, stored.options) if stored else ("", {})
         chat = self.llm.prompts.chat
         self.capabilities = ["completion"]
         self.capabilities += ["tools"] if chat and chat.calls else []
