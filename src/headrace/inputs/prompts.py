@@ -103,6 +103,11 @@ class PromptBuilder:
         ids = await self.encode(text, add_special_tokens, cache_salt, field)
         return self._fit(self._after(context, Prompt(ids, text, cache_salt, reply=reply)), truncation, field)
 
+    async def encode_chat(self, messages: object, *, add_special_tokens: bool = False, **options: Any) -> list[int]:
+        """All of a chat's ids, even if they pass the context."""
+        text, _ = await self.render(messages, **options)
+        return await self.encode(text, add_special_tokens, None, "messages")
+
     def _after(self, context: list[int] | None, prompt: Prompt) -> Prompt:
         if not context:
             return prompt

@@ -62,6 +62,7 @@ class AsyncLLM:
         # Imported late, so that the engine's process is starting meanwhile.
         from headrace.checkpoints.locate import locate
         from headrace.inputs.model_text import load_model_text
+        from headrace.inputs.modelfile import Modelfile
 
         path = locate(self.config.model, self.config.revision, self.config.download_dir)
         assets = load_model_text(path, self.config, chat_template)
@@ -73,6 +74,10 @@ class AsyncLLM:
         chat = ChatFormat(templates, assets.special_tokens, self.config) if templates.get("default") else None
         if chat and chat_template:
             chat.template.check()
+        self.model_path = path
+        self.modelfile = Modelfile(self.config, path)
+        if chat and not chat_template:
+            self.modelfile.check_template(chat, assets.special_tokens)
         pinned = [
             encoder.encode(chat.system_prefix(text), add_special_tokens=False) if chat else encoder.encode(text)
             for text in self.config.pin_prompt or ()
