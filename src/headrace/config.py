@@ -11,6 +11,7 @@ Dtype = Literal["auto", "float32", "float", "float16", "half", "bfloat16"]
 
 # Beside our own two, vLLM's names for formats that we read: the checkpoint itself says which one it is.
 QUANTIZATIONS = ("none", "int8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "gguf")
+LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")  # a checkpoint says what it is, so only the last has an effect
 _COUNTS = (
     "threads",
     "kv_cache_memory_bytes",
@@ -29,6 +30,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     revision: str | None = None
     download_dir: str | None = None
     tokenizer: str | None = None
+    load_format: str = "auto"  # "dummy" makes random weights from config.json, and reads none
 
     generation_config: str = "auto"  # or "vllm" for no defaults, or a folder that has a generation_config.json
     override_generation_config: dict[str, Any] | None = None
@@ -62,6 +64,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.dtype not in get_args(Dtype):
             raise ConfigError(f"dtype must be one of {', '.join(get_args(Dtype))}, not {self.dtype!r}")
+        if self.load_format not in LOAD_FORMATS:
+            raise ConfigError(f"load_format must be one of {', '.join(LOAD_FORMATS)}, not {self.load_format!r}")
         if self.quantization not in (None, *QUANTIZATIONS):
             raise ConfigError(f"quantization must be one of {', '.join(QUANTIZATIONS)}, not {self.quantization!r}")
         if self.scheduling_policy not in ("priority", "fcfs"):

@@ -1,0 +1,102 @@
+"""Random weights in the shapes and formats that a config.json names, for `load_format="dummy"`.
+
+Each matrix keeps the scale of its input, so that activations stay finite however deep the model is.
+"""
+
+import math
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.checkpoints.files import read_json, validate
+from headrace.checkpoints.safetensors.packed import Bits, ceil_div
+from headrace.checkpoints.weights import Factor, FactorForm, FloatRows, FloatType, Matrix, QuantizedForm, QuantizedRows
+from headrace.errors import CheckpointError
+
+_METHODS = ("gptq", "awq")
+
+
+class _Quantization(msgspec.Struct):
+    quant_method: str = "gptq"
+    bits: Bits = 4
+    group_size: int = -1  # below 1, a whole row
+    sym: bool = False
+
+    def form(self, inputs: int) -> QuantizedForm:
+        group_size = min(self.group_size, inputs) if self.group_size > 0 else inputs
+        offset = None if self.sym else FactorForm("float16", has_multiplier=True)
+        return QuantizedForm(self.bits, 1 << (self.bits - 1), group_size, FactorForm("float16"), offset)
+
+
+class _Formats(msgspec.Struct):
+    dtype: FloatType | None = None
+    torch_dtype: FloatType | None = None  # the older name
+    quantization_config: _Quantization | None = None
+
+
+class DummyCheckpoint:
+    def __init__(self, config: dict[str, Any], config_path: Path = Path("config.json")) -> None:
+        self.config = config
+        self.config_path = config_path
+        formats = validate(config, _Formats, config_path)
+        self._float_type: FloatType = formats.dtype or formats.torch_dtype or "float16"
+        self._quantization = formats.quantization_config
+        if self._quantization and self._quantization.quant_method.lower() not in _METHODS:
+            method = self._quantization.quant_method
+            raise CheckpointError(f"{config_path}: load_format dummy cannot make {method!r} weights (only gptq, awq)")
+
+    @classmethod
+    def open(cls, folder: Path) -> "DummyCheckpoint":
+        if not folder.is_dir():
+            raise CheckpointError(f"load_format dummy needs a folder with a config.json, but {folder} is a file")
+        return cls(read_json(folder / "config.json"), folder / "config.json")
+
+    def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
+        seed = zlib.crc32(layer.encode())
+        if self._quantization and layer.endswith("_proj"):
+            return _RandomMatrix((outputs, inputs), self._quantization.form(inputs), seed)
+        return _RandomMatrix((outputs, inputs), self._float_type, seed)
+
+    def has_vector(self, name: str) -> bool:
+        return False
+
+    def vector(self, name: str, size: int) -> NDArray[np.float32]:
+        return np.full(size, 0.01 if name.endswith(".bias") else 1.0, np.float32)
+
+
+def code_scale(zero: int, inputs: int) -> float:
+    """The scale that keeps an input's size, for codes that are uniform from 1 to `2 * zero - 1`."""
+    variance = zero * (zero - 1) / 3
+    return 1 / math.sqrt(variance * inputs)
+
+
+@dataclass(frozen=True, eq=False)
+class _RandomMatrix:
+    shape: tuple[int, int]
+    form: FloatType | QuantizedForm
+    seed: int
+
+    def group_index(self) -> None:
+        return None
+
+    def read(self, start: int, stop: int) -> FloatRows | QuantizedRows:
+        random = np.random.default_rng((self.seed, start))
+        rows = stop - start
+        inputs = self.shape[1]
+        if isinstance(self.form, QuantizedForm):
+            codes = random.integers(1, 2 * self.form.zero, (rows, inputs), np.uint8)
+            groups = ceil_div(inputs, self.form.group_size)
+            scales = np.full((rows, groups), code_scale(self.form.zero, inputs), np.float16)
+            offset = Factor(scales, np.zeros(scales.shape, np.int8)) if self.form.offset else None
+            return QuantizedRows(codes, Factor(scales), offset)
+
+        values = random.standard_normal((rows, inputs), np.float32)
+        values /= math.sqrt(inputs)
+        if self.form == "bfloat16":
+            return (values.view(np.uint32) >> 16).astype(np.uint16)
+        return values.astype(self.form, copy=False)
