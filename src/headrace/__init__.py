@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from headrace.llm.llm import LLM
     from headrace.outputs import CompletionOutput, RequestOutput
-    from headrace.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
+    from headrace.sampling import RepetitionDetectionParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
 
@@ -24,6 +24,7 @@ __all__ = [
     "HeadraceError",
     "InvalidRequestError",
     "OverloadedError",
+    "RepetitionDetectionParams",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",

@@ -21,6 +21,10 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, and in `logprob_token_ids`
 MAX_BIASED_TOKENS = 32_768
+MAX_ALLOWED_TOKENS = 262_144
+MAX_BAD_WORDS = 256
+MAX_BAD_WORD_LENGTH = 128
+MAX_PATTERN_TOKENS = 1024  # in `repetition_detection`
 MAX_PROMPT_ENTRIES = 4_000_000  # tokens of prompts that a reply repeats, with their alternatives
 
 MAX_QUESTIONS = 400

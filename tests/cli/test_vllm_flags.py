@@ -135,7 +135,7 @@ def test_sampling_defaults_come_from_the_override_then_from_the_chosen_file(tmp_
     assert load(tmp_path, "--generation-config", tmp_path / "other").sampling_defaults == {"top_p": 0.5}
 
 
-@pytest.mark.parametrize(("override", "words"), [('{"top_p": "0.5"}', "top_p must be"), ('{"topk": 1}', "'topk'")])
+@pytest.mark.parametrize(("override", "words"), [('{"top_p": 7}', "top_p must be"), ('{"topk": 1}', "'topk'")])
 def test_an_override_that_would_take_no_effect_is_refused(tmp_path, override, words):
     ScriptedModel(tmp_path)
     with pytest.raises(ConfigError, match=words):

@@ -40,6 +40,12 @@ class Draw:
         params = self.params
         return params.repetition_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
 
+    def penalized(self) -> tuple[list[int], int]:
+        """The tokens that the penalties see, and how many at their start only `repetition_penalty` sees."""
+        if window := self.params.penalty_window:
+            return self.history[max(0, self.position - window) : self.position], 0
+        return self.history[: self.position], self.prompt_length
+
 
 class Drawn(NamedTuple):
     token: int

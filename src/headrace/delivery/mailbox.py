@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import cached_property
 
 from headrace.delivery.choice import Choice, position_logprobs
 from headrace.delivery.holdback import Holdback
@@ -36,10 +37,10 @@ class Mailbox:
         self._holdback = holdback
         self._has_rung = False
         self._prompt = prompt
+        self._params = params
         self._kind = params.output_kind
         self._vocabulary = vocabulary
         self._abort = abort
-        self.choices = [Choice(index, params, prompt.token_ids, vocabulary) for index in range(params.n)]
         self._cached_tokens = 0
         self._prompt_logprobs: list[PositionLogprobs | None] | None = None
         self._awaits_prompt_logprobs = params.prompt_logprobs is not None
@@ -47,6 +48,12 @@ class Mailbox:
         self._error: Exception | None = None
         self._judged = asyncio.Event()
         self._admitted = False
+
+    @cached_property
+    def choices(self) -> list[Choice]:
+        """Made when the first token comes, so that a request which waits costs the same whatever its `n`."""
+        params = self._params
+        return [Choice(index, params, self._prompt.token_ids, self._vocabulary) for index in range(params.n)]
 
     async def admitted(self) -> None:
         """Wait until the engine has queued the request, which takes a step at most. Raises if it never does."""
@@ -98,7 +105,7 @@ class Mailbox:
         self._judged.set()
 
     def put(self, update: Update) -> bool:
-        """Take in what a step added. True if a stop string ended a choice that the engine still runs."""
+        """Take in what a step added. True if that ended a choice which the engine still runs."""
         choice = self.choices[update.choice]
         if choice.finish_reason:  # the engine has yet to see the abort
             return False

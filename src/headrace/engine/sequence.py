@@ -4,6 +4,7 @@ from hashlib import blake2b
 from itertools import takewhile
 
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, Drawn, TokenLogprobs
+from headrace.engine.bans import restrict
 from headrace.engine.matcher import Matcher
 from headrace.engine.messages import FinishReason, Update
 from headrace.engine.prefix_cache import Match, PageTable
@@ -58,7 +59,7 @@ class Sequence:
         """Take in the answers to a chunk's draws. There is nothing to report until a new token is among them."""
         for token, logprobs in drawn:
             if token == NO_TOKEN:
-                return self.fail("the model's logits are not finite, or the request forbids every token")
+                return self._dead_end()
             if logprobs is not None:
                 scores = self._prompt_logprobs if self._next_draw < self._prompt_length else self._logprobs
                 assert scores is not None
@@ -70,6 +71,20 @@ class Sequence:
 
     def fail(self, error: str, param: str | None = None) -> Update:
         return Update(self.request.spec.request, self.choice, [], "error", error=error, param=param)
+
+    def _dead_end(self) -> Update:
+        if field := self._restricting_field():
+            return self.fail(f"{field} and the request's other settings forbid every token that could come next", field)
+        return self.fail("the model's logits are not finite, or the request forbids every token")
+
+    def _restricting_field(self) -> str | None:
+        """The field with which the request itself forbids tokens, if it does."""
+        rules = self._params.token_rules
+        if rules is not None and rules.allowed is not None:
+            return "allowed_token_ids"
+        if rules is not None and rules.bad_words is not None:
+            return "bad_words"
+        return None
 
     def _append(self, token: int) -> Update:
         request, tokens, grammar = self.request, self.tokens, self._grammar
@@ -91,6 +106,8 @@ class Sequence:
 
     def _append_forced(self, grammar: Matcher) -> None:
         """Add the tokens that must come next, to be computed as one chunk. The one that ends us is always drawn."""
+        if self._restricting_field():  # each token has to be drawn, so that a forbidden one is not written
+            return
         room = self.request.max_length - len(self.tokens) - 1
         known, ends = self.request.vocabulary_size, self._stop_ids
         ahead = grammar.parser.compute_ff_tokens()[:room]
@@ -110,10 +127,15 @@ class Sequence:
         if position < len(self.tokens):
             draw.given = self.tokens[position]
             return draw
-        if (grammar := self._grammar) is not None:
+        grammar = self._grammar
+        if grammar is not None:
             draw.allowed = grammar.allowed()
-        if position - self._prompt_length < params.min_tokens and not (grammar and grammar.parser.is_stopped()):
+            if grammar.parser.is_stopped():  # only an end can follow, whatever else was asked
+                return draw
+        if position - self._prompt_length < params.min_tokens:
             draw.banned = self.request.spec.stop_ids
+        if params.token_rules is not None:
+            restrict(draw, params.token_rules)
         return draw
 
     def _finish_reason(self) -> FinishReason | None:

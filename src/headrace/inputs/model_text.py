@@ -7,7 +7,7 @@ from headrace.checkpoints.files import read_json
 from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import TextAssets, load_text_assets
 from headrace.config import EngineConfig
-from headrace.inputs.params import check_override
+from headrace.inputs.generation_config import check_override
 
 
 def load_model_text(path: Path, config: EngineConfig, chat_template: str | None) -> TextAssets:

@@ -1,73 +1,88 @@
 """Sampling settings as far as they depend on the model."""
 
 import copy
-import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from headrace.checks import check_integer
-from headrace.errors import ConfigError, InvalidRequestError
+from headrace.errors import InvalidRequestError
+from headrace.inputs.generation_config import GenerationConfig
 from headrace.sampling import SamplingParams
+from headrace.token_rules import BannedSequences, ModelRules, TokenRules
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 _GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
-_DEFAULT_FIELDS = {
-    "temperature": "temperature",
-    "top_p": "top_p",
-    "top_k": "top_k",
-    "min_p": "min_p",
-    "presence_penalty": "presence_penalty",
-    "frequency_penalty": "frequency_penalty",
-    "repetition_penalty": "repetition_penalty",
-    "skip_special_tokens": "skip_special_tokens",
-    "max_new_tokens": "max_tokens",
-}
 
 
-def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of `SamplingParams` that a model's generation_config.json sets."""
-    defaults = {}
-    for key, field in _DEFAULT_FIELDS.items():
-        if (value := generation_config.get(key)) is None:
-            continue
-        try:
-            SamplingParams(**{field: value})
-        except InvalidRequestError as error:
-            logger.warning("Ignoring %s in generation_config.json: %s", key, error)
-        else:
-            defaults[field] = value
-    return defaults
+@dataclass(frozen=True)
+class ParamsFitter:
+    """Every request passes through it, so what it applies holds on every protocol."""
 
+    tokenizer: "Tokenizer"
+    vocabulary_size: int
+    max_model_len: int
+    max_logprobs: int
+    generation: GenerationConfig
+    model_rules: ModelRules | None
 
-def check_override(override: Mapping[str, Any]) -> None:
-    """A model's own file may hold anything, but what the operator asks for must take effect."""
-    for key, value in override.items():
-        if key not in _DEFAULT_FIELDS:
-            raise ConfigError(f"override_generation_config cannot set {key!r}, only {', '.join(_DEFAULT_FIELDS)}")
-        try:
-            SamplingParams(**{} if value is None else {_DEFAULT_FIELDS[key]: value})
-        except InvalidRequestError as error:
-            raise ConfigError(f"override_generation_config is wrong: {error}") from None
+    def fit(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
+        """A checked copy for the engine: limits that fit, the rules on tokens, and one spelling for each "off"."""
+        self._check(params)
+        fitted = copy.copy(params)
+        fitted.max_tokens = self._max_tokens(params.max_tokens, prompt_length)
+        fitted.min_tokens = min(params.min_tokens, fitted.max_tokens)
+        fitted.temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
+        fitted.top_k = params.top_k if 0 < params.top_k < self.vocabulary_size else 0
+        fitted.seed = None if params.seed == -1 else params.seed
+        fitted.logit_bias = dict(params.logit_bias) if params.logit_bias else None
+        if params.logprob_token_ids:
+            fitted.logprob_token_ids = list(params.logprob_token_ids)
+            fitted.logprobs = params.logprobs or 0
+        fitted.token_rules = self._token_rules(params)
+        # The engine gets these as `token_rules` and as a grammar.
+        fitted.bad_words = fitted.allowed_token_ids = fitted.structured_outputs = None
+        return fitted
 
+    def _check(self, params: SamplingParams) -> None:
+        if not isinstance(params, SamplingParams):
+            raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {params!r}", "sampling_params")
+        params.validate()  # again, as fields can be assigned
+        if params.token_rules is not None:
+            raise InvalidRequestError("token_rules is not a sampling parameter", "token_rules")
+        for name in ("logit_bias", "allowed_token_ids", "stop_token_ids", "logprob_token_ids"):
+            if tokens := getattr(params, name):
+                check_integer(name, int(max(tokens)), 0, self.vocabulary_size - 1)
+        for name in ("logprobs", "prompt_logprobs"):
+            check_integer(name, getattr(params, name) or 0, 0, min(self.max_logprobs, self.vocabulary_size))
 
-def fit_params(params: SamplingParams, room: int, vocabulary_size: int, max_logprobs: int) -> SamplingParams:
-    """A checked copy for the engine: at most `room` tokens, and one spelling for each "off"."""
-    if not isinstance(params, SamplingParams):
-        raise InvalidRequestError(f"sampling_params must be a SamplingParams, not {params!r}", "sampling_params")
-    params.validate()  # again, as fields can be assigned
-    for name in ("logit_bias", "stop_token_ids", "logprob_token_ids"):
-        for token in getattr(params, name) or ():
-            check_integer(name, token, 0, vocabulary_size - 1)
-    for name in ("logprobs", "prompt_logprobs"):
-        check_integer(name, getattr(params, name) or 0, 0, min(max_logprobs, vocabulary_size))
+    def _max_tokens(self, asked: int | None, prompt_length: int) -> int:
+        room = self.max_model_len - prompt_length
+        default_length = self.generation.max_length or 0
+        if asked is None and default_length > prompt_length:
+            asked = default_length - prompt_length
+        return min(room, asked or room, self.generation.max_tokens_cap or room)
 
-    fitted = copy.copy(params)
-    fitted.max_tokens = min(params.max_tokens or room, room)
-    fitted.min_tokens = min(params.min_tokens, room)
-    fitted.temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
-    fitted.top_k = params.top_k if 0 < params.top_k < vocabulary_size else 0
-    fitted.seed = None if params.seed == -1 else params.seed
-    fitted.logprobs = (params.logprobs or 0) if params.logprob_token_ids else params.logprobs
-    fitted.structured_outputs = None  # the engine gets a grammar instead
-    return fitted
+    def _token_rules(self, params: SamplingParams) -> TokenRules | None:
+        if not (params.bad_words or params.allowed_token_ids or self.model_rules):
+            return None
+        return TokenRules(
+            bad_words=self._spell(params.bad_words) if params.bad_words else None,
+            allowed=self._mask(params.allowed_token_ids) if params.allowed_token_ids else None,
+            model=self.model_rules,
+        )
+
+    def _spell(self, words: Collection[str]) -> BannedSequences:
+        """A word has other tokens after a space than at the start of a line, and both are banned."""
+        bare = {word.lstrip() or word for word in words}
+        texts = [space + word for word in bare for space in ("", " ")]
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return BannedSequences.of(encoding.ids for encoding in encodings)
+
+    def _mask(self, tokens: Collection[int]) -> bytes:
+        mask = bytearray((self.vocabulary_size + 7) // 8)
+        for token in tokens:
+            mask[token // 8] |= 1 << token % 8
+        return bytes(mask)

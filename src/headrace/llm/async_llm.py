@@ -17,7 +17,8 @@ from headrace.delivery.holdback import Holdback
 from headrace.delivery.mailbox import Mailbox
 from headrace.engine.messages import Add, Start, Stats, UseTokenizer
 from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError
-from headrace.inputs.params import fit_params, sampling_defaults
+from headrace.inputs.generation_config import read_generation_config
+from headrace.inputs.params import ParamsFitter
 from headrace.inputs.prompts import Prompt, PromptBuilder, PromptLike
 from headrace.metrics.recorder import Recorder
 from headrace.outputs import RequestOutput
@@ -68,7 +69,8 @@ class AsyncLLM:
         assets = load_model_text(path, self.config, chat_template)
         self._tokenizer = assets.tokenizer
         self.vocabulary = Vocabulary(assets.tokenizer)
-        self.sampling_defaults = sampling_defaults(assets.generation_defaults)
+        generation = read_generation_config(assets.generation_defaults, self.config)
+        self.sampling_defaults = generation.defaults
         encoder, templates = Encoder(assets.tokenizer), assets.chat_templates
         self.special_tokens = assets.special_tokens
         chat = ChatFormat(templates, assets.special_tokens, self.config) if templates.get("default") else None
@@ -88,6 +90,14 @@ class AsyncLLM:
             self.info = self._supervisor.load(start, progress)
         self._known_ids = min(self.vocabulary.size, self.info.vocabulary_size or self.vocabulary.size)
         self.eos_ids = sorted(token for token in assets.eos_token_ids if 0 <= token < self._known_ids)
+        self._params = ParamsFitter(
+            assets.tokenizer,
+            self._known_ids,
+            self.info.max_model_len,
+            self.config.max_logprobs,
+            generation,
+            generation.rules(self.eos_ids, self._known_ids),
+        )
         self.prompts = PromptBuilder(encoder, chat, self.vocabulary.size, self.info.max_model_len)
 
     @property
@@ -121,8 +131,7 @@ class AsyncLLM:
         if self._known_ids < self.vocabulary.size and (token := max(prompt.token_ids)) >= self._known_ids:
             cause = f"the prompt holds token {token}, {self.vocabulary.text(token)!r}, which the model lacks"
             raise InvalidRequestError(f"{cause}: it has only {self._known_ids} of the tokenizer's ids", "prompt")
-        room = self.info.max_model_len - len(prompt.token_ids)
-        fitted = fit_params(params, room, self._known_ids, self.config.max_logprobs)
+        fitted = self._params.fit(params, len(prompt.token_ids))
         grammar = await self._grammar(prompt, params.structured_outputs)
         if any(self.vocabulary.added_ids.get(text) in self.vocabulary.special_ids for text in prompt.reply.markers):
             fitted.skip_special_tokens = False  # the reply's parser has to see them

@@ -23,6 +23,7 @@ class Vocabulary(dict[int, bytes]):
 
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
+        self._texts: dict[int, str] = {}
         self._added = tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
         self.added_ids: dict[str, int] = {added.content: token for token, added in self._added.items()}
@@ -51,4 +52,7 @@ class Vocabulary(dict[int, bytes]):
 
     def text(self, token: int) -> str:
         """The token on its own; part of a character shows as U+FFFD."""
-        return self[token].decode(errors="replace")
+        text = self._texts.get(token)
+        if text is None:  # kept, so that the many log probabilities of one token share a string
+            text = self._texts[token] = self[token].decode(errors="replace")
+        return text

@@ -11,9 +11,9 @@ from headrace.backends.costs import relative_costs
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.heavy_units import split_heavy_units
 from headrace.backends.cpu.memory_plan import plan_kv_pages
+from headrace.backends.cpu.native_draws import from_native, to_native
 from headrace.backends.cpu.program import LOGIT_ROWS, ModelProgram
 from headrace.backends.cpu.resources import free_memory, usable_cores
-from headrace.backends.cpu.sampler import from_native, to_native
 from headrace.backends.cpu.weights import Weights
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
 from headrace.config import EngineConfig

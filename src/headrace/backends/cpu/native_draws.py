@@ -5,7 +5,8 @@ from headrace.backends.interface import Draw, Drawn, TokenLogprobs
 
 
 def to_native(draw: Draw, vocabulary: int) -> kernels.Draw:
-    native, params = kernels.Draw(), draw.params
+    params = draw.params
+    native = kernels.Draw()
     native.logprobs = draw.logprobs
     if draw.candidates:
         native.candidates = draw.candidates
@@ -15,8 +16,7 @@ def to_native(draw: Draw, vocabulary: int) -> kernels.Draw:
     if params.logit_bias:
         native.bias = list(params.logit_bias.items())
     if draw.reads_history:
-        native.history = draw.history[: draw.position]
-        native.prompt_length = draw.prompt_length
+        native.history, native.prompt_length = draw.penalized()
         native.repetition_penalty = params.repetition_penalty
         native.frequency_penalty = params.frequency_penalty
         native.presence_penalty = params.presence_penalty
