@@ -34,7 +34,7 @@ def requests_of(workload):
         messages = [system, user | {"content": f"{number} {user['content']}"}]
         fields = {"messages": messages, "max_tokens": job.max_tokens, "temperature": 0, "ignore_eos": True}
         body = json.dumps(fields | {"stream": True}).encode()
-        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: bench\r\nconnection: close\r\n"
+        head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
         yield f"{head}content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body
 
 

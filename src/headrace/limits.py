@@ -2,6 +2,7 @@
 
 MAX_HEAD_BYTES = 64 << 10  # the request line and the headers
 MAX_BODY_BYTES = 16 << 20
+MAX_SILENCE_SECONDS = 60  # for a whole head, and between two pieces of a body
 
 # Of a body, and of JSON inside one of its strings.
 MAX_JSON_DEPTH = 100

@@ -55,6 +55,10 @@ class Registry:
     def engines(self) -> list[AsyncLLM]:
         return list(dict.fromkeys(model.llm for model in self.models))
 
+    def name_of(self, llm: AsyncLLM) -> str:
+        """The first name that an engine answers to."""
+        return next(model.names[0] for model in self.models if model.llm is llm)
+
     def versions(self, name: str) -> list[Model]:
         models = [model for model in self.models if name in model.names]
         if not models:

@@ -19,5 +19,6 @@ class CacheScope(NamedTuple):
 
 
 SOLE_TENANT = Tenant("", is_operator=True)  # everybody, where there are no keys
+ANONYMOUS = Tenant("anonymous")  # whoever calls an open route without a key, where there are keys
 
 current_tenant: ContextVar[Tenant] = ContextVar("current_tenant", default=SOLE_TENANT)

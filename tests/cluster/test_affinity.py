@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -74,3 +75,40 @@ def test_the_oldest_prefixes_are_forgotten(monkeypatch):
 @pytest.mark.parametrize("body", [b"", b"[]", b"{", b"\xff", b'{"prompt": "\\ud800"}', b'{"prompt": ' + b"[" * 10**5])
 def test_a_body_without_a_readable_prompt_goes_to_the_least_loaded(body):
     assert Affinity().choose(prefix_blocks(body), {"a": 2, "b": 1}) == "b"
+
+
+@pytest.mark.parametrize(
+    "salted",
+    [
+        lambda salt: {"cache_salt": salt},
+        lambda salt: {"options": {"Cache_Salt": salt}},
+        lambda salt: {"sampling_parameters": json.dumps({"cache_salt": salt})},
+    ],
+)
+def test_tenants_and_salts_have_no_block_in_common(salted):
+    body = json.dumps({"prompt": TEXT}).encode()
+    every = [prefix_blocks(body, tenant) for tenant in ("key-1", "key-2")]
+    every += [blocks(prompt=TEXT, **salted(salt)) for salt in ("a", "b", 'a"b')]
+    assert len({block for each in every for block in each}) == 5 * len(every[0]) > 0
+    assert blocks(prompt=TEXT, **salted("a"), seed=1) == every[2]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_whatever_one_tenant_sends_anothers_requests_go_to_the_same_replicas(seed):
+    def route(router, tenant, text):
+        body = json.dumps({"prompt": text}).encode()
+        return router.choose(prefix_blocks(body, tenant), {"a": 0, "b": 0, "c": 0}, tenant=tenant)
+
+    rng = random.Random(seed)
+    texts = [f"{number} " * 200 for number in range(8)]
+    alone, crowded = Affinity(), Affinity()
+    for text in rng.choices(texts, k=30):
+        for other in rng.choices(texts, k=rng.randrange(3)):
+            route(crowded, "key-2", other)
+        assert route(crowded, "key-1", text) == route(alone, "key-1", text)
+
+
+def test_tenants_with_one_prompt_each_spread_over_the_replicas():
+    router = Affinity()
+    chosen = [router.choose([number], IDLE, tenant=f"key-{number}") for number in range(1, 21)]
+    assert 7 <= chosen.count("a") <= 13

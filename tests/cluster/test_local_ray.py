@@ -39,9 +39,8 @@ ENDLESS = {
 
 @pytest.fixture(scope="module")
 def _server(tiny_folder, ray_home):
-    with serve_command(
-        tiny_folder, *replicas.flags(root_path="/llm", max_num_queued_reqs=QUEUE, shutdown_timeout=60)
-    ) as server:
+    flags = replicas.flags(root_path="/llm", max_num_queued_reqs=QUEUE, shutdown_timeout=60)
+    with serve_command(tiny_folder, *flags, "--api-key", "another") as server:
         threading.Thread(target=lambda: print(server.process.stderr.read()), daemon=True).start()
         server.client.api_key = KEY
         yield server
@@ -134,12 +133,41 @@ def test_every_protocol_gives_the_same_answer_whole_and_streamed(server):
 
 @pytest.mark.parametrize("root", ["", "/llm"])
 def test_keys_guard_what_they_guard_on_one_server(server, root):
-    for path in ("/v1/models", "/api/tags", "/v2", "/diagnostics"):
+    for path in ("/v1/models", "/api/tags", "/v2", "/diagnostics", "/metrics"):
         assert server.request("GET", root + path)[0] == 401
         assert server.request("GET", root + path, headers={"authorization": "Bearer wrong"})[0] == 401
         assert server.request("GET", root + path, headers=AUTH)[0] == 200
-    for path in ("/health", "/metrics", "/v2/health/ready"):
+    for path in ("/health", "/v2/health/ready"):
         assert server.request("GET", root + path)[0] == 200
+
+
+def test_tenants_share_no_cache_diagnostics_or_metrics(server):
+    other = {"authorization": "Bearer another"}
+
+    def cached_tokens(headers):
+        body = {"prompt": system_prompt("a secret"), "max_tokens": 1}
+        usage = json.loads(server.request("POST", "/v1/completions", body, headers)[1])["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    cached_tokens(AUTH)
+    assert json.loads(server.request("GET", "/diagnostics", headers=other)[1])["prefixes"] == []
+    assert cached_tokens(other) == 0
+    assert cached_tokens(other) == cached_tokens(AUTH) >= replicas.SYSTEM_TOKENS - 1
+    assert json.loads(server.request("GET", "/diagnostics", headers=other)[1])["prefixes_sampled"] == 2
+    assert server.request("GET", "/metrics", headers=other)[0] == 403
+    assert server.request("GET", "/metrics", headers=AUTH)[1].count(b"\nheadrace:log_lines_dropped_total ") == 1
+
+
+def test_tritons_statistics_add_up_those_of_all_replicas(server):
+    def count():
+        page = server.request("GET", "/v2/models/test/stats", headers=AUTH)[1]
+        return json.loads(page)["model_stats"][0]["inference_count"]
+
+    before = count()
+    for seed in ("to one replica", "to the other"):
+        body = {"text_input": system_prompt(seed), "parameters": {"max_tokens": 1}}
+        assert server.request("POST", "/v2/models/test/generate", body, AUTH)[0] == 200
+    assert count() == before + 2
 
 
 def test_errors_keep_their_status_and_form(server):
@@ -237,7 +265,7 @@ def test_when_no_replica_answers_each_protocol_says_so_with_503(server):
         for replica in frozen:
             replica.suspend()
             thaw.callback(replica.resume)
-        pages = [pool.submit(server.request, "GET", path) for path in ("/health", "/metrics")]
+        pages = [pool.submit(server.request, "GET", path, headers=AUTH) for path in ("/health", "/metrics")]
         asked = {path: pool.submit(server.request, "POST", path, body("a"), AUTH) for path, body in ENDLESS.items()}
         for path, answer in asked.items():
             status, data = answer.result()

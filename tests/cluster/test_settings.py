@@ -36,7 +36,22 @@ def test_the_application_takes_arguments_from_a_file_or_as_text(monkeypatch):
     typed = read_settings({"model": "7", "data_parallel_size": 2, "threads": 4, "enable_prefix_caching": False})
     text = read_settings({"model": "7", "data-parallel-size": "2", "threads": "4", "enable-prefix-caching": "false"})
     assert typed == text
-    assert (text.replicas, text.engine.threads, text.names, text.api_keys) == (2, 4, ["7"], ["sesame"])
+    settings, access = text
+    assert (settings.replicas, settings.engine.threads, settings.names, access.api_keys) == (2, 4, ["7"], ["sesame"])
+
+
+@pytest.mark.parametrize("key", ["", " "])
+def test_the_application_refuses_an_empty_key_in_the_environment(key, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    with pytest.raises(ConfigError, match="VLLM_API_KEY is empty"):
+        build({"model": "m", "threads": 1})
+
+
+def test_the_application_is_closed_to_other_sites_unless_told():
+    _, access = read_settings({"model": "m"})
+    assert (access.origins, access.hosts, access.open_metrics) == (None, None, False)
+    _, access = read_settings({"model": "m", "allowed_origins": "*", "allowed-hosts": '["a"]', "open_metrics": "true"})
+    assert (access.origins, access.hosts, access.open_metrics) == (["*"], ["a"], True)
 
 
 @pytest.mark.parametrize(
@@ -46,6 +61,9 @@ def test_the_application_takes_arguments_from_a_file_or_as_text(monkeypatch):
         ({"data_parallel_size": 0}, "data_parallel_size"),
         ({"data_parallel_size": "two"}, "data_parallel_size"),
         ({"api_key": ""}, "api_key cannot be empty"),
+        ({"api_key": []}, "api_key cannot be empty"),
+        ({"api_key": ["a", " "]}, "api_key cannot be empty"),
+        ({"api_key": None}, "api_key"),
         ({"chat_template": "template.jinja"}, "text of a Jinja template"),
         ({"thread": 2}, "thread is not a setting"),
         ({"device": "cuda:1"}, "Ray chooses each replica's GPUs"),

@@ -6,7 +6,7 @@ from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.metrics.prometheus import EngineCollector
-from tests.support.servers.server import is_idle, serve_in_thread, wait_until
+from tests.support.servers.server import is_idle, wait_until
 
 
 def scrape(server):
@@ -79,11 +79,6 @@ def test_gauges_follow_a_request_that_is_abandoned(server, script):
     seen = change(server, before)
     assert (seen["request_success_total abort"], seen["num_requests_running"], seen["kv_cache_usage_perc"]) == (1, 0, 0)
     assert not server.llm._dispatcher._unanswered
-
-
-def test_metrics_need_no_key_but_the_samples_do(script):
-    with serve_in_thread(script.config(), api_keys=["key"]) as server:
-        assert [server.request("GET", path)[0] for path in ("/metrics", "/diagnostics")] == [200, 401]
 
 
 def test_a_models_name_stays_one_label(server):

@@ -3,8 +3,8 @@ import logging
 from headrace.config import EngineConfig
 from headrace.engine.messages import Add, Ready, Stats
 from headrace.metrics.load_log import LoadLog
+from headrace.metrics.prefix_samples import PrefixSampler
 from headrace.metrics.recorder import Recorder
-from headrace.metrics.sampler import PrefixSampler
 from headrace.sampling import SamplingParams
 from headrace.tenants import CacheScope
 

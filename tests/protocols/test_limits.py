@@ -34,7 +34,7 @@ def test_a_body_past_the_limit_is_refused_before_any_of_it_is_sent(way, server):
 
 def test_a_body_of_unknown_length_is_refused_before_it_ends(server):
     with socket.create_connection(("127.0.0.1", server.port), PATIENCE_SECONDS) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: test\r\ntransfer-encoding: chunked\r\n\r\n")
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n")
         connection.sendall(b"%x\r\n" % 2**40 + b" " * (limits.MAX_BODY_BYTES + 1))
         assert connection.recv(4096).startswith(b"HTTP/1.1 413")
 

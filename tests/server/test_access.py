@@ -15,10 +15,10 @@ from tests.support.backends.scripted import BACKEND
 from tests.support.servers.server import free_port, serve_command, serve_in_thread
 from tests.support.servers.triton import Stream, text_of
 
-OPEN = ["/health", "/metrics", "/v2/health/live", "/v2/health/ready", "/v2/models/test/ready"]
+OPEN = ["/health", "/v2/health/live", "/v2/health/ready", "/v2/models/test/ready"]
 WORKER = ["/worker_generate", "/worker_generate_stream", "/worker_get_status", "/count_token", "/model_details"]
 GUARDED = {
-    "GET": ["/", "/api/tags", "/diagnostics", "/v2", "/v2/models/test", "/v2/models/test/stats"],
+    "GET": ["/", "/api/tags", "/diagnostics", "/metrics", "/v2", "/v2/models/test", "/v2/models/test/stats"],
     "POST": ["/api/chat", "/api/show", "/v2/models/test/generate", "/v2/models/ready/generate", "/v2/repository/index"],
 }
 BEARER = {"authorization": "Bearer secret"}
@@ -40,7 +40,7 @@ def from_page(server, origin, **asks):
     return response.status, {k.removeprefix(start): v for k, v in response.getheaders() if k.startswith(start)}
 
 
-def test_a_key_guards_every_route_and_rpc_but_health_and_metrics(script):
+def test_a_key_guards_every_route_and_rpc_but_health(script):
     with serve_in_thread(script.config(), ["secret"], grpc=True) as server:
         assert [server.request("GET", path)[0] for path in OPEN] == [200] * len(OPEN)
         for method, paths in [*GUARDED.items(), ("POST", WORKER)]:
@@ -73,13 +73,13 @@ def test_the_workers_routes_open_on_request_and_vllms_variable_is_a_key(script, 
         assert [server.request("GET", "/v2", headers=headers)[0] for headers in ({}, BEARER)] == [401, 200]
 
 
-def test_without_a_host_only_this_machines_pages_may_call(server):
+def test_without_keys_only_this_machines_pages_may_call(server):
     assert from_page(server, "http://localhost:3000") == (200, {"origin": "http://localhost:3000"})
     for origin in (ELSEWHERE, "http://localhost.pages.example", "null"):
         assert from_page(server, origin) == (403, {})
 
 
-def test_with_a_host_every_page_may_call_as_in_vllm_and_a_refusal_is_readable(script):
+def test_with_keys_every_page_may_call_and_a_refusal_is_readable(script):
     with serve(script, "--host", "127.0.0.1", "--api-key", "secret") as server:
         status, allowed = from_page(server, ELSEWHERE, method="POST", headers="authorization")
         assert (status, allowed["origin"], allowed["headers"]) == (200, "*", "authorization")

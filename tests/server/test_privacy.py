@@ -49,5 +49,5 @@ def test_every_key_is_compared_in_constant_time_whatever_is_given(monkeypatch):
     keys = Keys(["first", "a longer second"])
     for given, accepted in {"first": True, "a longer second": True, "firs": False, "": False}.items():
         compared.clear()
-        assert keys.accept(f"Bearer {given}") == accepted
+        assert bool(keys.tenant_of(f"Bearer {given}")) == accepted
         assert compared == [[32, 32]] * 2

@@ -1,11 +1,8 @@
 import json
 
 import pytest
-from starlette.testclient import TestClient
 
 import headrace
-from headrace.registry import Model, Registry
-from headrace.server.app import create_app
 from tests.support.servers.server import is_idle, serve_in_thread, wait_until
 
 LONG = {"prompt": "hi", "max_tokens": 8000}
@@ -16,6 +13,21 @@ def test_health_version_and_an_unknown_route(server):
     assert json.loads(server.request("GET", "/version")[1]) == {"version": headrace.__version__}
     status, reply = server.post("/v1/unknown", {})
     assert (status, "/v1/unknown" in reply["error"]["message"]) == (404, True)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status"),
+    [("POST", "/api/unknown", 404), ("GET", "/api", 404), ("GET", "/api/chat", 405), ("POST", "/v2/unknown", 404)],
+)
+def test_ollama_and_triton_get_a_missing_route_as_a_plain_error(server, method, path, status):
+    given, reply = server.request(method, path)
+    assert (given, type(json.loads(reply)["error"])) == (status, str)
+
+
+def test_fastchat_and_openai_get_a_missing_route_in_their_forms(server):
+    assert "/worker_unknown" in server.post("/worker_unknown", {})[1]["text"]
+    assert server.post("/apiary", {})[1]["error"]["code"] == 404
+    assert "takes POST" in json.loads(server.request("GET", "/v1/completions")[1])["error"]["message"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -57,8 +69,3 @@ def test_keys_guard_every_route_but_health(script):
         assert server.request("GET", "/health")[0] == 200
         client = server.client.with_options(api_key="second")
         assert client.completions.create(model="test", prompt="hi").choices[0].text == "ok"
-
-
-def test_the_app_runs_under_a_host_that_sends_lifespan_events(server):
-    with TestClient(create_app(Registry([Model(server.llm, ["test"])]), ["key"], root_path="/llm")) as client:
-        assert client.get("/llm/version", headers={"authorization": "Bearer key"}).status_code == 200

@@ -57,7 +57,8 @@ async def over_http(port, request):
     loop, manner, response = asyncio.get_running_loop(), request.manner, _Response()
     body = request.body if isinstance(request.body, bytes) else json.dumps(request.body).encode()
     head = (
-        f"POST {request.route.path} HTTP/1.1\r\nhost: soak\r\nconnection: close\r\ncontent-type: application/json\r\n"
+        f"POST {request.route.path} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
+        "content-type: application/json\r\n"
     )
     data = f"{head}content-length: {len(body)}\r\n\r\n".encode() + body
 

@@ -39,6 +39,10 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _reopen_closed_streams()
+    if sys.platform == "win32":
+        print("headrace: error: Windows is not supported: use WSL", file=sys.stderr)
+        return 1
     logging.basicConfig(format="%(message)s")
     logging.getLogger("headrace").setLevel(logging.INFO)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores belong to the kernels
@@ -55,3 +59,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would raise it again
         return 141
     return status or 0
+
+
+def _reopen_closed_streams() -> None:
+    """A service manager may start us without one. The first socket would then take its place, and its output."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)  # the lowest that is free, which is the stream's own
+            os.set_inheritable(descriptor, True)
+            setattr(sys, name, os.fdopen(descriptor, mode))

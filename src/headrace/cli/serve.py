@@ -1,21 +1,25 @@
-"""Serve a model over HTTP. The server's modules are imported late, so that the engine is loading meanwhile."""
+"""Serve a model over HTTP. The server's modules are imported late, so that a wrong flag is reported at once."""
 
 import argparse
 import gc
+import logging
 import signal
+import socket
 import sys
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
-from headrace.cli.announce import announce_model, announce_reach
-from headrace.cli.model_flags import add_model_flags, load_model
-from headrace.cli.serve_flags import add_server_flags, read_cors, read_host, read_keys, read_tls, read_url
-from headrace.errors import ConfigError
-from headrace.server.listener import address_of, listen, raise_file_limit
+from headrace.cli.announce import ONLY_THIS_MACHINE
+from headrace.cli.model_flags import add_model_flags
+from headrace.cli.serve_flags import add_server_flags, read_access, read_host, read_keep_alive, read_tls, read_url
+from headrace.server.listener import ip_of, listen, raise_file_limit
+from headrace.server.log_relay import relay_output
 
 if TYPE_CHECKING:
-    from headrace.llm.async_llm import AsyncLLM
-    from headrace.registry import Registry
+    from headrace.server.http_server import HttpServer
+
+logger = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,79 +28,55 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while loading; then the server takes over, and drains
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while loading there is nothing to drain
+    relay_output(terminals=False)
     raise_file_limit()
-    if args.data_parallel_size != 1 or args.ray_address:
-        from headrace.cli.serve_replicas import serve_replicas
-
-        serve_replicas(args)
-        return
-    keys, tls, host = read_keys(args), read_tls(args), read_host(args)
-    tls_context = tls.context() if tls else None
     with ExitStack() as cleanup:
-        listener = cleanup.enter_context(listen(host, args.port))
+        listener = cleanup.enter_context(listen(read_host(args), args.port))
         url = read_url(args, listener)
-        if args.grpc_port is not None:
-            with listen(host, args.grpc_port) as probe:  # gRPC opens its own, but only once the model has loaded
-                grpc_address = address_of(probe)
-        engines = cleanup.enter_context(ExitStack())
-        registry = _load_repository(args, engines) if args.model_repository else _load_one(args, engines)
+        on_loopback = ip_of(listener).is_loopback
+        server = cleanup.enter_context(_create_server(args, listener))
 
-        from headrace.server import monitor
-        from headrace.server.app import create_app
-        from headrace.server.http_server import Companion, Drain, create_server
+        if args.data_parallel_size != 1 or args.ray_address:
+            from headrace.cli.serve_replicas import load_replicas
 
-        companions: list[Companion] = [monitor.watch_engines(registry)]
-        if args.grpc_port is not None:
-            from headrace.server.grpc_server import serve_grpc
+            service, start_lines = load_replicas(args, url, cleanup)
+        else:
+            from headrace.cli.serve_engines import load_engines
 
-            companions.append(serve_grpc(registry, grpc_address, keys, tls))
-        if args.controller_address:
-            from headrace.protocols.fastchat.heartbeat import heartbeat
+            service, start_lines = load_engines(args, url, cleanup)
 
-            companions.append(heartbeat(registry, args.controller_address, args.worker_address or url))
-        app = create_app(
-            registry,
-            keys,
-            open_worker_routes=args.open_worker_routes,
-            cors=read_cors(args),
-            root_path=args.root_path,
-        )
-        server = create_server(app, companions, tls_context, Drain(args.shutdown_timeout, engines.close))
-        monitor.log_load(registry.find().llm)
+        relay_output(terminals=True)
         gc.freeze()  # what exists now stays for good, so the collector need not walk it between tokens
-        for llm in registry.engines:
-            announce_model(next(model.names[0] for model in registry.models if model.llm is llm), url, llm.info)
-        announce_reach(listener)
-        with suppress(KeyboardInterrupt):  # before the server has set its own handler
-            server.run([listener])
+        server.open(service)
+        with _draining_on_signals(server):
+            for line in start_lines:
+                logger.info(line)
+            if on_loopback:
+                logger.info(ONLY_THIS_MACHINE)
+            server.wait()
 
 
-def _load_one(args: argparse.Namespace, cleanup: ExitStack) -> "Registry":
-    llm = load_model(args)
-    cleanup.callback(llm.shutdown)
+def _create_server(args: argparse.Namespace, listener: socket.socket) -> "HttpServer":
+    access = read_access(args, listener)
+    tls = read_tls(args)
 
-    from headrace.registry import Model, Registry
+    from headrace.server.http_server import KEEP_ALIVE_SECONDS, HttpServer, HttpSettings
 
-    return Registry([Model(llm, args.served_model_name or [llm.config.model])])
+    settings = HttpSettings(
+        access=access,
+        root_path=args.root_path,
+        tls=tls.context() if tls else None,
+        keep_alive_seconds=read_keep_alive(KEEP_ALIVE_SECONDS),
+        drain_seconds=args.shutdown_timeout,
+    )
+    return HttpServer(listener, settings)
 
 
-def _load_repository(args: argparse.Namespace, cleanup: ExitStack) -> "Registry":
-    """Models with the same settings share an engine. `--served-model-name` gives the first more names."""
-    from headrace.protocols.triton.repository import naming, read_repository
-    from headrace.registry import Model, Registry
-
-    if args.model or args.model_flag:
-        raise ConfigError("give MODEL or --model-repository, not both")
-    engines: dict[str, AsyncLLM] = {}
-    models = []
-    for found in read_repository(args.model_repository):
-        if (settings := repr(sorted(found.engine_args.items()))) not in engines:
-            with naming(found.file):
-                engines[settings] = load_model(args, found.engine_args)
-            cleanup.callback(engines[settings].shutdown)
-        models.append(Model(engines[settings], [found.name], found.version))
-    registry = Registry(models)
-    first = registry.find()
-    first.names = list(dict.fromkeys([*(args.served_model_name or ()), *first.names]))
-    return registry
+@contextmanager
+def _draining_on_signals(server: "HttpServer") -> Iterator[None]:
+    with ExitStack() as restore:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            before = signal.signal(number, lambda *_: server.stop())
+            restore.callback(signal.signal, number, before)
+        yield

@@ -4,18 +4,16 @@ import argparse
 import json
 import math
 import os
+import re
 import socket
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from headrace.errors import ConfigError
+from headrace.server.access import Access, keys_from_environment
 from headrace.server.listener import address_of, ip_of
 from headrace.server.tls import Tls
-
-if TYPE_CHECKING:
-    from headrace.server.cors import Cors
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +25,9 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--shutdown-timeout", type=_seconds, default=10, metavar="SECONDS", help="to finish requests (default: 10)")
 
     add = parser.add_argument_group("access").add_argument
-    add("--api-key", nargs="+", action="extend", type=_key, metavar="KEY", help="require one of these as a bearer key")
+    add("--api-key", nargs="+", action="extend", type=_key, metavar="KEY", help="require one; each is a tenant")
+    add("--open-metrics", action=argparse.BooleanOptionalAction, help="/metrics needs no key (default: the first)")
+    add("--allowed-hosts", action="extend", type=_strings, metavar="JSON", help="a proxy's names for this server")
     for name in ("origins", "methods", "headers"):
         add(f"--allowed-{name}", action="extend", type=_strings, metavar="JSON", help=f"the {name} that CORS admits")
     add("--allow-credentials", action=argparse.BooleanOptionalAction, help="let pages send cookies")
@@ -54,32 +54,51 @@ def read_host(args: argparse.Namespace) -> str:
 
 
 def read_keys(args: argparse.Namespace) -> list[str]:
-    keys: list[str] = args.api_key or list(filter(None, [os.environ.get("VLLM_API_KEY")]))
+    keys: list[str] = args.api_key or keys_from_environment()
     if keys and args.controller_address and not args.open_worker_routes:
         raise ConfigError("FastChat sends no API key: add --open-worker-routes to let anyone call the worker's routes")
     return keys
 
 
+def read_access(args: argparse.Namespace, listener: socket.socket) -> Access:
+    return Access(
+        api_keys=read_keys(args),
+        open_worker_routes=bool(args.open_worker_routes),
+        open_metrics=bool(args.open_metrics),
+        hosts=_read_allowed_hosts(args, listener),
+        origins=args.allowed_origins,
+        methods=["*"] if args.allowed_methods is None else args.allowed_methods,
+        headers=["*"] if args.allowed_headers is None else args.allowed_headers,
+        credentials=bool(args.allow_credentials),
+    )
+
+
+def _read_allowed_hosts(args: argparse.Namespace, listener: socket.socket) -> list[str]:
+    if args.allowed_hosts is None and not ip_of(listener).is_loopback:
+        return ["*"]  # we cannot know the names that other machines have for this one
+    own_names = [name for name in (args.host, args.worker_address) if name]
+    return [*own_names, *(args.allowed_hosts or ())]
+
+
+def read_keep_alive(default: int) -> int:
+    text = os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "").strip()
+    if not text:
+        return default
+    if not re.fullmatch(r"[0-9]{1,9}", text):
+        raise ConfigError(f"VLLM_HTTP_TIMEOUT_KEEP_ALIVE must be a whole number of seconds, not {text!r}")
+    return int(text)
+
+
 def read_tls(args: argparse.Namespace) -> Tls | None:
     if args.ssl_certfile is None:
-        if given := [name for name in ("keyfile", "ca_certs", "cert_reqs", "ciphers") if getattr(args, f"ssl_{name}")]:
-            raise ConfigError(f"--ssl-{given[0].replace('_', '-')} needs --ssl-certfile")
+        for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
+            if getattr(args, name):
+                raise ConfigError(f"--{name.replace('_', '-')} needs --ssl-certfile")
         return None
     if args.ssl_ciphers and args.grpc_port is not None:
         raise ConfigError("--ssl-ciphers cannot go with --grpc-port: gRPC chooses its own")
     keyfile = args.ssl_keyfile or args.ssl_certfile
     return Tls(args.ssl_certfile, keyfile, args.ssl_ca_certs, args.ssl_cert_reqs or 0, args.ssl_ciphers)
-
-
-def read_cors(args: argparse.Namespace) -> "Cors":
-    """With `--host` every origin is admitted, as in vLLM. Without, the server is for this machine, and so are pages."""
-    from headrace.server.cors import Cors
-
-    def listed(given: list[str] | None) -> list[str]:
-        return ["*"] if given is None else given
-
-    origins = None if args.host is None and args.allowed_origins is None else listed(args.allowed_origins)
-    return Cors(origins, listed(args.allowed_methods), listed(args.allowed_headers), bool(args.allow_credentials))
 
 
 def read_url(args: argparse.Namespace, listener: socket.socket) -> str:
@@ -104,14 +123,14 @@ def _seconds(text: str) -> float:
 
 def _strings(text: str) -> list[str]:
     """A JSON list, or one plain item."""
-    try:
-        items = json.loads(text) if text.lstrip().startswith(("[", '"')) else text
-    except ValueError:
-        items = None
-    items = [items] if isinstance(items, str) else items
-    if items is None or not all(isinstance(item, str) for item in items):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON list of strings")
-    return list(items)
+    if not text.lstrip().startswith(("[", '"')):
+        return [text]
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text)
+        items = [value] if isinstance(value, str) else value
+        if all(isinstance(item, str) for item in items):
+            return items
+    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON list of strings")
 
 
 def _path(text: str) -> Path:

@@ -1,9 +1,11 @@
 """Chooses the replica whose cache is likeliest to hold a prompt's start. It needs no tokenizer, and no Ray."""
 
+import re
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any
+from zlib import crc32
 
 import msgspec
 
@@ -11,13 +13,17 @@ BLOCK_BYTES = 64
 MOST_BLOCKS = 1024  # of one prompt
 REMEMBERED_BLOCKS = 1 << 16  # for each replica: 4 MiB of text, or about a million tokens
 LEAST_MATCH = 1 / 8  # of a prompt; otherwise a greeting that all prompts share would draw them to one replica
-LOAD_RATIO, LOAD_SLACK = 1.25, 8  # a replica is overloaded above ratio * the least load + slack
+# A replica is overloaded above this ratio to the least load, plus this slack.
+LOAD_RATIO = 1.25
+LOAD_SLACK = 8
+
+# Wherever a protocol has it: at the top of the body, among its options, or in JSON inside a string.
+_SALT = re.compile(rb'cache_salt\\*"\s*:\s*\\*"((?:[^"\\]|\\.){0,1024})', re.IGNORECASE)
 
 
 class _Prompt(msgspec.Struct):
     """The fields that make up a prompt in any protocol, in the order in which the model meets them."""
 
-    cache_salt: Any = None
     system: Any = None
     tools: Any = None
     messages: Any = None
@@ -27,39 +33,57 @@ class _Prompt(msgspec.Struct):
     input: Any = None
 
 
-def prefix_blocks(body: bytes) -> list[int]:
-    """A hash for each whole block of a request's prompt, which also stands for all before it. Token ids count too."""
+def prefix_blocks(body: bytes, tenant: str = "") -> list[int]:
+    """A hash for each whole block of a request's prompt, which also stands for all before it. Token ids count too.
+
+    Tenants and salts have no block in common, or the replica that a guess went to would tell whether it was right.
+    """
     try:
         fields = msgspec.structs.astuple(msgspec.json.decode(body, type=_Prompt))
         text = msgspec.json.encode([field for field in fields if field])  # the same, however a client spaces it
     except (ValueError, RecursionError):  # the replica will say what is wrong
         return []
-    starts = range(0, min(len(text) // BLOCK_BYTES, MOST_BLOCKS) * BLOCK_BYTES, BLOCK_BYTES)
-    hashes = (hash(text[start : start + BLOCK_BYTES]) for start in starts)
-    return list(accumulate(hashes, lambda before, block: hash((before, block))))
+    blocks = []
+    so_far = hash((tenant, *_SALT.findall(body)))
+    for number in range(min(len(text) // BLOCK_BYTES, MOST_BLOCKS)):
+        so_far = hash((so_far, text[number * BLOCK_BYTES : (number + 1) * BLOCK_BYTES]))
+        blocks.append(so_far)
+    return blocks
 
 
 class Affinity:
     def __init__(self) -> None:
-        # The blocks sent to each replica, oldest first. The replicas stand in the order of their turns.
-        self._sent: dict[str, OrderedDict[int, None]] = {}
+        self._sent: dict[str, OrderedDict[int, None]] = {}  # the blocks sent to each replica, oldest first
+        self._turns: dict[str, list[str]] = {}  # for each tenant, the replicas in the order of their turns
 
-    def choose(self, blocks: Sequence[int], loads: Mapping[str, int], avoid: Collection[str] = ()) -> str:
+    def choose(
+        self, blocks: Sequence[int], loads: Mapping[str, int], avoid: Collection[str] = (), tenant: str = ""
+    ) -> str:
         """`loads` has the running requests of every live replica. The choice is remembered."""
-        newcomers = {replica: OrderedDict[int, None]() for replica in loads if replica not in self._sent}
-        self._sent = newcomers | {replica: sent for replica, sent in self._sent.items() if replica in loads}
-        loads = {replica: load for replica, load in loads.items() if replica not in avoid} or loads
+        self._sent = {replica: self._sent.get(replica) or OrderedDict() for replica in loads}
+        turns = self._turns_of(tenant)
+        willing = [replica for replica in turns if replica not in avoid] or turns
         if not blocks:
-            return min(loads, key=loads.__getitem__)
-        limit = LOAD_RATIO * min(loads.values()) + LOAD_SLACK
-        able = [replica for replica in self._sent if replica in loads and loads[replica] <= limit]
+            return min(willing, key=loads.__getitem__)
+
+        limit = LOAD_RATIO * min(loads[replica] for replica in willing) + LOAD_SLACK
+        able = [replica for replica in willing if loads[replica] <= limit]
         matches = {replica: self._match(replica, blocks) for replica in able}
-        chosen = max(matches, key=lambda replica: (matches[replica], -loads[replica]))
+        chosen = max(able, key=lambda replica: (matches[replica], -loads[replica]))
         if matches[chosen] < LEAST_MATCH * len(blocks):  # new prefixes go round in turn, so that the caches fill evenly
             chosen = able[0]
-            self._sent[chosen] = self._sent.pop(chosen)
+            turns.remove(chosen)
+            turns.append(chosen)
         self._remember(chosen, blocks)
         return chosen
+
+    def _turns_of(self, tenant: str) -> list[str]:
+        """Each tenant takes its own turns, since a skipped one would tell it that another had sent a new prompt."""
+        known = [replica for replica in self._turns.get(tenant, ()) if replica in self._sent]
+        newcomers = [replica for replica in self._sent if replica not in known]
+        first = crc32(tenant.encode()) % (len(newcomers) or 1)  # so that not all tenants begin with one replica
+        self._turns[tenant] = newcomers[first:] + newcomers[:first] + known
+        return self._turns[tenant]
 
     def _match(self, replica: str, blocks: Sequence[int]) -> int:
         return len(list(takewhile(self._sent[replica].__contains__, blocks)))

@@ -1,7 +1,6 @@
 """The application for `serve deploy` and KubeRay: `import_path: headrace.cluster.application:build`."""
 
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -21,7 +20,9 @@ from headrace.cluster.replica import Replica
 from headrace.cluster.settings import Settings
 from headrace.errors import ConfigError
 from headrace.inputs.engine_args import engine_config
-from headrace.server.cors import Cors
+from headrace.server.access import Access, keys_from_environment
+from headrace.server.guard import Guard
+from headrace.server.paths import under_root
 
 _TEXTS = ("model", "revision", "served_model_name", "api_key", "chat_template")  # even where they look like numbers
 
@@ -30,13 +31,15 @@ class _ServerArguments(msgspec.Struct):
     data_parallel_size: int = 1
     served_model_name: str | list[str] = []
     chat_template: str | None = None
-    api_key: str | list[str] = []
+    api_key: str | list[str] | msgspec.UnsetType = msgspec.UNSET
     open_worker_routes: bool = False
-    allowed_origins: str | list[str] = "*"
+    open_metrics: bool = False
+    allowed_hosts: str | list[str] | None = None
+    allowed_origins: str | list[str] | None = None
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
-    settings = read_settings(args)
+    settings, access = read_settings(args)
     # This runs before the workers of a new cluster have joined, so what they have cannot decide.
     share = claim(settings.engine, settings.replicas, nodes=[])
     if not share.gpus and settings.engine.threads is None:
@@ -46,10 +49,10 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         max_ongoing_requests=MOST_REQUESTS * settings.replicas,
         logging_config=QUIET,
     )(Ingress)
-    return ingress.bind(bind_replicas(settings, share), settings)
+    return ingress.bind(bind_replicas(settings, share), settings.replicas, access)
 
 
-def read_settings(args: Mapping[str, Any]) -> Settings:
+def read_settings(args: Mapping[str, Any]) -> tuple[Settings, Access]:
     """`args` are the engine's settings and a few of the server's, named as in Python or as flags."""
     given = {name.replace("-", "_"): value for name, value in args.items()}
     given |= {name: _value(text) for name, text in given.items() if isinstance(text, str) and name not in _TEXTS}
@@ -58,19 +61,30 @@ def read_settings(args: Mapping[str, Any]) -> Settings:
     except msgspec.ValidationError as error:
         raise ConfigError(f"a setting is wrong: {error}") from None
     engine = engine_config({name: value for name, value in given.items() if name not in server.__struct_fields__})
-    keys = _listed(server.api_key)
-    if not all(key.strip() for key in keys):
-        raise ConfigError("api_key cannot be empty")
     if server.chat_template is not None and "{{" not in server.chat_template:
         raise ConfigError("chat_template must be the text of a Jinja template")
-    return Settings(
+    settings = Settings(
         engine=engine,
         replicas=server.data_parallel_size,
         names=_listed(server.served_model_name) or [engine.model],
         chat_template=server.chat_template,
-        api_keys=keys or list(filter(None, [os.environ.get("VLLM_API_KEY")])),
+    )
+    return settings, _read_access(server)
+
+
+def _read_access(server: _ServerArguments) -> Access:
+    if server.api_key is msgspec.UNSET:
+        keys = keys_from_environment()
+    else:
+        keys = _listed(server.api_key)
+        if not keys or not all(key.strip() for key in keys):
+            raise ConfigError("api_key cannot be empty")
+    return Access(
+        api_keys=keys,
         open_worker_routes=server.open_worker_routes,
-        cors=Cors(_listed(server.allowed_origins)),
+        open_metrics=server.open_metrics,
+        hosts=None if server.allowed_hosts is None else _listed(server.allowed_hosts),
+        origins=None if server.allowed_origins is None else _listed(server.allowed_origins),
     )
 
 
@@ -88,12 +102,12 @@ def _listed(value: str | list[str]) -> list[str]:
 class Ingress:
     """The gateway, behind Ray's HTTP proxy."""
 
-    def __init__(self, replicas: DeploymentHandle[Replica], settings: Settings) -> None:
+    def __init__(self, replicas: DeploymentHandle[Replica], count: int, access: Access) -> None:
         keep_to_loopback()
-        self._gateway = Gateway(replicas, settings)
+        self._app = Guard(Gateway(replicas, count), access)
 
     async def __call__(self, _: Request) -> Response:
-        return _Delegated(self._gateway)
+        return _Delegated(self._app)
 
 
 class _Delegated(Response):
@@ -104,4 +118,5 @@ class _Delegated(Response):
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._app(scope, receive, send)
+        route_prefix = scope.get("root_path", "")
+        await under_root(route_prefix, self._app)(scope, receive, send)

@@ -1,4 +1,4 @@
-"""The app in front of the replicas. It only passes requests on: keys, origins and routes are the replicas' business."""
+"""The app in front of the replicas. It passes on the requests that `Guard` has admitted, each with its tenant."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
@@ -12,40 +12,24 @@ from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 from starlette.types import Receive, Scope, Send
 
 from headrace.cluster.affinity import prefix_blocks
-from headrace.cluster.merge import MERGES
+from headrace.cluster.merge import Merge, merge_for
 from headrace.cluster.replica import Replica
-from headrace.cluster.settings import Settings
 from headrace.cluster.wire import Piece, Reply, Request
 from headrace.errors import EngineDeadError
-from headrace.protocols.failures import Failure, plain_error
-from headrace.protocols.fastchat import worker as fastchat
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
-from headrace.protocols.ollama.answer import LINES
-from headrace.protocols.openai import routes as openai
-from headrace.protocols.openai.answer import EVENTS
-from headrace.protocols.triton import routes as triton
-from headrace.server.auth import Keys
+from headrace.server.paths import error_form
+from headrace.tenants import current_tenant
 
 PATIENCE_SECONDS = 10  # for a replica to take a request; Ray would wait for ever
 _MOST_TRIES = 3  # each costs a replica the work of tokenising, just when all are busy
 _NO_REPLICA = "no replica is ready"
 
-# By the start of a path: how to tell a client that its replica is gone, which the replica cannot do.
-_FAILURE_FORMS: dict[str, tuple[Callable[[Failure], object], StreamFormat]] = {
-    "/v2": (plain_error, triton.EVENTS),
-    "/api": (plain_error, LINES),
-    "/worker": (fastchat.error_body, fastchat.FRAMES),
-    "": (openai.error_body, EVENTS),
-}
-
 
 class Gateway:
-    def __init__(self, replicas: DeploymentHandle[Replica], settings: Settings, root_path: str = "") -> None:
+    def __init__(self, replicas: DeploymentHandle[Replica], count: int) -> None:
         self._replicas = replicas
         self._stream = replicas.options(method_name="stream", stream=True)
-        self._tries = min(settings.replicas, _MOST_TRIES)
-        self._keys = Keys(settings.api_keys) if settings.api_keys else None
-        self._root_path = root_path
+        self._tries = min(count, _MOST_TRIES)
         self._running: set[asyncio.Task[Any]] = set()
 
     def abort(self) -> None:
@@ -54,20 +38,14 @@ class Gateway:
             self._running.pop().cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, root_path = scope["path"], scope.get("root_path") or self._root_path
-        if path == root_path or path.startswith(f"{root_path}/"):
-            path = path.removeprefix(root_path) or "/"
-        error_body, stream = next(form for start, form in _FAILURE_FORMS.items() if path.startswith(start))
-        if path in MERGES and scope["method"] == "GET":
-            handler = partial(self._ask_all, send)
-        else:
-            handler = partial(self._ask_one, stream, send)
-        await Endpoint(handler, error_body)({**scope, "path": path}, receive, send)
+        form = error_form(scope["path"])
+        merge = merge_for(scope["path"]) if scope["method"] == "GET" else None
+        handler = partial(self._ask_all, merge, send) if merge else partial(self._ask_one, form.stream, send)
+        await Endpoint(handler, form.body)(scope, receive, send)
 
     async def _ask_one(self, stream: StreamFormat, send: Send, exchange: Exchange) -> None:
-        # A stranger's prompts must not push others out of the router's memory.
-        known = not self._keys or self._keys.tenant_of(exchange.headers.get("authorization", ""))
-        request = Request.of(exchange.scope, exchange.body, prefix_blocks(exchange.body) if known else ())
+        blocks = prefix_blocks(exchange.body, current_tenant.get().name)
+        request = Request.of(exchange.scope, exchange.body, blocks)
         started = False
 
         async def pass_on(piece: Piece) -> None:
@@ -78,8 +56,10 @@ class Gateway:
 
         try:
             with self._reporting_failures():
-                while declined_by := await self._try(request, pass_on):
+                declined_by = await self._try(request, pass_on)
+                while declined_by:
                     request = request._replace(avoid=(*request.avoid, declined_by))
+                    declined_by = await self._try(request, pass_on)
         except Exception:
             exchange.stream = stream if started else None  # so that the error is the stream's last event
             raise
@@ -120,15 +100,17 @@ class Gateway:
             raise
         return None
 
-    async def _ask_all(self, send: Send, exchange: Exchange) -> None:
+    async def _ask_all(self, merge: Merge, send: Send, exchange: Exchange) -> None:
         results = []
         with suppress(TimeoutError, RayServeException):
             asked = self._replicas.broadcast("reply", Request.of(exchange.scope, b""))
             results = await asked.results_async(timeout_s=PATIENCE_SECONDS, return_exceptions=True)
-        if not (replies := sorted(result for result in results if isinstance(result, Reply))):
+        replies = sorted(result for result in results if isinstance(result, Reply))
+        if not replies:
             raise EngineDeadError(_NO_REPLICA)
         good = [reply for reply in replies if reply.status == 200]
-        reply = good[0]._replace(body=MERGES[exchange.scope["path"]](good)) if good else replies[0]
-        headers = [*{**dict(reply.headers), b"content-length": b"%d" % len(reply.body)}.items()]
-        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        reply = good[0]._replace(body=merge(good)) if good else replies[0]
+        headers = dict(reply.headers)
+        headers[b"content-length"] = b"%d" % len(reply.body)
+        await send({"type": "http.response.start", "status": reply.status, "headers": list(headers.items())})
         await send({"type": "http.response.body", "body": reply.body})

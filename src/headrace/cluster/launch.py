@@ -21,7 +21,8 @@ def launch(settings: Settings, name: str, *, can_grow: bool) -> Iterator[Deploym
     """Blocks until all have loaded; on a cluster that `can_grow` they wait for room. Replaces a namesake."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     share = claim(settings.engine, settings.replicas, nodes)
-    needed, found = share.gpus * settings.replicas, int(sum(node.get("GPU", 0) for node in nodes))
+    needed = share.gpus * settings.replicas
+    found = int(sum(node.get("GPU", 0) for node in nodes))
     if needed > found and not can_grow:
         raise errors.ConfigError(
             f"data_parallel_size {settings.replicas} with tensor_parallel_size {share.gpus} needs {needed} GPUs, "
@@ -44,6 +45,7 @@ def _cause(name: str, error: RuntimeError) -> errors.HeadraceError:
     application = serve.status().applications.get(name)
     deployments = application.deployments.values() if application else ()
     report = "\n".join([str(error), *(each.message for each in deployments)])
-    if ours := re.findall(r"^headrace\.errors\.\w+: (.*)", report, re.MULTILINE):
+    ours = re.findall(r"^headrace\.errors\.\w+: (.*)", report, re.MULTILINE)
+    if ours:
         return errors.HeadraceError(ours[-1])
     return errors.HeadraceError(f"the replicas did not start: {report.strip().splitlines()[-1]}")

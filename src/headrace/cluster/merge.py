@@ -1,42 +1,66 @@
 """The routes that every replica answers, and how their pages become one."""
 
+import re
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from typing import Any
 
 import msgspec
-from prometheus_client import generate_latest
-from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
-from prometheus_client.registry import Collector
 
 from headrace.cluster.wire import Reply
+from headrace.metrics.prefix_samples import newest_last
+from headrace.metrics.prometheus import DROPPED_LINES, dropped_lines_metric, render
+from headrace.server.log_relay import dropped_lines
+from headrace.server.paths import DIAGNOSTICS, METRICS
+
+Merge = Callable[[Sequence[Reply]], bytes]
+
+_TRITON_STATISTICS = re.compile(r"/v2/models/(.+/)?stats")
 
 
-class _Metrics(Collector):
-    """Each replica's samples, under its own `engine` label."""
+def merge_for(path: str) -> Merge | None:
+    if path == METRICS:
+        return _metrics
+    if path == DIAGNOSTICS:
+        return _diagnostics
+    if _TRITON_STATISTICS.fullmatch(path):
+        return _triton_statistics
+    return None
 
-    def __init__(self, replies: Sequence[Reply]) -> None:
-        self._replies = replies
 
-    def collect(self) -> list[Metric]:
-        families: dict[str, Metric] = {}
-        for reply in self._replies:
-            label = {"engine": str(reply.rank)}
-            for family in text_string_to_metric_families(reply.body.decode()):
-                merged = families.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                merged.samples += [sample._replace(labels=sample.labels | label) for sample in family.samples]
-        return list(families.values())
+def _metrics(replies: Sequence[Reply]) -> bytes:
+    """Each replica's samples, under its own `engine` label. Their logs reach the operator through ours."""
+    families = [dropped_lines_metric(dropped_lines())]
+    for reply in replies:
+        label = {"engine": str(reply.rank)}
+        for family in text_string_to_metric_families(reply.body.decode()):
+            if family.name != DROPPED_LINES:
+                family.samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]
+                families.append(family)
+    return render(families)
 
 
 def _diagnostics(replies: Sequence[Reply]) -> bytes:
-    """Readers take the newest samples from the end, so the replicas' lists are interleaved from theirs."""
     pages = [msgspec.json.decode(reply.body) for reply in replies]
-    newest_first = [each for row in zip_longest(*(page["prefixes"][::-1] for page in pages)) for each in row if each]
-    sampled = sum(page["prefixes_sampled"] for page in pages)
-    return msgspec.json.encode({"prefixes_sampled": sampled, "prefixes": newest_first[::-1]})
+    merged = {
+        "prefixes_sampled": sum(page["prefixes_sampled"] for page in pages),
+        "prefixes": newest_last(page["prefixes"] for page in pages),
+    }
+    return msgspec.json.encode(merged)
 
 
-MERGES: dict[str, Callable[[Sequence[Reply]], bytes]] = {
-    "/metrics": lambda replies: generate_latest(_Metrics(replies)),
-    "/diagnostics": _diagnostics,
-}
+def _triton_statistics(replies: Sequence[Reply]) -> bytes:
+    return msgspec.json.encode(_add_up([msgspec.json.decode(reply.body) for reply in replies]))
+
+
+def _add_up(values: Sequence[Any], name: str = "") -> Any:
+    """JSON values of one shape, whose numbers are counts and durations, but for the time of the last inference."""
+    match values[0]:
+        case dict():
+            return {key: _add_up([value[key] for value in values], key) for key in values[0]}
+        case list():
+            return [_add_up(items) for items in zip(*values, strict=True)]
+        case int():
+            return max(values) if name == "last_inference" else sum(values)
+        case text:
+            return text

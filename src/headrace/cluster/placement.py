@@ -23,9 +23,8 @@ def claim(engine: EngineConfig, replicas: int, nodes: Sequence[Mapping[str, floa
     if on_gpu:
         return Claim(replace(engine, device="cuda"), engine.threads or 1, engine.tensor_parallel_size)
     threads = engine.threads or _even_share([int(node.get("CPU", 0)) for node in nodes], replicas)
-    return Claim(
-        replace(engine, device="cpu" if engine.device == "auto" else engine.device, threads=threads), threads, 0
-    )
+    device = "cpu" if engine.device == "auto" else engine.device
+    return Claim(replace(engine, device=device, threads=threads), cpus=threads, gpus=0)
 
 
 def _even_share(cpus: Sequence[int], replicas: int) -> int:

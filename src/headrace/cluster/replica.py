@@ -17,6 +17,7 @@ from headrace.protocols.fastchat.heartbeat import heartbeat
 from headrace.registry import Model, Registry
 from headrace.server import monitor
 from headrace.server.app import create_app
+from headrace.tenants import current_tenant
 
 
 class Replica:
@@ -26,10 +27,8 @@ class Replica:
         logging.getLogger("headrace").setLevel(logging.INFO)
         self._llm = AsyncLLM(settings.engine, chat_template=settings.chat_template)
         registry = Registry([Model(self._llm, settings.names)])
-        self._app = create_app(
-            registry, settings.api_keys, open_worker_routes=settings.open_worker_routes, cors=settings.cors
-        )
-        monitor.log_load(self._llm)
+        self._app = create_app(registry)
+        monitor.log_load(registry)
         self._companions = AsyncExitStack()
         if settings.fastchat:  # all register the gateway, so it stays listed while any of them lives
             await self._companions.enter_async_context(heartbeat(registry, *settings.fastchat))
@@ -73,13 +72,18 @@ async def _run(app: ASGIApp, request: Request) -> AsyncGenerator[list[Message], 
         ready.append(message)
         changed.set()
 
-    task = asyncio.ensure_future(app(request.scope, arriving.get, send))
+    async def answer() -> None:
+        current_tenant.set(request.tenant)
+        await app(request.scope, arriving.get, send)
+
+    task = asyncio.create_task(answer())
     task.add_done_callback(lambda _: changed.set())
     try:
         while ready or not task.done():
             await changed.wait()
             changed.clear()
-            if messages := ready.copy():
+            if ready:
+                messages = ready.copy()
                 ready.clear()
                 yield messages
         task.result()

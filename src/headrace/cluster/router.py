@@ -23,4 +23,5 @@ class PrefixRouter(RequestRouter):
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         # Ray forgets the load of a replica that has had no request for a while; its next request brings it back.
         loads = {name: self.replica_queue_len_cache.get(each.replica_id) or 0 for name, each in replicas.items()}
-        return [[replicas[self._affinity.choose(request.blocks, loads, request.avoid)]]]
+        chosen = self._affinity.choose(request.blocks, loads, request.avoid, request.tenant.name)
+        return [[replicas[chosen]]]

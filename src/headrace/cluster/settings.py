@@ -1,11 +1,10 @@
-"""What every replica is started with."""
+"""What every replica is started with. Keys are not among it: they stay with the gateway."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.server.cors import Cors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,9 +13,6 @@ class Settings:
     replicas: int
     names: Sequence[str]
     chat_template: str | None = None  # its text
-    api_keys: Sequence[str] = field(default=(), repr=False)
-    open_worker_routes: bool = False
-    cors: Cors = field(default_factory=Cors)
     fastchat: tuple[str, str] | None = None  # the controller's URL, and the gateway's
 
     def __post_init__(self) -> None:

@@ -5,18 +5,24 @@ from typing import Any, NamedTuple
 
 from starlette.types import Message, Scope
 
-_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
+from headrace.tenants import Tenant, current_tenant
+
+_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string")
 
 
 class Request(NamedTuple):
     scope: dict[str, Any]
+    tenant: Tenant
     body: bytes
     blocks: Sequence[int] = ()  # of its prompt, for the router
     avoid: Sequence[str] = ()  # the replicas that have declined it
 
     @classmethod
     def of(cls, scope: Scope, body: bytes, blocks: Sequence[int] = ()) -> "Request":
-        return cls({key: scope[key] for key in _SCOPE_KEYS}, body, blocks)
+        passed_on = {key: scope[key] for key in _SCOPE_KEYS}
+        # Ray keeps the arguments of calls, and the tenant says all that a replica needs of the key.
+        passed_on["headers"] = [(name, value) for name, value in scope["headers"] if name != b"authorization"]
+        return cls(passed_on, current_tenant.get(), body, blocks)
 
 
 class Piece(NamedTuple):
@@ -27,7 +33,7 @@ class Piece(NamedTuple):
 
 
 class Reply(NamedTuple):
-    """A whole one."""
+    """A whole reply, from one replica."""
 
     rank: int  # the replica's, which its replacement inherits
     status: int

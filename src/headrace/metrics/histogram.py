@@ -8,7 +8,8 @@ SECONDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 
 
 def one_two_five(limit: int) -> list[int]:
     """1, 2, 5, 10, 20 and so on, up to `limit`."""
-    return [bound for power in range(len(str(limit))) for digit in (1, 2, 5) if (bound := digit * 10**power) <= limit]
+    bounds = [digit * 10**power for power in range(len(str(limit))) for digit in (1, 2, 5)]
+    return [bound for bound in bounds if bound <= limit]
 
 
 class Histogram:

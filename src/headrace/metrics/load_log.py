@@ -21,8 +21,9 @@ class _Mark(NamedTuple):
 
 
 class LoadLog:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, heading: str = "") -> None:
         self._recorder = recorder
+        self._heading = heading
         self._mark = self._read(float("-inf"))
         self._idle_since: float | None = float("-inf")
 
@@ -30,21 +31,30 @@ class LoadLog:
         if self._idle_since is not None and now - self._idle_since > INTERVAL_SECONDS:
             self._mark = self._read(now)  # a long pause must not dilute the rates
         elif now - self._mark.seconds >= INTERVAL_SECONDS:
-            before, self._mark = self._mark, self._read(now)
+            before = self._mark
+            self._mark = self._read(now)
             self._log(_Mark._make(new - old for new, old in zip(self._mark, before, strict=True)))
         stats = self._recorder.stats
         self._idle_since = None if stats.running or stats.waiting else now
 
     def _read(self, now: float) -> _Mark:
         totals = self._recorder.totals
-        tokens = totals.prompt_tokens, totals.cached_tokens, totals.generation_tokens
-        return _Mark(now, totals.finished.total(), *tokens, totals.prompt_seconds, totals.generation_seconds)
+        return _Mark(
+            now,
+            totals.finished.total(),
+            totals.prompt_tokens,
+            totals.cached_tokens,
+            totals.generation_tokens,
+            totals.prompt_seconds,
+            totals.generation_seconds,
+        )
 
     def _log(self, change: _Mark) -> None:
         stats = self._recorder.stats
         logger.info(
-            "%.1f requests/s; %.0f tokens/s in (%.0f%% cached), %.0f out; %d running, %d waiting; KV cache %.0f%%; "
+            "%s%.1f requests/s; %.0f tokens/s in (%.0f%% cached), %.0f out; %d running, %d waiting; KV cache %.0f%%; "
             "time %.0f%% prompts, %.0f%% generation",
+            self._heading,
             change.answers / change.seconds,
             change.prompt_tokens / change.seconds,
             100 * change.cached_tokens / (change.prompt_tokens or 1),

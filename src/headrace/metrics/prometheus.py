@@ -1,8 +1,9 @@
 """A recorder's figures under vLLM's names, and ours where vLLM has none."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
 
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -10,16 +11,38 @@ from prometheus_client.utils import floatToGoString
 from headrace.metrics.histogram import Histogram
 from headrace.metrics.recorder import Recorder
 
+DROPPED_LINES = "headrace:log_lines_dropped"
+
 _FINISH_REASONS = ("stop", "length", "abort", "error")
 _REFUSAL_REASONS = ("max_num_queued_reqs", "max_num_queued_tokens", "max_ttft")
 _KV_USAGE = "The share of the KV cache that running sequences hold."
 
 
+def render(families: Iterable[Metric]) -> bytes:
+    """Prometheus's page. It may describe a name only once, so families of one name are joined."""
+    return generate_latest(_Joined(families))
+
+
+def dropped_lines_metric(lines: int) -> Metric:
+    return CounterMetricFamily(DROPPED_LINES, "Lines that were dropped because nobody read the log.", lines)
+
+
+class _Joined(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._by_name: dict[str, Metric] = {}
+        for family in families:
+            joined = self._by_name.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+            joined.samples += family.samples
+
+    def collect(self) -> Iterable[Metric]:
+        return self._by_name.values()
+
+
 class EngineCollector(Collector):
-    def __init__(self, recorder: Recorder, model_name: str) -> None:
+    def __init__(self, recorder: Recorder, model_name: str, engine: int = 0) -> None:
         self._recorder = recorder
         # The library escapes quotes and line ends, but fails on a name from a path that is not UTF-8.
-        self._labels = {"model_name": model_name.encode(errors="backslashreplace").decode(), "engine": "0"}
+        self._labels = {"model_name": model_name.encode(errors="backslashreplace").decode(), "engine": str(engine)}
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
@@ -29,7 +52,8 @@ class EngineCollector(Collector):
         yield from self._older_names()
 
     def _gauges(self) -> Iterator[Metric]:
-        recorder, stats = self._recorder, self._recorder.stats
+        recorder = self._recorder
+        stats = recorder.stats
         yield self._gauge("vllm:num_requests_running", "Sequences that hold KV cache.", stats.running)
         yield self._gauge("vllm:num_requests_waiting", "Sequences in the queue.", stats.waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", _KV_USAGE, recorder.kv_usage)
@@ -44,7 +68,8 @@ class EngineCollector(Collector):
         )
 
     def _counters(self) -> Iterator[Metric]:
-        stats, totals = self._recorder.stats, self._recorder.totals
+        stats = self._recorder.stats
+        totals = self._recorder.totals
         queries = totals.prompt_tokens if self._recorder.config.enable_prefix_caching else 0
         yield self._counter("vllm:prompt_tokens", "Tokens in prompts, cached or not.", totals.prompt_tokens)
         yield self._counter("vllm:prompt_tokens_cached", "Prompt tokens that were not computed.", totals.cached_tokens)
@@ -69,7 +94,8 @@ class EngineCollector(Collector):
 
     def _older_names(self) -> Iterator[Metric]:
         """vLLM has dropped these, and dashboards still ask for them."""
-        recorder, totals = self._recorder, self._recorder.totals
+        recorder = self._recorder
+        totals = recorder.totals
         hit_rate = totals.cached_tokens / (totals.prompt_tokens or 1)
         yield self._gauge("vllm:gpu_cache_usage_perc", _KV_USAGE, recorder.kv_usage)
         yield self._gauge("vllm:gpu_prefix_cache_hit_rate", "The share of all prompt tokens that was cached.", hit_rate)

@@ -1,17 +1,18 @@
 """Counts what the dispatcher sees, once a step and twice a request. Nothing here runs for each token."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from headrace.config import EngineConfig
 from headrace.engine.messages import Add, Ready, Stats
 from headrace.metrics.histogram import Histogram, one_two_five
-from headrace.metrics.sampler import PrefixSampler
+from headrace.metrics.prefix_samples import PrefixSampler
 from headrace.outputs import RequestMetrics
 
 SHORTAGES = ("max_num_seqs", "kv_cache", "compute")
+_KV_MARGIN = 0.05  # a cache with less than this share to spare counts as full
 
 
 @dataclass(slots=True)
@@ -38,7 +39,7 @@ class Recorder:
         self.info = info
         self.stats = Stats()
         self.totals = Totals()
-        self.prefixes = PrefixSampler()
+        self.prefixes: defaultdict[str, PrefixSampler] = defaultdict(PrefixSampler)  # by tenant
         self.after_step: Callable[[float], None] | None = None  # is given the time
         self._last_step = 0.0
         self._last_uncached = 0
@@ -75,14 +76,15 @@ class Recorder:
             request_prefill_time_seconds=times.first_token_time - times.first_scheduled_time,
             request_prompt_tokens=len(request.prompt),
         )
-        self.prefixes.offer(request, cached_tokens, times.first_token_time)
+        self.prefixes[request.scope.tenant].offer(request, cached_tokens, times.first_token_time)
 
     def finish(self, reasons: Sequence[str], lengths: Sequence[int], times: RequestMetrics) -> None:
         """There is a reason and a length for each choice. A request that gave no token has no times to count."""
         self.totals.finished.update(reasons)
         if times.first_scheduled_time is None or times.first_token_time is None or times.finished_time is None:
             return
-        decoding, longest = times.finished_time - times.first_token_time, max(lengths)
+        decoding = times.finished_time - times.first_token_time
+        longest = max(lengths)
         self._observe(
             e2e_request_latency_seconds=times.finished_time - times.arrival_time,
             request_inference_time_seconds=times.finished_time - times.first_scheduled_time,
@@ -96,9 +98,12 @@ class Recorder:
 
     def step(self, stats: Stats, tokens: int, streams: int, arrived: float) -> None:
         """A step, read at `arrived`, has been handed out. `streams` of its choices had had a token before."""
-        before, self.stats, totals = self.stats, stats, self.totals
+        before = self.stats
+        self.stats = stats
+        totals = self.totals
         totals.generation_tokens += tokens
-        if rows := stats.computed_tokens - before.computed_tokens:
+        rows = stats.computed_tokens - before.computed_tokens
+        if rows:
             seconds = stats.backend_seconds - before.backend_seconds
             totals.generation_seconds += seconds * streams / rows
             totals.prompt_seconds += seconds * (rows - streams) / rows
@@ -117,8 +122,8 @@ class Recorder:
         if max(before.running, self.stats.running) >= self.config.max_num_seqs:
             return "max_num_seqs"
         free_share = 1 - max(before.used_pages, self.stats.used_pages) / self.stats.total_pages
-        capacity = self.info.kv_capacity_tokens
-        return "kv_cache" if free_share < 0.05 + self._last_uncached / capacity else "compute"
+        prompt_share = self._last_uncached / self.info.kv_capacity_tokens  # the latest stands for those that wait
+        return "kv_cache" if free_share < prompt_share + _KV_MARGIN else "compute"
 
     def _observe(self, **values: float) -> None:
         for name, value in values.items():

@@ -1,8 +1,9 @@
-"""The app: each protocol's routes, and the server's own."""
+"""The app: each protocol's routes, and the server's own. Only requests that have passed `Guard` may reach it."""
 
 import time
-from collections.abc import Sequence
+from functools import partial
 
+from starlette.exceptions import HTTPException
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -16,65 +17,55 @@ from headrace.protocols.openai import routes as openai
 from headrace.protocols.triton import routes as triton
 from headrace.registry import Registry
 from headrace.server import monitor
-from headrace.server.auth import Keys, require_key
-from headrace.server.cors import Cors, with_cors
+from headrace.server.paths import refuse
 
 
-def create_app(
-    registry: Registry,
-    api_keys: Sequence[str] = (),
-    *,
-    open_worker_routes: bool = False,
-    cors: Cors | None = None,
-    root_path: str = "",
-) -> ASGIApp:
-    async def health(exchange: Exchange) -> None:
-        for llm in registry.engines:
-            await llm.check_health()
-        await exchange.reply()
-
-    guarded = [
+def routes(registry: Registry) -> list[Route]:
+    health = Endpoint(partial(_health, registry), openai.error_body)
+    return [
+        # These need no key, so they come first: no other route's pattern can take their paths.
+        Route("/health", health, methods=["GET"]),
+        Route("/ping", health, methods=["GET", "POST"]),
+        *triton.health_routes(registry),
         *openai.routes(registry),
         *triton.routes(registry),
         *ollama.routes(registry),
+        *fastchat.routes(registry),
+        *monitor.routes(registry),
         Route("/version", Endpoint(_version, openai.error_body), methods=["GET"]),
     ]
-    unguarded = [
-        Route("/health", Endpoint(health, openai.error_body), methods=["GET"]),
-        Route("/ping", Endpoint(health, openai.error_body), methods=["GET", "POST"]),
-        *triton.health_routes(registry),
-    ]
-    (unguarded if open_worker_routes else guarded).extend(fastchat.routes(registry))
-    for route in monitor.routes(registry):
-        (unguarded if route.path == "/metrics" else guarded).append(route)
-
-    # Bare routers: Starlette's application would wrap `send` in two more calls for every token.
-    app: ASGIApp = Router(guarded, redirect_slashes=False, default=Endpoint(_not_found, openai.error_body))
-    app = Router(unguarded, redirect_slashes=False, default=require_key(app, Keys(api_keys)) if api_keys else app)
-    app = _timed(with_cors(app, cors or Cors()))
-    return _under(root_path, app) if root_path else app
 
 
-def _timed(app: ASGIApp) -> ASGIApp:
-    async def timed(scope: Scope, receive: Receive, send: Send) -> None:
+def create_app(registry: Registry) -> ASGIApp:
+    # A bare router: Starlette's application would wrap `send` in two more calls for every token.
+    router = Router(routes(registry), redirect_slashes=False)
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
         arrival_time.set(time.monotonic())
-        await app(scope, receive, send)
+        scope["app"] = app  # the router then raises for a request that no route takes, and leaves the answer to us
+        try:
+            await router(scope, receive, send)
+        except HTTPException as error:
+            await _refuse_route(scope, send, error)
 
-    return timed
+    return app
 
 
-def _under(root_path: str, app: ASGIApp) -> ASGIApp:
-    """Routes then match with the prefix or without it, so a proxy may strip it or not."""
-
-    async def rooted(scope: Scope, receive: Receive, send: Send) -> None:
-        await app({**scope, "root_path": root_path}, receive, send)
-
-    return rooted
+async def _health(registry: Registry, exchange: Exchange) -> None:
+    for llm in registry.engines:
+        await llm.check_health()
+    await exchange.reply()
 
 
 async def _version(exchange: Exchange) -> None:
     await exchange.reply({"version": __version__})
 
 
-async def _not_found(exchange: Exchange) -> None:
-    await exchange.reply(openai.error_body(Failure(404, f"there is no route {exchange.scope['path'][:200]!r}")), 404)
+async def _refuse_route(scope: Scope, send: Send, error: HTTPException) -> None:
+    path = scope["path"][:200]
+    if error.headers:
+        methods = error.headers["Allow"]
+        failure = Failure(405, f"the route {path!r} takes {methods}, not {scope['method']}")
+        await refuse(scope, send, failure, (b"allow", methods.encode()))
+    else:
+        await refuse(scope, send, Failure(404, f"there is no route {path!r}"))

@@ -1,22 +1,18 @@
 """API keys. Each is a tenant, and the first is the operator's."""
 
 import hashlib
+import hmac
 import os
 from collections.abc import Sequence
 
-from starlette.datastructures import Headers
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
-
-from headrace.tenants import SOLE_TENANT, Tenant, current_tenant
+from headrace.tenants import SOLE_TENANT, Tenant
 
 
 class Keys:
-    """A tenant is named for its key's place in the list, which every replica agrees on and which reveals no key."""
+    """A tenant is named for its key's place in the list, which reveals nothing of the key."""
 
     def __init__(self, keys: Sequence[str]) -> None:
-        # Looking up digests, not keys, takes a time that says nothing about how close a guess was.
-        self._tenants: dict[bytes, Tenant] = {}
+        self._tenants: dict[bytes, Tenant] = {}  # by digest, since those are all of one length
         for place, key in enumerate(keys, start=1):
             tenant = Tenant(f"key-{place}", is_operator=place == 1)
             self._tenants.setdefault(_digest(os.fsencode(key)), tenant)
@@ -26,24 +22,14 @@ class Keys:
         if not self._tenants:
             return SOLE_TENANT
         scheme, _, key = authorization.partition(" ")
-        if scheme.lower() != "bearer":
-            return None
-        return self._tenants.get(_digest(key.encode("latin-1", errors="replace")))
+        given = _digest(key.encode("latin-1", errors="replace"))
+        found = None
+        for digest, tenant in self._tenants.items():  # all of them, so that the time tells nothing
+            if hmac.compare_digest(given, digest):
+                found = tenant
+        return found if scheme.lower() == "bearer" else None
 
 
 def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
-
-
-def require_key(app: ASGIApp, keys: Keys) -> ASGIApp:
-    """Answer 401 unless a request bears one of the keys. `OPTIONS` needs none: browsers send it without."""
-    refuse = JSONResponse({"error": "Unauthorized"}, 401, {"www-authenticate": "Bearer"})
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        tenant = keys.tenant_of(Headers(scope=scope).get("authorization", ""))
-        if tenant:
-            current_tenant.set(tenant)
-        allowed = tenant or scope.get("method") == "OPTIONS"
-        await (app if allowed else refuse)(scope, receive, send)
-
-    return guarded
+    """A header cannot carry the line end that a key from a file often has."""
+    return hashlib.sha256(key.strip()).digest()

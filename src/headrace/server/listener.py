@@ -16,9 +16,11 @@ def raise_file_limit() -> None:
     """Each connection is a file, and the usual soft limit of 1,024 is well below the queue's."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     for wanted in _OPEN_FILES:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        if soft == resource.RLIM_INFINITY or soft >= allowed:
+            return
         with suppress(ValueError, OSError):
-            if 0 <= soft < (allowed := wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
             return
 
 
@@ -29,7 +31,8 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, OverflowError) as error:
         code = getattr(error, "errno", None) or 0
-        raise ConfigError(f"cannot listen on {host} port {port}: {os.strerror(code) if code > 0 else error}") from None
+        cause = os.strerror(code) if code > 0 else error
+        raise ConfigError(f"cannot listen on {host} port {port}: {cause}") from None
 
 
 def address_of(listener: socket.socket) -> str:

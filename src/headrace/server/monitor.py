@@ -2,39 +2,41 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from headrace.llm.async_llm import AsyncLLM, is_healthy
+from headrace.llm.async_llm import is_healthy
 from headrace.metrics.load_log import LoadLog
+from headrace.metrics.prefix_samples import newest_last
 from headrace.protocols.http import encode_json
 from headrace.registry import Registry
+from headrace.server.log_relay import dropped_lines
+from headrace.server.paths import DIAGNOSTICS, METRICS
+from headrace.tenants import current_tenant
 
-if TYPE_CHECKING:
-    from prometheus_client.registry import Collector
 
-
-def routes(registry: Registry, *collectors: "Collector") -> list[Route]:
-    model = registry.find()
-    recorder = model.llm.metrics
-
+def routes(registry: Registry) -> list[Route]:
     async def metrics(_: Request) -> Response:
         # Imported late: a server that nobody scrapes need not hold the library.
-        from prometheus_client import generate_latest
+        from headrace.metrics.prometheus import EngineCollector, dropped_lines_metric, render
 
-        from headrace.metrics.prometheus import EngineCollector
-
-        page = b"".join(map(generate_latest, [EngineCollector(recorder, model.names[0]), *collectors]))
-        return Response(page, media_type="text/plain; version=0.0.4")
+        families = [dropped_lines_metric(dropped_lines())]
+        for number, llm in enumerate(registry.engines):
+            families += EngineCollector(llm.metrics, registry.name_of(llm), number).collect()
+        return Response(render(families), media_type="text/plain; version=0.0.4")
 
     async def diagnostics(_: Request) -> Response:
-        body = {"prefixes_sampled": recorder.prefixes.taken, "prefixes": list(recorder.prefixes.latest)}
+        """Only of the caller's own prompts, even for the operator."""
+        samplers = [llm.metrics.prefixes[current_tenant.get().name] for llm in registry.engines]
+        body = {
+            "prefixes_sampled": sum(sampler.taken for sampler in samplers),
+            "prefixes": newest_last([sampler.latest for sampler in samplers]),
+        }
         return Response(encode_json(body), media_type="application/json")
 
-    return [Route("/metrics", metrics), Route("/diagnostics", diagnostics)]
+    return [Route(METRICS, metrics), Route(DIAGNOSTICS, diagnostics)]
 
 
 @asynccontextmanager
@@ -45,5 +47,9 @@ async def watch_engines(registry: Registry) -> AsyncIterator[None]:
     yield
 
 
-def log_load(llm: AsyncLLM) -> None:
-    llm.metrics.after_step = LoadLog(llm.metrics)
+def log_load(registry: Registry) -> None:
+    """With several engines, each one's lines begin with its model's name."""
+    engines = registry.engines
+    for llm in engines:
+        heading = f"{registry.name_of(llm)}: " if len(engines) > 1 else ""
+        llm.metrics.after_step = LoadLog(llm.metrics, heading)

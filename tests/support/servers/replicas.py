@@ -65,7 +65,7 @@ def share_from_cache(client):
 
 def by_replica(server, name, root="", **labels):
     """A metric's value under each `engine` label; empty while no replica answers."""
-    status, page = server.request("GET", f"{root}/metrics")
+    status, page = server.request("GET", f"{root}/metrics", headers=AUTH)
     values = Counter()
     for family in text_string_to_metric_families(page.decode()) if status == 200 else ():
         for sample in family.samples:

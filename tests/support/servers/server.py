@@ -6,7 +6,6 @@ import re
 import socket
 import subprocess
 import sys
-import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,9 +15,10 @@ import psutil
 
 from headrace import AsyncLLM
 from headrace.registry import Model, Registry
+from headrace.server.access import Access
 from headrace.server.app import create_app
 from headrace.server.grpc_server import serve_grpc
-from headrace.server.http_server import create_server
+from headrace.server.http_server import HttpServer, HttpSettings, Service
 from headrace.server.listener import listen
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -76,14 +76,15 @@ class Server:
     def post_without_reading(self, path, body):
         """The open socket of a client that has sent its request."""
         data = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-type: application/json\r\ncontent-length: {len(data)}"
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+        head += f"content-length: {len(data)}"
         connection = socket.create_connection(("127.0.0.1", self.port))
         connection.sendall(f"{head}\r\n\r\n".encode() + data)
         return connection
 
 
 @contextmanager
-def serve_in_thread(config, api_keys=(), grpc=False, **app_options):
+def serve_in_thread(config, api_keys=(), grpc=False, **access):
     """Serves the model as "test"; the server's `llm` is its AsyncLLM, and with `grpc` it has a `grpc_address`."""
     llm = AsyncLLM(config)
     listener = listen("127.0.0.1", 0)
@@ -92,16 +93,12 @@ def serve_in_thread(config, api_keys=(), grpc=False, **app_options):
     server.grpc_address = f"127.0.0.1:{free_port()}"
     registry = server.registry = Registry([Model(llm, ["test", "alias"])])
     companions = [serve_grpc(registry, server.grpc_address, api_keys)] if grpc else []
-    http_server = create_server(create_app(registry, api_keys, **app_options), companions)
-    thread = threading.Thread(target=http_server.run, args=([listener],))
-    thread.start()
+    settings = HttpSettings(access=Access(api_keys=api_keys, **access))
     try:
-        wait_until(lambda: http_server.started)
-        with server.client:
+        with HttpServer(listener, settings) as http_server, server.client:
+            http_server.open(Service(create_app(registry), companions))
             yield server
     finally:
-        http_server.should_exit = True
-        thread.join()
         llm.shutdown()
 
 

@@ -1,0 +1,32 @@
+"""Who may call the server, as the operator has set it. `guard.py` enforces it."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from headrace.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Access:
+    api_keys: Sequence[str] = field(default=(), repr=False)  # the first is the operator's
+    open_worker_routes: bool = False
+    open_metrics: bool = False
+
+    # The names, besides this machine's, by which a request without a key may call. None checks only over loopback.
+    hosts: Sequence[str] | None = None
+
+    # The web pages that may call. None admits those of this machine, and any that has a key.
+    origins: Sequence[str] | None = None
+    methods: Sequence[str] = ("*",)
+    headers: Sequence[str] = ("*",)
+    credentials: bool = False
+
+
+def keys_from_environment() -> list[str]:
+    key = os.environ.get("VLLM_API_KEY")
+    if key is None:
+        return []
+    if not key.strip():  # as from a secret that was not filled in
+        raise ConfigError("VLLM_API_KEY is empty: give it a key, or unset it to serve without one")
+    return [key]

@@ -1,0 +1,68 @@
+"""What a request's path tells before any model is at hand: what the route is for, and whose protocol it is."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headrace.protocols.failures import Failure, plain_error
+from headrace.protocols.fastchat import worker as fastchat
+from headrace.protocols.http import Exchange, StreamFormat
+from headrace.protocols.ollama.answer import LINES
+from headrace.protocols.openai import routes as openai
+from headrace.protocols.openai.answer import EVENTS
+from headrace.protocols.triton import routes as triton
+
+METRICS = "/metrics"
+DIAGNOSTICS = "/diagnostics"
+
+_HEALTH = re.compile(r"/health|/ping|/v2/health/(live|ready)|/v2/models/.+/ready")
+_WORKER = re.compile(r"/worker_\w+|/count_token|/model_details")
+
+
+class ErrorForm(NamedTuple):
+    """How a protocol's clients expect an error: as a whole reply, or as the last event of a stream."""
+
+    body: Callable[[Failure], object]
+    stream: StreamFormat
+
+
+def is_health_check(scope: Scope) -> bool:
+    if scope["method"] in ("GET", "HEAD"):
+        return bool(_HEALTH.fullmatch(scope["path"]))
+    return (scope["method"], scope["path"]) == ("POST", "/ping")
+
+
+def is_worker_route(path: str) -> bool:
+    return bool(_WORKER.fullmatch(path))
+
+
+def error_form(path: str) -> ErrorForm:
+    if is_worker_route(path):
+        return ErrorForm(fastchat.error_body, fastchat.FRAMES)
+    match path.removeprefix("/").partition("/")[0]:
+        case "v2":
+            return ErrorForm(plain_error, triton.EVENTS)
+        case "api":
+            return ErrorForm(plain_error, LINES)
+        case _:
+            return ErrorForm(openai.error_body, EVENTS)
+
+
+async def refuse(scope: Scope, send: Send, failure: Failure, *headers: tuple[bytes, bytes]) -> None:
+    """Answer in the form of the path's protocol, without reading the request's body."""
+    body = error_form(scope["path"]).body(failure)
+    await Exchange(scope, send).reply(body, failure.status, [*failure.headers, *headers])
+
+
+def under_root(root_path: str, app: ASGIApp) -> ASGIApp:
+    """Takes the prefix off the paths that have it, so a proxy may strip it or not."""
+
+    async def rooted(scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
+        if path == root_path or path.startswith(f"{root_path}/"):
+            path = path.removeprefix(root_path) or "/"
+        await app({**scope, "path": path, "root_path": ""}, receive, send)
+
+    return rooted if root_path else app

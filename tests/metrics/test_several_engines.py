@@ -1,0 +1,40 @@
+import logging
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from starlette.testclient import TestClient
+
+from headrace import AsyncLLM
+from headrace.metrics.load_log import INTERVAL_SECONDS
+from headrace.registry import Model, Registry
+from headrace.server import monitor
+from headrace.server.app import create_app
+
+
+@pytest.fixture
+def registry(script):
+    first = AsyncLLM(script.config())
+    second = AsyncLLM(script.config())
+    yield Registry([Model(first, ["one"]), Model(first, ["alias"]), Model(second, ["two"])])
+    first.shutdown()
+    second.shutdown()
+
+
+def test_metrics_diagnostics_and_the_log_cover_each_engine(registry, caplog):
+    with TestClient(create_app(registry)) as client:
+        for model in ("one", "alias", "two"):
+            assert client.post("/v1/completions", json={"model": model, "prompt": "a"}).status_code == 200
+        families = list(text_string_to_metric_families(client.get("/metrics").text))
+        assert client.get("/diagnostics").json()["prefixes_sampled"] == 3
+
+    assert len({family.name for family in families}) == len(families)  # or Prometheus refuses the page
+    (prompts,) = (family.samples for family in families if family.name == "vllm:prompt_tokens")
+    counts = {(sample.labels["model_name"], sample.labels["engine"]): sample.value for sample in prompts}
+    assert counts == {("one", "0"): 2, ("two", "1"): 1}
+
+    monitor.log_load(registry)
+    caplog.set_level(logging.INFO, "headrace")
+    for llm in registry.engines:
+        llm.metrics.after_step(0)
+        llm.metrics.after_step(INTERVAL_SECONDS)
+    assert [message.partition(":")[0] for message in caplog.messages] == ["one", "two"]
