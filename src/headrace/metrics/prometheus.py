@@ -13,7 +13,7 @@ from headrace.metrics.recorder import Recorder
 
 DROPPED_LINES = "headrace:log_lines_dropped"
 
-_FINISH_REASONS = ("stop", "length", "abort", "error")
+_FINISH_REASONS = ("stop", "length", "repetition", "abort", "error")
 _REFUSAL_REASONS = ("max_num_queued_reqs", "max_num_queued_tokens", "max_ttft")
 _KV_USAGE = "The share of the KV cache that running sequences hold."
 

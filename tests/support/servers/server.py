@@ -10,7 +10,6 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-import openai
 import psutil
 
 from headrace import AsyncLLM
@@ -54,6 +53,8 @@ def is_idle(llm):
 
 class Server:
     def __init__(self, port):
+        import openai  # late, so that the rest of this module works on machines without it
+
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=120)
