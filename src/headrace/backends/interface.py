@@ -26,7 +26,7 @@ class Draw:
 
     params: SamplingParams
     seed: int  # with `position`, all that the random numbers depend on
-    history: list[int]
+    history: list[int]  # the same list at every draw of a sequence; it only grows
     position: int
     prompt_length: int
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
@@ -79,6 +79,7 @@ class BackendInfo:
     vocabulary_size: int | None = None  # ids from here up have no row in the model; None if every id has one
     on_gpu: bool = False
     min_step_work: float = 32.0  # in the costs' unit. A smaller step is bound by reading the weights, and is no shorter
+    padded_sizes: tuple[int, ...] = ()  # ascending; a step costs as much as the next of these numbers of tokens
 
 
 class Backend(Protocol):

@@ -27,9 +27,12 @@ class Holdback:
         """Call `wake` now or, under load, once when the window ends."""
         now = time.monotonic()
         if now >= self._window_end:
-            self._window_end, self._seen, self._repeats = now + WINDOW_SECONDS, set(), 0
+            self._window_end = now + WINDOW_SECONDS
+            self._seen.clear()
+            self._repeats = 0
             self._release()
-        self._repeats += wake in self._seen
+        if wake in self._seen:
+            self._repeats += 1
         self._seen.add(wake)
         if self._repeats > BUSY:
             self._busy_until = now + PERSISTENCE_SECONDS
@@ -43,6 +46,7 @@ class Holdback:
     def _release(self) -> None:
         if self._timer:
             self._timer.cancel()
-        held, self._held = self._held, {}
+        held = self._held
+        self._held = {}
         for wake in held:
             wake()

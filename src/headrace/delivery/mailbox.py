@@ -5,12 +5,13 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import cached_property
 
-from headrace.delivery.choice import Choice, position_logprobs
+from headrace.delivery.choice import Choice
 from headrace.delivery.holdback import Holdback
+from headrace.delivery.prompt_scores import PromptScores
 from headrace.engine.messages import Update
 from headrace.errors import GenerationError, InvalidRequestError
 from headrace.inputs.prompts import Prompt
-from headrace.outputs import PositionLogprobs, RequestMetrics, RequestOutput
+from headrace.outputs import RequestMetrics, RequestOutput
 from headrace.sampling import RequestOutputKind, SamplingParams
 from headrace.text.vocabulary import Vocabulary
 
@@ -42,7 +43,7 @@ class Mailbox:
         self._vocabulary = vocabulary
         self._abort = abort
         self._cached_tokens = 0
-        self._prompt_logprobs: list[PositionLogprobs | None] | None = None
+        self.prompt_scores: PromptScores | None = None
         self._awaits_prompt_logprobs = params.prompt_logprobs is not None
         self._readable = False
         self._error: Exception | None = None
@@ -63,12 +64,16 @@ class Mailbox:
 
     async def get(self) -> RequestOutput:
         """Wait for the next output; the last has `finished` set. Raises the request's error if it failed."""
-        while (output := self.get_nowait()) is None:
+        while True:
+            if self.prompt_scores:
+                await self.prompt_scores.prepare()
+            output = self.get_nowait()
+            if output is not None:
+                return output
             if not self.unfinished:
                 raise RuntimeError(f"request {self.request_id!r} has already given its last output")
             self.bell.clear()
             await self.bell.wait()
-        return output
 
     def get_nowait(self) -> RequestOutput | None:
         if self._error:
@@ -81,7 +86,7 @@ class Mailbox:
             self.request_id,
             self._prompt.text,
             self._prompt.token_ids,
-            self._prompt_logprobs,
+            self.prompt_scores.positions() if self.prompt_scores else None,
             [choice.take() for choice in self.choices if everything or choice.has_news],
             not self.unfinished,
             self._cached_tokens,
@@ -118,8 +123,7 @@ class Mailbox:
             self.metrics.first_scheduled_time = self.metrics.arrival_time + (update.queued_seconds or 0)
             self.metrics.first_token_time = time.monotonic()
         if self._awaits_prompt_logprobs and update.choice == 0:
-            scored = zip(self._prompt.token_ids[1:], update.prompt_logprobs or (), strict=True)
-            self._prompt_logprobs = [None, *(position_logprobs(*pair, self._vocabulary) for pair in scored)]
+            self.prompt_scores = PromptScores(self._prompt.token_ids, update.prompt_logprobs or [], self._vocabulary)
             self._awaits_prompt_logprobs = False
 
         choice.add(update)
@@ -164,8 +168,12 @@ async def merge(mailboxes: Sequence[Mailbox]) -> AsyncIterator[tuple[int, Reques
     while True:
         bell.clear()
         for position, mailbox in enumerate(mailboxes):
-            if (output := mailbox.get_nowait()) is not None:
-                unread -= output.finished
+            if mailbox.prompt_scores:
+                await mailbox.prompt_scores.prepare()
+            output = mailbox.get_nowait()
+            if output is not None:
+                if output.finished:
+                    unread -= 1
                 yield position, output
         if not unread:
             return

@@ -31,7 +31,7 @@ class Sequence:
         self._prompt_logprobs: list[TokenLogprobs] | None = [] if scores_prompt else None
         self._logprobs: list[TokenLogprobs] = []  # of the output that has yet to be reported
         self._reported = self._prompt_length
-        self._next_draw = 1 if scores_prompt else self._prompt_length  # draws of tokens that we have only score them
+        self._next_draw = 1 if scores_prompt else self._prompt_length  # at a known token, a draw only scores it
         self._grammar = grammar
         if grammar is not None:
             self._append_forced(grammar)
@@ -94,10 +94,13 @@ class Sequence:
         tokens.append(token)
         update = Update(request.spec.request, self.choice, tokens[self._reported :], self._finish_reason())
         if self._logprobs:
-            update.logprobs, self._logprobs = self._logprobs, []
+            update.logprobs = self._logprobs
+            self._logprobs = []
         if self._reported == self._prompt_length:
-            update.cached_tokens, update.queued_seconds = request.cached_tokens, request.queued_seconds
-            update.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
+            update.cached_tokens = request.cached_tokens
+            update.queued_seconds = request.queued_seconds
+            update.prompt_logprobs = self._prompt_logprobs
+            self._prompt_logprobs = None
         self._reported = len(tokens)
         if grammar is not None and update.finish_reason is None:
             grammar.consume([token])

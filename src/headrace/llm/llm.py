@@ -17,6 +17,7 @@ from headrace.inputs.engine_args import engine_config
 from headrace.inputs.prompts import Prompt, PromptLike
 from headrace.llm.async_llm import AsyncLLM
 from headrace.outputs import RequestOutput
+from headrace.process.engine_process import FORKED
 from headrace.process.progress import progress_bar
 from headrace.sampling import RequestOutputKind, SamplingParams
 
@@ -137,6 +138,8 @@ class LLM:
     def _wait(self, work: Callable[[], Coroutine[None, None, T]]) -> T:
         if not self._stop.alive:
             raise EngineDeadError("the engine has been shut down")
+        if not self._thread.is_alive():  # a fork keeps only the thread that made it
+            raise EngineDeadError(FORKED)
         future = asyncio.run_coroutine_threadsafe(work(), self._loop)
         try:
             return future.result()

@@ -5,6 +5,8 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
+from collections.abc import Sequence
 
 from headrace import errors
 from headrace.backends.interface import Progress
@@ -12,20 +14,28 @@ from headrace.engine.framing import FrameReader, frame
 from headrace.engine.messages import Failed, FromEngine, Loading, Ready, Start
 
 _READ_BYTES = 1 << 16
+_BUFFER_BYTES = 1 << 20  # a busy engine writes once a step, and macOS would take only 8 KiB of it
 _EXIT_SECONDS = 5
 # A terminal or a service manager sends these to all our processes, but the engine must outlast the front's drain.
 _FRONTS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+FORKED = "the engine belongs to the process that this one was forked from: load the model after forking, or use threads"
 
 
 class EngineProcess:
     """Starts at once, so that the engine's imports run beside the front's. It exits by itself if the front dies."""
 
-    def __init__(self) -> None:
+    def __init__(self, module_paths: Sequence[str]) -> None:
+        self.is_inherited = False  # true in a fork of the front, which must leave the engine to its parent
         self.socket, channel = socket.socketpair()
         self.lifeline, lifeline = socket.socketpair()
+        for end in (self.socket, channel):
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER_BYTES)
+        _processes.add(self)
         self._frames: FrameReader[FromEngine] = FrameReader(FromEngine)
         # The engine finds modules where we do, and not in whatever folder we were started in.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "PYTHONSAFEPATH": "1"}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(module_paths), "PYTHONSAFEPATH": "1"}
         theirs = [channel.fileno(), lifeline.fileno()]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FRONTS_SIGNALS)  # inherited, so it holds from the first moment
         try:
@@ -93,3 +103,16 @@ class EngineProcess:
         except subprocess.TimeoutExpired:
             self._process.kill()
             return self._process.wait()
+
+
+_processes: "weakref.WeakSet[EngineProcess]" = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    """A fork that kept the sockets could read its parent's answers, and would keep an orphaned engine alive."""
+    for process in _processes:
+        process.is_inherited = True
+        process.close()
+
+
+os.register_at_fork(after_in_child=_disown_all)

@@ -7,7 +7,7 @@ from headrace.engine.framing import frame
 from headrace.engine.messages import Refused, Step, ToEngine
 from headrace.errors import EngineDeadError
 from headrace.process import watchdog
-from headrace.process.engine_process import EngineProcess
+from headrace.process.engine_process import FORKED, EngineProcess
 
 
 class Listener(Protocol):
@@ -24,7 +24,10 @@ class Listener(Protocol):
 
 
 class EngineLink:
-    """Sends without ever blocking, and hands on each message as it arrives."""
+    """Sends without ever blocking, and hands on each message as it arrives.
+
+    It keeps its own buffer: an asyncio transport would lose the socket, and what is unsent, with its event loop.
+    """
 
     def __init__(self, process: EngineProcess, listener: Listener, step_timeout: float) -> None:
         self.has_tokenizer = False
@@ -40,6 +43,8 @@ class EngineLink:
 
     def attach(self) -> None:
         """Listen on the running loop, which may be a new one after `asyncio.run`. Raises if the engine is dead."""
+        if self._process.is_inherited:
+            raise EngineDeadError(FORKED)
         if not self._death and not self._process.alive:
             self._lose(self._process.death())
         if self._death:
@@ -57,16 +62,19 @@ class EngineLink:
             loop.add_writer(self._socket.fileno(), self._write_more)
 
     def send(self, message: ToEngine) -> None:
-        if self._death:
+        if self._death or self._process.is_inherited:
             return
         already_waiting = bool(self._unsent)
         self._unsent += frame(message)
-        if not already_waiting and not self._write() and self._loop and not self._loop.is_closed():
+        if already_waiting:
+            return
+        self._write()
+        if self._unsent and self._loop and not self._loop.is_closed():
             self._loop.add_writer(self._socket.fileno(), self._write_more)
 
     def close(self, death: EngineDeadError) -> None:
         """From now on `attach` raises this."""
-        if not self._death:
+        if not self._death and not self._process.is_inherited:  # a fork shares its parent's epoll
             self._detach()
             self._process.kill()
             self._process.close()
@@ -104,16 +112,16 @@ class EngineLink:
                 assert isinstance(message, Step)
                 self._listener.on_step(message)
 
-    def _write(self) -> bool:
-        """Send what the socket takes; true if nothing is left."""
+    def _write(self) -> None:
+        """Send what the socket takes."""
         try:
             del self._unsent[: self._socket.send(self._unsent)]
         except BlockingIOError:
             pass
         except ConnectionError:  # the reader will find the engine dead
             self._unsent.clear()
-        return not self._unsent
 
     def _write_more(self) -> None:
-        if self._write():
+        self._write()
+        if not self._unsent:
             asyncio.get_running_loop().remove_writer(self._socket.fileno())

@@ -15,6 +15,13 @@ def progress_bar(description: str, shown: bool) -> Iterator[Progress]:
     import rich.console  # several megabytes, which a server without a terminal never needs
     import rich.progress
 
-    with rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+    bar = rich.progress.Progress(
+        console=rich.console.Console(stderr=True),
+        transient=True,
+        refresh_per_second=4,
+        redirect_stdout=False,  # or what other threads print would go to the terminal
+        redirect_stderr=False,
+    )
+    with bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,10 +1,11 @@
 """Starts another engine when one has ended."""
 
 import logging
-import os
+import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -15,7 +16,8 @@ from headrace.process.engine_process import EngineProcess
 
 logger = logging.getLogger(__name__)
 
-FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.5, 30.0
+FIRST_PAUSE_SECONDS = 0.5
+LONGEST_PAUSE_SECONDS = 30.0
 STEADY_SECONDS = 60.0  # an engine that lasted this long puts the pause back to the first
 
 
@@ -23,13 +25,18 @@ class Supervisor:
     """Loading blocks, so a restart has a thread of its own, and needs no event loop."""
 
     def __init__(self) -> None:
-        self.process = EngineProcess()  # the latest, which may be loading or dead
-        self._owner = os.getpid()
+        # Made absolute now, as the program may be in another folder by the time of a restart.
+        self._module_paths = [str(Path(entry).absolute()) for entry in sys.path]
+        self.process = EngineProcess(self._module_paths)  # the latest, which may be loading or dead
         self._stopped = threading.Event()
         self._spawning = threading.Lock()  # so that `stop` cannot miss a process that is just being made
         self._pause = FIRST_PAUSE_SECONDS
 
     def load(self, start: Start, progress: Progress) -> Ready:
+        from headrace.process.model_files import ModelFiles  # late, so that the engine's process starts first
+
+        self._files = ModelFiles(Path(start.model_path))
+        start = replace(start, model_path=str(self._files.path))
         ready = self.process.load(start, progress)
         # Requests have been checked against this length, so a successor must offer the same.
         self._start = replace(start, config=replace(start.config, max_model_len=ready.max_model_len))
@@ -44,7 +51,7 @@ class Supervisor:
 
     def stop(self) -> None:
         """End the engine for good. Safe from any thread, and more than once."""
-        if os.getpid() != self._owner:  # a fork of the front that exits must leave the engine alone
+        if self.process.is_inherited:  # a fork of the front that exits must leave the engine alone
             return
         with self._spawning:
             self._stopped.set()
@@ -58,11 +65,13 @@ class Supervisor:
             self._stopped.wait(self._pause)
             self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
             try:
+                self._files.check_unchanged()
                 with self._spawning:
                     if self._stopped.is_set():
                         break
-                    self.process = EngineProcess()
+                    self.process = EngineProcess(self._module_paths)
                 self.process.load(self._start, lambda done, total: None)
+                self._files.check_unchanged()  # again, as loading takes a while
             except (HeadraceError, OSError) as error:
                 cause = error
             else:

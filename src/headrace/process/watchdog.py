@@ -14,7 +14,8 @@ class Watchdog:
         lifeline.setblocking(False)
         self._lifeline = lifeline
         self._step_timeout = step_timeout
-        self._silent = self._stalled = 0
+        self._silent = 0  # ticks since the engine last gave a sign of life
+        self._stalled = 0  # ticks for which it has owed a step
 
     def saw_step(self) -> None:
         self._silent = self._stalled = 0
@@ -29,6 +30,7 @@ class Watchdog:
                 self._silent = 0
         if self._silent > SILENT_TICKS:
             return f"the engine hangs: it gave no sign of life for {SILENT_TICKS * TICK_SECONDS:g} seconds"
-        if (self._stalled - 1) * TICK_SECONDS >= self._step_timeout:
+        waited = (self._stalled - 1) * TICK_SECONDS  # the work may have come just before the first tick
+        if waited >= self._step_timeout:
             return f"the engine hangs: a step has taken longer than step_timeout, {self._step_timeout:g} seconds"
         return None

@@ -31,6 +31,17 @@ class Detokenizer:
         self._tail = data[used:]
         return text
 
+    def breaks_off(self, token: int) -> bool:
+        """Whether the tokens so far end in part of a character, and this one does not go on with it."""
+        if not self._tail or token in self._skipped:
+            return False
+        first_byte = self._vocabulary[token][:1]
+        try:
+            utf_8_decode(self._tail + first_byte, "strict", False)
+        except UnicodeDecodeError:
+            return True
+        return False
+
     def finish(self) -> str:
         """U+FFFD if the last character was left unfinished."""
         return self._tail.decode(errors="replace")
@@ -38,5 +49,7 @@ class Detokenizer:
 
 def decode(tokens: Sequence[int], vocabulary: Vocabulary) -> str:
     """Special tokens are kept."""
-    detokenizer = Detokenizer(vocabulary, skip_special_tokens=False)
-    return "".join(map(detokenizer.push, tokens)) + detokenizer.finish()
+    data = b"".join(map(vocabulary.__getitem__, tokens))
+    if vocabulary.drops_first_space and tokens and vocabulary[tokens[0]].startswith(b" "):
+        data = data[1:]
+    return data.decode(errors="replace")

@@ -27,6 +27,7 @@ class ScriptedModel:
         self.tokenizer = tokenizer or byte_level()
         self.tokenizer.save(str(folder / "tokenizer.json"))
         self.load_with()
+        self._write("config.json", {"eos_token_id": EOS})
         self._write("generation_config.json", {"eos_token_id": [EOS, END_OF_TURN], **generation_config})
         self._write("tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template})
         self.say()
@@ -36,7 +37,7 @@ class ScriptedModel:
 
     def load_with(self, **fields):
         """For engines that start from now on: `vocab_size`, `load_seconds` or `load_error`."""
-        self._write("config.json", {"eos_token_id": EOS, **fields})
+        self._write("loading.json", fields)
 
     def say(self, *pieces, end=EOS, step_seconds=0.0, after=None):
         """A piece is one token: its id, text or bytes. After the pieces, `end` repeats for ever.
@@ -82,7 +83,7 @@ class ScriptedBackend:
     def __init__(self, config, model_path, tokenizer_size, progress):
         self._script = Path(model_path) / "script.json"
         self._size = tokenizer_size
-        loading = json.loads((Path(model_path) / "config.json").read_text())
+        loading = json.loads((Path(model_path) / "loading.json").read_text())
         time.sleep(loading.get("load_seconds", 0))
         if "load_error" in loading:
             raise CheckpointError(loading["load_error"])
