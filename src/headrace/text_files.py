@@ -1,9 +1,28 @@
 """Text as editors and shells save it."""
 
-import codecs
+import json
+from pathlib import Path
+
+
+class UnreadableFileError(ValueError):
+    """Its message names the file and the cause."""
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, or UTF-16 with a byte order mark. Every line then ends in a line feed. Raises UnicodeDecodeError."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    """UTF-8, UTF-16 or UTF-32. Every line then ends in a line feed. Raises UnicodeDecodeError.
+
+    A legacy code page is never guessed: on a short text the guess is mostly wrong, and nothing would show it.
+    """
+    text = data.decode(json.detect_encoding(data))
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text_file(path: Path) -> str:
+    try:
+        return decode_text(path.expanduser().read_bytes())
+    except OSError as error:
+        raise UnreadableFileError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        cause = f"byte 0x{error.object[error.start]:02X} is not {error.encoding.upper()} text"
+        raise UnreadableFileError(f"{path}, line {line}: {cause}; save the file as UTF-8") from None

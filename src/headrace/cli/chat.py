@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from headrace.cli.model_flags import add_model_flags, load_model
+from headrace.cli.serve_dialect import CHAT_DIALECT
 from headrace.errors import GenerationError, InvalidRequestError
 from headrace.sampling import RequestOutputKind, SamplingParams
 from headrace.text.conversation import Message
@@ -20,10 +21,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's)")
     add("--max-tokens", type=int, metavar="N", help="most tokens in a reply (default: the rest of the context)")
     add_model_flags(parser)
+    parser.set_defaults(dialect=CHAT_DIALECT)
 
 
 def run(args: argparse.Namespace) -> None:
-    given = {name: value for name in ("temperature", "max_tokens") if (value := getattr(args, name)) is not None}
+    flags = {"temperature": args.temperature, "max_tokens": args.max_tokens}
+    given = {name: value for name, value in flags.items() if value is not None}
     SamplingParams(**given)  # a wrong flag shows before the model loads
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     llm = load_model(args)
@@ -37,7 +40,8 @@ def run(args: argparse.Namespace) -> None:
 def _converse(llm: "AsyncLLM", opening: list[Message], params: SamplingParams) -> None:
     import asyncio
 
-    if interactive := sys.stdin.isatty():
+    interactive = sys.stdin.isatty()
+    if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives `input` its line editing)
         print(f"{llm.config.model}: {llm.info.description}\nCtrl-C stops a reply, /clear starts again, Ctrl-D leaves.")
@@ -50,7 +54,8 @@ def _converse(llm: "AsyncLLM", opening: list[Message], params: SamplingParams) -
         if line == "/clear":
             history = opening
         elif line:
-            asked, pieces = [*history, {"role": "user", "content": line}], list[str]()
+            asked = [*history, {"role": "user", "content": line}]
+            pieces: list[str] = []
             try:
                 with suppress(KeyboardInterrupt):
                     asyncio.run(_print_reply(llm, asked, params, pieces))

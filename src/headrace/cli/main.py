@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from headrace import __version__
-from headrace.cli.spelling import respell, with_config_file
+from headrace.cli.flag_names import FlagNames
+from headrace.cli.spelling import plain_words
 from headrace.errors import HeadraceError
 
 # Each is a module of this package, with `add_arguments` and `run`. Only the chosen one is imported.
@@ -32,9 +33,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
             module = import_module(f"headrace.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    argv = respell(argv)
-    if argv[:1] in (["serve"], ["chat"]):
-        argv[1:] = with_config_file(argv[1:])
+            argv = [name, *plain_words(argv[1:], FlagNames(command))]
     return parser.parse_args(argv)
 
 

@@ -1,35 +1,20 @@
 """The flags of every command that loads a model."""
 
 import argparse
-import json
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from headrace.cli.files import read_text
+from headrace.cli.foreign_flags import add_foreign_flags, json_or_text
+from headrace.cli.serve_dialect import SERVE_DIALECT
 from headrace.config import Dtype, EngineConfig
 from headrace.errors import ConfigError
-from headrace.inputs.engine_args import (
-    IGNORED_OPTIONS,
-    IGNORED_SWITCHES,
-    NEEDLESS_SWITCHES,
-    REFUSED,
-    engine_config,
-    size,
-)
+from headrace.inputs.engine_args import engine_config, size
+from headrace.inputs.foreign import as_flag
+from headrace.inputs.vllm_settings import VLLM_FLAGS
 
 if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncLLM
-
-_FOREIGN = [*IGNORED_SWITCHES, *NEEDLESS_SWITCHES, *IGNORED_OPTIONS, *REFUSED]
-_FOREIGN.remove("data_parallel_size")  # a flag of `serve`
-_SHORT = {
-    "api_server_count": ["-asc"],
-    "compilation_config": ["-cc"],
-    "optimization_level": ["-O"],
-    "pipeline_parallel_size": ["-pp"],
-}
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +34,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-model-len", type=_length, metavar="N", help="most tokens in a prompt and answer (default: the model's)")
 
     add = parser.add_argument_group("prompts and answers").add_argument
-    add("--chat-template", metavar="FILE", help="a Jinja file, or its text, to use instead of the model's")
+    add(
+        "--chat-template",
+        type=_optional,
+        metavar="FILE",
+        help="a Jinja file, or its text, to use instead of the model's",
+    )
     add("--default-chat-template-kwargs", action=_Merge, metavar="JSON", help="variables for the template")
     add("--generation-config", metavar="DIR", help="where sampling defaults come from: auto, vllm (none) or a folder")
     add("--override-generation-config", action=_Merge, metavar="JSON", help="sampling defaults")
@@ -79,26 +69,19 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--step-timeout", type=float, metavar="SECONDS", help="restart an engine whose step takes longer (default: 300)"
     )
 
-    for name in _FOREIGN:
-        flags = [f"--{name.replace('_', '-')}", *_SHORT.get(name, ())]
-        add = partial(parser.add_argument, *flags, help=argparse.SUPPRESS)
-        if name in IGNORED_SWITCHES or name in NEEDLESS_SWITCHES or (name in REFUSED and REFUSED[name].is_switch):
-            add(action=argparse.BooleanOptionalAction)
-        elif name in REFUSED and not REFUSED[name].harmless:
-            add(nargs="*")
-        else:
-            add(type=_value)
+    add_foreign_flags(parser, VLLM_FLAGS)
+    parser.set_defaults(dialect=SERVE_DIALECT)
 
 
 def read_config(args: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> EngineConfig:
     """`defaults` are vLLM's engine arguments, which the flags override."""
-    given = {**(defaults or {})}
-    for name in (*EngineConfig.__struct_fields__, *_FOREIGN):
-        if (value := getattr(args, name, None)) is not None:
-            given[f"--{name.replace('_', '-')}"] = value
+    flags = {as_flag(name): getattr(args, name, None) for name in EngineConfig.__struct_fields__} | args.foreign
+    flags = {flag: value for flag, value in flags.items() if value is not None}
+    given = {name: value for name, value in (defaults or {}).items() if as_flag(name) not in flags} | flags
     if args.pin_prompt:
         given["--pin-prompt"] = [_read_pinned(path) for path in args.pin_prompt]
-    if model := args.model or args.model_flag:
+    model = args.model or args.model_flag
+    if model:
         given["--model"] = model
     elif "model" not in given:
         raise ConfigError("name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -115,7 +98,8 @@ def load_model(args: argparse.Namespace, defaults: Mapping[str, Any] | None = No
 def read_template(argument: str) -> str:
     if "{{" in argument or "{%" in argument:
         return argument
-    if "{{" not in (text := read_text(argument, "--chat-template")):
+    text = read_text(argument, "--chat-template")
+    if "{{" not in text:
         raise ConfigError(f"--chat-template: {argument} is not a Jinja template: it has no '{{{{'")
     return text
 
@@ -124,29 +108,31 @@ class _Merge(argparse.Action):
     """A JSON object. Several add up, as when each dotted key is a flag of its own."""
 
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
-        if not isinstance(given := _value(values), dict):
-            raise argparse.ArgumentError(self, f"{values!r} is not a JSON object")
+        given = json_or_text(values)
+        if not isinstance(given, dict):
+            raise argparse.ArgumentError(self, f"{values[:80]!r} is not a JSON object")
         setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | given)
 
 
-def _value(text: str) -> object:
-    with suppress(ValueError):
-        return json.loads(text)
-    return text
-
-
-def _size(text: str) -> int:
+def _size(text: str) -> int | None:
+    if text == "None":  # as vLLM spells the default
+        return None
     try:
         return size(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(error) from None
 
 
-def _length(text: str) -> int:
+def _optional(text: str) -> str | None:
+    return None if text == "None" else text
+
+
+def _length(text: str) -> int | None:
     return -1 if text in ("auto", "-1") else _size(text)
 
 
 def _read_pinned(path: str) -> str:
-    if not (text := read_text(path, "--pin-prompt")).strip():
+    text = read_text(path, "--pin-prompt")
+    if not text.strip():
         raise ConfigError(f"--pin-prompt: {path} is empty")
     return text

@@ -1,42 +1,96 @@
-"""vLLM's other ways to write a flag: with underscores, with a dotted key, or in a YAML file."""
+"""vLLM's other ways to write a flag: shortened, with underscores, with a dotted key, or in a YAML file."""
 
 import argparse
 import json
 import re
+from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import reduce
+from typing import Any
 
 from headrace.cli.flag_file import read_flags
+from headrace.cli.flag_names import FlagNames
+from headrace.cli.foreign_flags import json_or_text
+from headrace.errors import ConfigError
+from headrace.limits import MAX_JSON_DEPTH
 
-_FLAG = re.compile(r"(?P<name>--[\w-]+|-cc)(?:\.(?P<keys>[\w.-]+))?(?P<value>=.*)?", re.DOTALL)
-
-
-def respell(argv: Sequence[str]) -> list[str]:
-    """`--a_b` becomes `--a-b`, and `--a.b 1` becomes `--a={"b": 1}`."""
-    words, rest = [], iter(argv)
-    for word in rest:
-        if flag := _FLAG.fullmatch(word):
-            word = flag["name"].replace("_", "-") + (flag["value"] or "")
-            if flag["keys"]:
-                name, _, text = word.partition("=")
-                value: object = text if flag["value"] else next(rest, "")
-                with suppress(ValueError):
-                    value = json.loads(str(value))
-                nested = reduce(lambda inner, key: {key: inner}, reversed(flag["keys"].split(".")), value)
-                word = f"{name}={json.dumps(nested)}"
-        words.append(word)
-    return words
+_FLAG = re.compile(r"(?P<name>--?[A-Za-z][\w-]*)(?:\.(?P<keys>[\w.+-]+))?(?:=(?P<value>.*))?", re.DOTALL)
+_OPTIMIZATION_LEVEL = re.compile(r"-O([0-9])")
+_TRUTH = {"true": True, "false": False}
 
 
-def with_config_file(argv: list[str]) -> list[str]:
-    """Put the flags from the file that `--config` names before the others, but for those that the others give."""
+def plain_words(argv: Sequence[str], names: FlagNames) -> list[str]:
+    """The command line as argparse reads it. What a `--config` file adds goes first, unless the line has it too."""
+    words = _respell(argv, names)
+    path = _config_file(words) if names.knows("--config") else None
+    if path is None:
+        return words
+    given = {_setting(word) for word in words}
+    from_file = _respell(read_flags(path, names), names)
+    return [word for word in from_file if _setting(word) not in given] + words
+
+
+def _respell(argv: Sequence[str], names: FlagNames) -> list[str]:
+    """`--a_b` becomes `--a-b`, `--switch false` becomes `--no-switch`, and `--a.b 1` becomes `--a={"b": 1}`."""
+    words: list[str] = []
+    objects: dict[str, dict[str, Any]] = {}
+    rest = deque(argv)
+    while rest and rest[0] != "--":
+        word = rest.popleft()
+        if level := _OPTIMIZATION_LEVEL.fullmatch(word):
+            word = f"-O={level[1]}"
+        parts = _FLAG.fullmatch(word)
+        if not parts:
+            words.append(word)
+            continue
+        flag = names.full_name(parts["name"])
+        value = parts["value"]
+        if parts["keys"]:
+            if value is None:
+                value = rest.popleft() if rest else ""
+            objects[flag] = _merged(objects.get(flag, {}), _nested(flag, parts["keys"], value))
+            value = json.dumps(objects[flag])
+        if names.is_switch(flag):
+            if value is None and rest and rest[0].lower() in _TRUTH:
+                value = rest.popleft()
+            if value is not None and value.lower() in _TRUTH:
+                flag = flag if _TRUTH[value.lower()] else names.opposite(flag)
+                value = None
+        words.append(flag if value is None else f"{flag}={value}")
+    return [*words, *rest]
+
+
+def _nested(flag: str, dotted_keys: str, text: str) -> dict[str, Any]:
+    """A key that ends in `+` takes a list, divided by commas."""
+    *outer_keys, last_key = dotted_keys.removesuffix("+").split(".")
+    if len(outer_keys) >= MAX_JSON_DEPTH:
+        raise ConfigError(f"{flag} has keys more than {MAX_JSON_DEPTH} deep")
+    fields = {last_key: text.split(",") if dotted_keys.endswith("+") else json_or_text(text)}
+    for key in reversed(outer_keys):
+        fields = {key: fields}
+    return fields
+
+
+def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """Objects within them are merged too, and lists joined."""
+    result = dict(first)
+    for key, value in second.items():
+        earlier = result.get(key)
+        if isinstance(earlier, dict) and isinstance(value, dict):
+            result[key] = _merged(earlier, value)
+        elif isinstance(earlier, list) and isinstance(value, list):
+            result[key] = earlier + value
+        else:
+            result[key] = value
+    return result
+
+
+def _config_file(words: Sequence[str]) -> str | None:
     finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", nargs="?")
-    if (path := finder.parse_known_args(argv)[0].config) is None:
-        return argv
-    given = {_setting(word) for word in argv}
-    return respell([word for word in read_flags(path) if _setting(word) not in given]) + argv
+    finder.add_argument("--config", nargs="?", action="append", default=[])
+    paths: list[str | None] = finder.parse_known_args(words)[0].config
+    if len(paths) > 1:
+        raise ConfigError("--config is given twice: put all the flags in one file")
+    return paths[0] if paths else None
 
 
 def _setting(word: str) -> str:

@@ -1,0 +1,223 @@
+"""Against the names of vLLM's real flags."""
+
+import argparse
+import logging
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from headrace import LLM
+from headrace.cli import serve
+from headrace.cli.flag_names import FlagNames
+from headrace.cli.main import parse_arguments
+from headrace.cli.model_flags import read_config
+from headrace.cli.spelling import plain_words
+from headrace.config import EngineConfig
+from headrace.errors import ConfigError
+from headrace.inputs.engine_args import engine_config
+from headrace.inputs.foreign import plain_name
+from headrace.inputs.vllm_settings import VLLM_SETTINGS
+from tests.support.backends.scripted import BACKEND, ScriptedModel
+
+VALUES = {"0": [], "1": ["7"], "?": ["7"], "+": ["7", "8"]}
+NARGS = {"0": [0], "1": [None], "?": ["?", 0], "+": ["+"]}  # a switch may be followed by true or false
+
+
+class Flag(NamedTuple):
+    names: list[str]
+    since: str
+    count: str
+
+
+def real_flags(command):
+    text = Path(__file__).with_name(f"vllm_{command}_flags.txt").read_text()
+    sections = re.findall(r"^\[(\S+) (\S)\]\n([^[]+)", text, re.MULTILINE)
+    return [Flag(word.split(","), since, count) for since, count, words in sections for word in words.split()]
+
+
+def shortenings(flags, negated=True):
+    """Each with its flag, as argparse finds them among `flags`."""
+    spellings = {name: flag.names[0] for flag in flags for name in flag.names if name.startswith("--")}
+    if negated:
+        opposites = [f"--no-{flag.names[0][2:]}" for flag in flags if flag.count == "0"]
+        spellings |= {name: name for name in opposites}
+    spellings["--help"] = "--help"
+    meanings = {}
+    for spelling, name in spellings.items():
+        for length in range(3, len(spelling)):
+            meanings.setdefault(spelling[:length], set()).add(name)
+    return {short: names.pop() for short, names in meanings.items() if len(names) == 1 and short not in spellings}
+
+
+SERVE = real_flags("serve")
+
+
+@pytest.fixture(autouse=True)
+def _no_vllm_variables(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("VLLM_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="module")
+def parser():
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    serve.add_arguments(parser)
+    return parser
+
+
+def config(line):
+    return read_config(parse_arguments(["serve", "m", *line.split()]))
+
+
+def test_every_flag_is_known_with_its_number_of_values(parser):
+    names = FlagNames(parser)
+    assert len(SERVE) > 400
+    for flag in SERVE:
+        for name in flag.names:
+            nargs = parser._option_string_actions[names.full_name(name)].nargs
+            assert nargs in NARGS[flag.count], name
+
+
+def test_every_flag_that_is_not_honoured_is_noted_or_refused_by_name(parser, caplog):
+    names = FlagNames(parser)
+    outcomes = []
+    for flag in SERVE:
+        name = flag.names[0]
+        setting = VLLM_SETTINGS.get(plain_name(name))
+        if not setting or name in ("--served-model-name", "--data-parallel-size", "--device-ids"):
+            continue
+        values = [] if "logprobs-during" in name else VALUES[flag.count]
+        args = parser.parse_args(plain_words(["m", flag.names[-1], *values], names))
+        caplog.clear()
+        if setting.refusal:
+            with pytest.raises(ConfigError, match=f"^{name} is not supported: "):
+                read_config(args)
+        else:
+            assert read_config(args) == EngineConfig(model="m")
+            assert (name in caplog.text) == setting.is_noted
+        outcomes.append(bool(setting.refusal))
+    assert outcomes.count(True) > 60 and outcomes.count(False) > 290
+
+
+@pytest.mark.parametrize("releases", [["0.35"], ["0.35", "0.36"]])
+def test_every_shortening_that_vllm_takes_means_the_same(parser, releases):
+    names = FlagNames(parser)
+    found = shortenings([flag for flag in SERVE if flag.since in releases])
+    assert len(found) > 3000
+    wrong = {short for short, name in found.items() if names.full_name(short) != name}
+    assert wrong <= {flag.names[0] for flag in SERVE}  # whole names, in another release
+
+
+def test_shortenings_work_in_every_spelling(capsys):
+    line = "--tensor-parallel=2 --max_model 1k --trust-remote --no-enable-prefix-c --override-gen.top_k 5 --swap 4"
+    assert config(line) == EngineConfig(
+        model="m",
+        tensor_parallel_size=2,
+        max_model_len=1000,
+        enable_prefix_caching=False,
+        override_generation_config={"top_k": 5},
+    )
+    with pytest.raises(ConfigError, match="--middleware is not supported"):
+        config("--middle auth.Check")
+    with pytest.raises(SystemExit):
+        config("--ssl-c a")
+    assert "ambiguous option: --ssl-c could match --ssl-ca-certs, " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--uds /run/a.sock",
+        "--headless",
+        "--masked-token-ids 1 2",
+        "--watermark-config.key 1",
+        "--tokenizer-revision v2",
+        "--hf-token secret",
+        "--h11-max-header-count 10",
+        "--structured-outputs-config.enable_in_reasoning true --structured-outputs-config.backend auto",
+        "--exclude-tools-when-tool-choice-none",
+        "--device-ids 1,3",
+    ],
+)
+def test_what_changes_answers_or_security_stops_the_start(flags):
+    with pytest.raises(ConfigError, match=f"^{re.match(r'[a-z0-9-]+', flags)[0]} is not supported") as caught:
+        config(flags)
+    assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--hf-overrides {} --tool-parser-plugin= --worker-cls auto --no-headless --hf-token --config-format hf",
+        "--load-format runai_streamer --kv-cache-dtype bfloat16 --h11-max-header-count 256 --tokenizer-revision main",
+        "--structured-outputs-config.backend xgrammar --structured-outputs-config.disable_additional_properties true",
+        "--max-lora-rank 64 --disable-lora --cpu-offload-gb 4 --enable-chunked-prefill False --enable-log-stats",
+        "--quantization None --max-model-len None --reasoning-parser= --rope-scaling None --enforce-eager=true",
+        "-O 2 -O.level=3 -sc.method ngram -cc.custom_ops+ a,b -dpl 1 -ep --cudagraph-capture-sizes 1 2 4",
+    ],
+)
+def test_a_default_or_harmless_value_changes_nothing(flags):
+    assert config(flags) == EngineConfig(model="m")
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("--scheduling-policy fcfs", {"scheduling_policy": "fcfs"}),
+        ("--disable-prefix-caching", {"enable_prefix_caching": False}),
+        ("--device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
+        ("--device-ids 2,3", {"device": "cuda:2"}),
+        ("--structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
+        ("--revision v2 --tokenizer-revision v2", {"revision": "v2"}),
+        (
+            "--default-chat-template-kwargs.a.b 1 --default-chat-template-kwargs.a.c+ x,y",
+            {"default_chat_template_kwargs": {"a": {"b": 1, "c": ["x", "y"]}}},
+        ),
+    ],
+)
+def test_other_ways_to_give_a_setting_are_honoured(flags, settings):
+    assert config(flags) == EngineConfig(model="m", **settings)
+
+
+def test_keywords_follow_the_same_table(tmp_path, caplog):
+    ScriptedModel(tmp_path)
+    keywords = {"served_model_name": "x", "profiler_config": object(), "max_num_seqs": 4.0, "download_dir": tmp_path}
+    LLM(tmp_path, backend=BACKEND, offload_params=set(), worker_cls="auto", **keywords).shutdown()
+    assert "profiler_config, offload_params, served_model_name" in caplog.text
+    with pytest.raises(ConfigError, match="masked_token_ids is not supported"):
+        LLM(tmp_path, backend=BACKEND, masked_token_ids=[5])
+
+
+def test_a_variable_sizes_the_cache_of_a_cpu_unless_a_setting_does(monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "3")
+    assert config("--device cpu").kv_cache_memory_bytes == 3 << 30
+    assert engine_config({"model": "m", "backend": "cpu"}).kv_cache_memory_bytes == 3 << 30
+    assert config("--device cpu --kv-cache-memory-bytes 1G").kv_cache_memory_bytes == 1 << 30
+    assert config("--device cuda").kv_cache_memory_bytes is None
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("VLLM_CPU_KVCACHE_SPACE", "lots"),
+        ("VLLM_USE_MODELSCOPE", "True"),
+        ("VLLM_MODEL_REDIRECT_PATH", "names.json"),
+        ("VLLM_MAX_N_SEQUENCES", "4"),
+        ("VLLM_BATCH_INVARIANT", "1"),
+    ],
+)
+def test_a_variable_that_would_change_answers_or_security_is_refused(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ConfigError, match=name):
+        config("--device cuda")
+
+
+def test_other_variables_are_named_without_their_values(monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "secret")
+    monkeypatch.setenv("VLLM_MAX_N_SEQUENCES", "16384")
+    with caplog.at_level(logging.INFO):
+        assert config("") == EngineConfig(model="m")
+    assert caplog.text.endswith(": VLLM_LOGGING_LEVEL, VLLM_MAX_N_SEQUENCES\n")
