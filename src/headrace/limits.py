@@ -12,6 +12,11 @@ MAX_JSON_PARTS = 500_000  # strings, keys, objects and arrays, which cost severa
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
 MAX_CONSTRAINT_CHARACTERS = 128_000
+MAX_TOOLS_CHARACTERS = 1000 * MAX_TOOLS  # of the names and parameters of the tools that a reply has to choose from
+MAX_GRAMMAR_SECONDS = 3  # of CPU time, to compile one constraint
+MAX_GRAMMAR_BYTES = 512 << 20  # likewise
+MAX_GRAMMAR_SECONDS_PER_TOKEN = 0.01  # of CPU time, on average
+MAX_GRAMMAR_CACHE_BYTES = 128 << 20
 MAX_TEMPLATE_SECONDS = 2  # of CPU time
 MAX_SALT_LENGTH = 128
 

@@ -9,9 +9,9 @@ import sys
 from headrace.backends.load import load_backend
 from headrace.engine.channel import Channel
 from headrace.engine.engine import Engine
-from headrace.engine.grammar import GrammarCompiler
+from headrace.engine.grammars.compiler import GrammarCompiler
+from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.lifeline import hold_lifeline
-from headrace.engine.matcher import Matcher
 from headrace.engine.messages import Abort, Add, Failed, Loading, Ready, Refused, Start, Step, ToEngine, UseTokenizer
 from headrace.errors import HeadraceError
 

@@ -10,7 +10,7 @@ from itertools import count, islice
 from headrace.backends.interface import Backend, Drawn
 from headrace.config import EngineConfig
 from headrace.engine.admission import Admission
-from headrace.engine.matcher import Matcher
+from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.messages import Abort, Add, Refused, Stats, Update
 from headrace.engine.pacer import Pacer
 from headrace.engine.prefix_cache import PrefixCache

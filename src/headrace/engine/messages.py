@@ -11,6 +11,8 @@ import msgspec
 
 from headrace.backends.interface import TokenLogprobs
 from headrace.config import EngineConfig
+from headrace.engine.grammars.parser import TokenizerSpec
+from headrace.engine.grammars.source import GrammarSource
 from headrace.sampling import SamplingParams
 from headrace.tenants import CacheScope
 
@@ -31,9 +33,7 @@ class Start(Message):
 class UseTokenizer(Message):
     """Comes once, before the first request that has a grammar."""
 
-    json: str
-    size: int
-    eos_ids: list[int]
+    tokenizer: TokenizerSpec
 
 
 class Add(Message):
@@ -45,7 +45,7 @@ class Add(Message):
     stop_ids: list[int]  # `stop_token_ids`, and the model's own unless `ignore_eos`
     scope: CacheScope = CacheScope()
     priority: int = 0
-    grammar: str | None = None  # in llguidance's form
+    grammar: GrammarSource | None = None
     refusable: bool = False
     arrived: float = 0.0  # by `time.monotonic`, which all processes of a machine share
 

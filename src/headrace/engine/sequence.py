@@ -5,7 +5,7 @@ from itertools import takewhile
 
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, Drawn, TokenLogprobs
 from headrace.engine.bans import restrict
-from headrace.engine.matcher import Matcher
+from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.messages import FinishReason, Update
 from headrace.engine.prefix_cache import Match, PageTable
 from headrace.engine.request import Request
@@ -88,9 +88,8 @@ class Sequence:
 
     def _append(self, token: int) -> Update:
         request, tokens, grammar = self.request, self.tokens, self._grammar
-        if grammar is not None and grammar.parser.is_error():
-            cause = grammar.parser.get_error().partition("\n")[0]
-            return self.fail(f"the grammar failed: {cause}", "structured_outputs")
+        if grammar is not None and grammar.error:
+            return self.fail(grammar.error, grammar.source.field)
         tokens.append(token)
         update = Update(request.spec.request, self.choice, tokens[self._reported :], self._finish_reason())
         if self._logprobs:
@@ -113,7 +112,7 @@ class Sequence:
             return
         room = self.request.max_length - len(self.tokens) - 1
         known, ends = self.request.vocabulary_size, self._stop_ids
-        ahead = grammar.parser.compute_ff_tokens()[:room]
+        ahead = grammar.forced_tokens()[:room]
         forced = list(takewhile(lambda token: token < known and token not in ends, ahead))
         grammar.consume(forced)
         if self._params.logprobs is None and self._next_draw == len(self.tokens):
@@ -133,7 +132,7 @@ class Sequence:
         grammar = self._grammar
         if grammar is not None:
             draw.allowed = grammar.allowed()
-            if grammar.parser.is_stopped():  # only an end can follow, whatever else was asked
+            if grammar.has_ended:  # only an end can follow, whatever else was asked
                 return draw
         if position - self._prompt_length < params.min_tokens:
             draw.banned = self.request.spec.stop_ids

@@ -1,6 +1,5 @@
 """The engine as seen from an event loop."""
 
-import asyncio
 import sys
 import time
 import weakref
@@ -15,21 +14,22 @@ from headrace.delivery.arrival import arrival_time
 from headrace.delivery.dispatcher import Dispatcher
 from headrace.delivery.holdback import Holdback
 from headrace.delivery.mailbox import Mailbox
+from headrace.engine.grammars.parser import TokenizerSpec
 from headrace.engine.messages import Add, Start, Stats, UseTokenizer
 from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError
 from headrace.inputs.generation_config import read_generation_config
 from headrace.inputs.params import ParamsFitter
-from headrace.inputs.prompts import Prompt, PromptBuilder, PromptLike
+from headrace.inputs.prompts import PromptBuilder, PromptLike
 from headrace.metrics.recorder import Recorder
 from headrace.outputs import RequestOutput
 from headrace.process.engine_process import EngineProcess
 from headrace.process.progress import progress_bar
 from headrace.process.supervisor import Supervisor
-from headrace.sampling import SamplingParams, StructuredOutputsParams
+from headrace.sampling import SamplingParams
 from headrace.tenants import CacheScope, current_tenant
 from headrace.text.chat_format import ChatFormat
+from headrace.text.constraints import grammar_source
 from headrace.text.encoder import Encoder
-from headrace.text.grammar import build_grammar
 from headrace.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -132,7 +132,9 @@ class AsyncLLM:
             cause = f"the prompt holds token {token}, {self.vocabulary.text(token)!r}, which the model lacks"
             raise InvalidRequestError(f"{cause}: it has only {self._known_ids} of the tokenizer's ids", "prompt")
         fitted = self._params.fit(params, len(prompt.token_ids))
-        grammar = await self._grammar(prompt, params.structured_outputs)
+        grammar = grammar_source(params.structured_outputs, prompt.reply)
+        if grammar:
+            self._send_tokenizer()
         if any(self.vocabulary.added_ids.get(text) in self.vocabulary.special_ids for text in prompt.reply.markers):
             fitted.skip_special_tokens = False  # the reply's parser has to see them
         ends = () if fitted.ignore_eos and not grammar else self.eos_ids  # nothing can follow a grammar's end
@@ -145,16 +147,15 @@ class AsyncLLM:
         dispatcher.add(message, mailbox)
         return mailbox
 
-    async def _grammar(self, prompt: Prompt, constraint: StructuredOutputsParams | None) -> str | None:
-        if prompt.reply.call_grammar:
-            constraint = StructuredOutputsParams(grammar=prompt.reply.call_grammar)
-        if constraint is None:
-            return None
-        grammar = await asyncio.to_thread(build_grammar, constraint, prompt.reply, self.vocabulary.added_ids)
-        if not (link := self._dispatcher.connect()).has_tokenizer:
-            link.send(UseTokenizer(self._tokenizer.to_str(), self.vocabulary.size, self.eos_ids))
+    def _send_tokenizer(self) -> None:
+        """An engine needs it before its first grammar."""
+        link = self._dispatcher.connect()
+        if not link.has_tokenizer:
+            added_ids = dict(self.vocabulary.added_ids)
+            link.send(
+                UseTokenizer(TokenizerSpec(self._tokenizer.to_str(), self.vocabulary.size, self.eos_ids, added_ids))
+            )
             link.has_tokenizer = True
-        return grammar
 
     async def generate(
         self, prompt: PromptLike, sampling_params: SamplingParams, request_id: str, *, priority: int = 0

@@ -1,6 +1,5 @@
-"""The tools that a request offers, in OpenAI's form, and the grammar of a call to them."""
+"""The tools that a request offers, in OpenAI's form."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_TOOLS
-from headrace.text.grammar import JSON_LAYOUT
+from headrace.text.constraints import constraint_text
 
-_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+_NO_PARAMETERS: dict[str, Any] = {"properties": {}}
 
 
 @dataclass(frozen=True)
@@ -21,14 +20,8 @@ class ToolUse:
     single_call: bool
 
     def grammar(self) -> str:
-        """In Lark. Each schema stands alone, so that its `$ref`s keep their meaning."""
-        calls = []
-        for name, schema in self.schemas.items():
-            head = f'{{"name": "{name}", "arguments": '
-            arguments = {"type": "object", **schema, "x-guidance": JSON_LAYOUT}
-            calls.append(f'{json.dumps(head, ensure_ascii=False)} %json {json.dumps(arguments)} "}}"')
-        start = "call" if self.single_call else '"[" call (", " call)* "]"'
-        return f"start: {start}\ncall: " + "\n  | ".join(calls)
+        """What the engine makes the grammar of a call from."""
+        return constraint_text("tools", {"schemas": self.schemas, "single_call": self.single_call})
 
 
 def read_tools(tools: object, choice: object, parallel: bool) -> ToolUse:
@@ -54,7 +47,8 @@ def _function(tool: object, field: str) -> tuple[str, Mapping[str, Any]]:
         case {"function": {"name": str(name), **rest}} if name:
             if not name.isprintable() or '"' in name or "\\" in name:
                 raise InvalidRequestError(f"{field}.function.name holds a quote or a control character", field)
-            if not isinstance(schema := rest.get("parameters") or _NO_PARAMETERS, Mapping):
+            schema = rest.get("parameters") or _NO_PARAMETERS
+            if not isinstance(schema, Mapping):
                 raise InvalidRequestError(f"{field}.function.parameters must be a JSON schema", field)
-            return name, schema
+            return name, dict(schema)
     raise InvalidRequestError(f'{field} must have the form {{"type": "function", "function": {{"name": ...}}}}', field)

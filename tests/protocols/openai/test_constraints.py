@@ -126,8 +126,8 @@ def test_a_grammar_that_fails_in_the_engine_fails_alone(server):
 
 
 def test_a_schema_that_proves_too_complex_while_it_runs_is_a_400(server):
-    schema = {"type": "object", "properties": {f"p{number}": {"type": "string"} for number in range(600)}}
-    with pytest.raises(openai.BadRequestError, match="max is 2000"):
+    schema = {"type": "object", "properties": {f"p{number}": {"type": "string"} for number in range(1500)}}
+    with pytest.raises(openai.BadRequestError, match="4,096 of its rules are open at one place: give it fewer"):
         chat(server, guided_json=schema, max_tokens=8)
 
 

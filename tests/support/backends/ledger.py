@@ -52,15 +52,17 @@ class LedgerBackend:
 class LedgerGrammar:
     """Stands in for a matcher: each drawn token forces the next `run` tokens, which no draw could give."""
 
+    error = None
+    has_ended = False
+
     def __init__(self, run, length=0):
         self.run, self.length = run, length
-        self.parser = self
 
     def token_at(self, index):
         """The output's forced token at this index, or None where one is drawn."""
         return None if index % (self.run + 1) == 1 else 3 + index % 2
 
-    def compute_ff_tokens(self):
+    def forced_tokens(self):
         return list(takewhile(bool, map(self.token_at, range(self.length, self.length + self.run + 1))))
 
     def allowed(self):
@@ -73,9 +75,6 @@ class LedgerGrammar:
 
     def copy(self):
         return LedgerGrammar(self.run, self.length)
-
-    def is_error(self):
-        return False
 
 
 def ledger_engine(page_count=1000, page_size=4, max_step_tokens=32, pinned=(), **settings):

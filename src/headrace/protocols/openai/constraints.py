@@ -3,10 +3,20 @@
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from headrace.errors import InvalidRequestError
 from headrace.protocols.openai.body import ModelRequest
 from headrace.sampling import StructuredOutputsParams
+
+# And the kind of constraint that each holds.
+_OLDER_FIELDS = {
+    "guided_json": "json",
+    "guided_choice": "choice",
+    "guided_regex": "regex",
+    "guided_grammar": "grammar",
+    "structural_tag": "structural_tag",
+}
 
 
 class JsonSchema(msgspec.Struct):
@@ -26,7 +36,9 @@ class ResponseFormat(msgspec.Struct):
             return StructuredOutputsParams(json=self.json_schema.schema)
         if self.type == "structural_tag":
             return StructuredOutputsParams(structural_tag={"structures": self.structures, "triggers": self.triggers})
-        return StructuredOutputsParams(json_object=True) if self.type == "json_object" else None
+        if self.type == "json_object":
+            return StructuredOutputsParams(json_object=True)
+        return None
 
 
 class ConstrainedRequest(ModelRequest, kw_only=True):
@@ -37,6 +49,7 @@ class ConstrainedRequest(ModelRequest, kw_only=True):
     guided_regex: str | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
+    structural_tag: str | dict[str, Any] | None = None
 
     def constraint(self) -> tuple[str | None, StructuredOutputsParams | None]:
         """The field that holds the request's constraint, and that constraint."""
@@ -44,14 +57,17 @@ class ConstrainedRequest(ModelRequest, kw_only=True):
             "response_format": self.response_format.constraint() if self.response_format else None,
             "structured_outputs": self.structured_outputs,
         }
-        for kind in ("json", "choice", "regex", "grammar"):
-            if (value := getattr(self, f"guided_{kind}")) is not None:
-                given[f"guided_{kind}"] = StructuredOutputsParams(
-                    **{kind: value}, whitespace_pattern=self.guided_whitespace_pattern
-                )
+        for field, kind in _OLDER_FIELDS.items():
+            if (value := getattr(self, field)) is not None:
+                given[field] = StructuredOutputsParams(**{kind: value})
         found = {field: constraint for field, constraint in given.items() if constraint is not None}
         if len(found) > 1 and self.response_format and self.response_format.type == "json_object":
             del found["response_format"]  # clients send it beside the schema that they mean
         if len(found) > 1:
             raise InvalidRequestError(f"give only one of {' and '.join(found)}", next(iter(found)))
-        return next(iter(found.items()), (None, None))
+        if not found:
+            return None, None
+        field, constraint = found.popitem()
+        if self.guided_whitespace_pattern and not constraint.whitespace_pattern:
+            constraint = replace(constraint, whitespace_pattern=self.guided_whitespace_pattern)
+        return field, constraint
