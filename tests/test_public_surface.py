@@ -29,6 +29,7 @@ MAILBOX = ["get", "__aiter__", "__enter__", "__exit__"]  # what the manual promi
 FOR_OUR_OTHER_LAYERS = {  # they have no underscore, but are not documented and may change
     "AsyncEngineArgs.keeps_floats",
     "AsyncLLM.check_admission",
+    "AsyncLLM.sequences_of",
     "AsyncLLM.stats",
     "SamplingParams.stop_strings",
     "SamplingParams.validate",

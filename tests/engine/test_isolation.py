@@ -38,3 +38,17 @@ def test_a_fault_of_the_device_ends_the_engine_so_that_it_is_restarted(monkeypat
     reject_poison(monkeypatch, RuntimeError("device lost"))
     with pytest.raises(RuntimeError, match="device lost"):
         run_to_end(ledger_engine()[0], request(0, [POISON]))
+
+
+def test_a_batch_that_fails_though_each_chunk_passes_alone_is_logged_and_counted(monkeypatch, caplog):
+    step = LedgerBackend.step
+
+    def only_alone(self, copies, chunks):
+        if len(chunks) > 1:
+            raise ValueError("a fault in batching")
+        return step(self, copies, chunks)
+
+    monkeypatch.setattr(LedgerBackend, "step", only_alone)
+    engine, _ = ledger_engine()
+    run_to_end(engine, request(0, [5], 3), request(1, [6], 3))
+    assert engine.stats().rejected_steps == caplog.text.count("ValueError: a fault in batching") == 3

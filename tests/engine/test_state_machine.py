@@ -6,9 +6,11 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from headrace.engine.messages import Abort
 from headrace.engine.prefix_cache import Match
+from headrace.tenants import CacheScope
 from tests.support.backends.ledger import LedgerGrammar, ledger_engine, next_token, request
 
 MAX_LENGTH = 24
+PINS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=2)
 
 
 class EngineMachine(RuleBasedStateMachine):
@@ -17,7 +19,7 @@ class EngineMachine(RuleBasedStateMachine):
         step_tokens=st.integers(1, 16),
         sequences=st.integers(1, 8),
         caching=st.booleans(),
-        pinned=st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=2),
+        pinned=PINS,
     )
     def start(self, pages, step_tokens, sequences, caching, pinned):
         self.pinned = pinned if caching else []
@@ -25,6 +27,7 @@ class EngineMachine(RuleBasedStateMachine):
         settings = {"max_num_seqs": sequences, "enable_prefix_caching": caching, "max_model_len": MAX_LENGTH}
         self.engine, _ = ledger_engine(pages, 4, step_tokens, self.pinned, **settings)
         self.caching = caching
+        self.ever_pinned = list(self.pinned)
         self.requests = []
         self.grammars = []
         self.open = {}  # (request, choice): its tokens so far
@@ -37,19 +40,17 @@ class EngineMachine(RuleBasedStateMachine):
         n=st.integers(1, 3),
         salt=st.sampled_from([None, None, "a"]),
         priority=st.integers(0, 1),
+        tenant=st.sampled_from(["", "", "b", "c"]),
         prompt_logprobs=st.sampled_from([None, None, None, 0]),
         logprobs=st.sampled_from([None, 0]),
         grammar=st.none() | st.builds(LedgerGrammar, st.integers(1, 10)),
     )
-    def add(self, data, tail, max_tokens, n, salt, priority, prompt_logprobs, logprobs, grammar):
+    def add(self, data, tail, max_tokens, n, salt, priority, tenant, prompt_logprobs, logprobs, grammar):
         text = self.texts[-1 - data.draw(st.integers(0, len(self.texts) - 1))]
         prompt = (text[: len(text) - data.draw(st.integers(0, len(text)))] + tail)[: MAX_LENGTH - 1]
         number = len(self.requests)
-        self.requests.append(
-            request(
-                number, prompt, max_tokens, (), salt, priority, n=n, prompt_logprobs=prompt_logprobs, logprobs=logprobs
-            )
-        )
+        params = {"n": n, "prompt_logprobs": prompt_logprobs, "logprobs": logprobs}
+        self.requests.append(request(number, prompt, max_tokens, (), salt, priority, tenant, **params))
         self.grammars.append(grammar)
         self.engine.add(self.requests[-1], grammar)
         self.open |= {(number, choice): list(prompt) for choice in range(n)}
@@ -71,15 +72,27 @@ class EngineMachine(RuleBasedStateMachine):
             if self.engine.idle:
                 break
             for update in self.engine.step():
-                self.check(update)
+                if update.request >= 0:
+                    self.check(update)
             self.every_page_is_accounted_for()
+
+    @precondition(lambda self: self.caching)
+    @rule(pinned=PINS)
+    def pin_others(self, pinned):
+        self.engine.pin(pinned)
+        self.pinned = [tokens for tokens in self.pinned if tokens in pinned]
+        self.ever_pinned += pinned
+        self.texts += pinned
 
     def check(self, update):
         spec, text = self.requests[update.request], self.open[update.request, update.choice]
         if len(text) == len(spec.prompt):
             others = [each for each in self.requests if each is not spec and each.scope == spec.scope]
-            shares = self.caching and (others or (self.pinned and not spec.scope.salt))
-            assert 0 <= update.cached_tokens <= (len(text) if shares else 0)
+            whole_pins = [len(pin) for pin in self.ever_pinned if text[: len(pin)] == pin]
+            if self.caching and others:
+                assert 0 <= update.cached_tokens <= len(text)
+            else:
+                assert update.cached_tokens in (0, *whole_pins)
             if update.choice == 0 and spec.params.prompt_logprobs is not None:
                 assert [-each.logprob for each in update.prompt_logprobs] == list(range(1, len(text)))
         if spec.params.logprobs is not None:
@@ -97,17 +110,17 @@ class EngineMachine(RuleBasedStateMachine):
     def every_page_is_accounted_for(self):
         self.engine.cache.check_invariants(self.engine.scheduler.running)
         stats = self.engine.stats()
-        assert stats.running + stats.waiting == len(self.open)
+        assert stats.running + stats.waiting == len(self.open) + len(self.engine._pins.computing)
 
     @invariant()
     def pinned_prefixes_stay(self):
         for tokens in self.pinned:
-            match = self.engine.cache.match(tokens, len(tokens), None, Match())
-            assert match.length == len(tokens) or match.awaits
+            match = self.engine.cache.match(tokens, len(tokens), CacheScope("new"), Match())
+            assert match.length == len(tokens)
 
     def teardown(self):
         if hasattr(self, "engine"):
-            self.step(2 * MAX_LENGTH * MAX_LENGTH * len(self.open))
+            self.step(2 * MAX_LENGTH * MAX_LENGTH * (len(self.open) + 2))
             assert self.engine.idle and not self.open and self.engine.stats().used_pages == 0
 
 

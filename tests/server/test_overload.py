@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import math
 import resource
 import time
 from contextlib import contextmanager
@@ -15,8 +16,10 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 from headrace import LLM, AsyncLLM, SamplingParams
+from headrace.delivery.dispatcher import StandingRefusal
 from headrace.engine.messages import Refused
 from headrace.errors import OverloadedError
+from headrace.tenants import Tenant, current_tenant
 from headrace.text.encoder import Encoder
 from tests.support.backends.scripted import BACKEND
 from tests.support.servers.server import PATIENCE_SECONDS, is_idle, serve_command, serve_in_thread, wait_until
@@ -25,7 +28,7 @@ from tests.support.servers.ways import on
 
 LONG = {"prompt": "hi", "max_tokens": 8000}
 QUESTION = {"type": "predicate", "instructions": "Is it polite?"}
-BOUNDS = {"max_num_queued_reqs": 2, "max_num_queued_tokens": 1, "max_ttft": 5}
+BOUNDS = {"max_num_queued_reqs": 2, "max_num_queued_tokens": 1, "max_ttft": 1}
 
 
 @pytest.fixture(scope="module", params=BOUNDS)
@@ -51,7 +54,7 @@ def filled(server, script):
     with server.post_without_reading("/v1/completions", LONG | {"prompt": ["a", "b"]}):
         wait_until(lambda: server.llm.stats.waiting)
         steps = server.llm.stats.steps
-        wait_until(lambda: server.llm.stats.steps > steps + 8)  # a forecast needs the speed of these steps
+        wait_until(lambda: server.llm.stats.steps > steps + 8)  # admission needs the speed of these steps
         yield
     wait_until(lambda: is_idle(server.llm))
 
@@ -141,13 +144,14 @@ def test_while_a_refusal_stands_others_are_refused_before_they_are_tokenised(ser
     dispatcher = server.llm._dispatcher
     with server.post_without_reading("/v1/completions", LONG):
         wait_until(lambda: server.llm.stats.running)
-        dispatcher.on_refusal(Refused(-1, "max_ttft", "the queue is long", retry_after=7, closed_seconds=1000))
+        refusal = Refused(-1, "max_ttft", "the queue is long", retry_after=7, closed_seconds=1000)
+        dispatcher._standing_refusals[""] = StandingRefusal(refusal, priority=0, until=math.inf)
         try:
             with monkeypatch.context() as patch:
                 patch.delattr(Encoder, "encode")
                 assert post(server, *way.request())[:2] == (503, "7")
         finally:
-            dispatcher.on_refusal(Refused(-1, "max_ttft", "the queue is long", retry_after=7, closed_seconds=1e-9))
+            dispatcher._standing_refusals.clear()
         assert post(server, *way.request(max_tokens=1))[0] == 200
     wait_until(lambda: is_idle(server.llm))
 
@@ -167,12 +171,41 @@ async def test_by_default_2048_requests_that_share_a_prefix_may_wait_and_the_que
     try:
         prompts = ([*[260] * 750, 10 + number % 64, 10 + number // 64] for number in range(4096))
         queued = [await llm.add_request(str(i), {"prompt_token_ids": ids}, params) for i, ids in enumerate(prompts)]
-        for mailbox in queued:
+        for mailbox in queued[:2048]:
             await mailbox.admitted()
         with pytest.raises(OverloadedError, match="4096"):
-            await llm.add_request("more", "hi", params)
+            await (await llm.add_request("more", "hi", params)).get()
+        assert len(llm._dispatcher.mailboxes) == 4096
     finally:
         llm.shutdown()
+
+
+async def test_a_standing_refusal_binds_neither_another_tenant_nor_a_better_priority(script):
+    llm = AsyncLLM(script.config())
+    try:
+        mailbox = await llm.add_request("first", "hi", SamplingParams(), priority=3)
+        llm._dispatcher.on_refusal(Refused(0, "max_ttft", "the queue is long", retry_after=7, closed_seconds=1000))
+        with pytest.raises(OverloadedError):
+            await mailbox.get()
+        with pytest.raises(OverloadedError):
+            llm.check_admission(priority=3)
+        llm.check_admission(priority=2)
+        current_tenant.set(Tenant("other"))
+        llm.check_admission(priority=3)
+    finally:
+        llm.shutdown()
+
+
+def test_a_waiting_stream_that_gives_way_gets_a_503_before_any_byte(script):
+    script.say_for_ever()
+    with serve_in_thread(script.config(max_num_seqs=1, max_num_queued_reqs=2)) as server:
+        with server.post_without_reading("/v1/completions", LONG | {"priority": 5}):
+            wait_until(lambda: server.llm.stats.running)
+            with server.post_without_reading("/v1/completions", LONG | {"priority": 5, "stream": True}) as waiting:
+                wait_until(lambda: server.llm.stats.waiting)
+                assert server.post("/v1/completions", {"prompt": "hi", "max_tokens": 1})[0] == 200
+                assert waiting.recv(100).startswith(b"HTTP/1.1 503")
+        wait_until(lambda: is_idle(server.llm))
 
 
 def test_the_blocking_api_is_never_refused(script):

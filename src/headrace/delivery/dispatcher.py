@@ -5,14 +5,23 @@ import itertools
 import time
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 from headrace.delivery.mailbox import Mailbox
-from headrace.engine.messages import Abort, Add, Refused, Stats, Step, Update
+from headrace.engine.messages import Abort, Add, Refused, SetPins, Stats, Step, Update
 from headrace.errors import EngineDeadError, InvalidRequestError, OverloadedError
 from headrace.metrics.recorder import Recorder
 from headrace.process.engine_process import EngineProcess
 from headrace.process.link import EngineLink
 from headrace.process.supervisor import Supervisor
+
+
+class StandingRefusal(NamedTuple):
+    """The engine's word that, for a moment, it would refuse whatever a tenant sends at this priority or a later one."""
+
+    refusal: Refused
+    priority: int
+    until: float
 
 
 class Dispatcher:
@@ -26,8 +35,9 @@ class Dispatcher:
         self._unanswered: dict[int, Add] = {}  # the requests that have had no token yet
         self._link = EngineLink(supervisor.process, self, self._config.step_timeout)
         self._successors: list[EngineProcess] = []  # a new engine, until `connect` takes it
-        self._standing_refusal: Refused | None = None
-        self._refuse_until = 0.0
+        self._tenants: dict[int, str] = {}  # of every request
+        self._standing_refusals: dict[str, StandingRefusal] = {}  # by tenant
+        self._pins: SetPins | None = None  # if they are no longer those that an engine starts with
         self._closed = False
 
     @property
@@ -43,31 +53,40 @@ class Dispatcher:
         if self._successors and not self._closed:
             self._link = EngineLink(self._successors.pop(), self, self._config.step_timeout)
             self._recorder.totals.engine_restarts += 1
+            if self._pins:
+                self._link.send(self._pins)
         self._link.attach()
         return self._link
 
-    def check_admission(self) -> None:
-        """Raise OverloadedError if that is certain without a look at the request."""
-        if len(self.mailboxes) >= (bound := self._config.max_num_queued_reqs):
-            cause = f"the limit of {bound} requests in flight is reached"
-            raise self._overloaded(Refused(-1, "max_num_queued_reqs", cause, retry_after=1))
-        if self._standing_refusal and self.mailboxes and time.monotonic() < self._refuse_until:
-            raise self._overloaded(self._standing_refusal)
+    def check_admission(self, tenant: str, priority: int) -> None:
+        """Raise OverloadedError if the engine has said that it would refuse such a request."""
+        standing = self._standing_refusals.get(tenant)
+        if standing and priority >= standing.priority and time.monotonic() < standing.until:
+            raise self._overloaded(standing.refusal)
 
     def add(self, message: Add, mailbox: Mailbox) -> None:
         link = self.connect()
         if mailbox.request_id in self.numbers:
             raise InvalidRequestError(f"request_id {mailbox.request_id!r} is already running", "request_id")
-        if message.refusable:
-            self.check_admission()
         link.send(message)
         self.mailboxes[message.request] = mailbox
         self.numbers[mailbox.request_id] = message.request
+        self._tenants[message.request] = message.scope.tenant
         self._unanswered[message.request] = message
+
+    def pin(self, prompts: list[list[int]]) -> None:
+        """Replace the pinned prefixes, in this engine and in any that follows it."""
+        self._pins = SetPins(prompts)
+        self._link.send(self._pins)
+
+    def sequences_of(self, tenant: str) -> int:
+        """Its unfinished choices, running or waiting."""
+        return sum(self.mailboxes[number].unfinished for number, owner in self._tenants.items() if owner == tenant)
 
     def abort(self, request_id: str) -> None:
         if (number := self.numbers.get(request_id)) is not None:
             self._link.send(Abort(number))
+            self._standing_refusals.pop(self._tenants[number], None)  # its queue may no longer be long
             self.mailboxes[number].put_abort()
             self._finish(number)
 
@@ -104,10 +123,13 @@ class Dispatcher:
         self._recorder.step(step.stats, tokens, streams, arrived)
 
     def on_refusal(self, refusal: Refused) -> None:
+        request = self._unanswered.get(refusal.request)
+        if request is None:  # aborted meanwhile
+            return
         if refusal.closed_seconds:
-            self._standing_refusal, self._refuse_until = refusal, time.monotonic() + refusal.closed_seconds
-        if refusal.request in self.mailboxes:
-            self._forget(refusal.request).fail(self._overloaded(refusal))
+            until = time.monotonic() + refusal.closed_seconds
+            self._standing_refusals[request.scope.tenant] = StandingRefusal(refusal, request.priority, until)
+        self._forget(refusal.request).fail(self._overloaded(refusal))
 
     def on_death(self, death: EngineDeadError) -> None:
         self._fail_all(death)
@@ -130,6 +152,7 @@ class Dispatcher:
         elif update.finish_reason == "error" and not mailbox.unfinished:
             self._link.send(Abort(update.request))  # its other choices
         if is_first and update.tokens and (request := self._unanswered.pop(update.request, None)):
+            mailbox.admit()
             self._recorder.first_token(request, update.cached_tokens or 0, mailbox.metrics)
 
     def _overloaded(self, refusal: Refused) -> OverloadedError:
@@ -150,5 +173,6 @@ class Dispatcher:
     def _forget(self, number: int) -> Mailbox:
         mailbox = self.mailboxes.pop(number)
         del self.numbers[mailbox.request_id]
+        del self._tenants[number]
         self._unanswered.pop(number, None)
         return mailbox

@@ -12,7 +12,19 @@ from headrace.engine.engine import Engine
 from headrace.engine.grammars.compiler import GrammarCompiler
 from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.lifeline import hold_lifeline
-from headrace.engine.messages import Abort, Add, Failed, Loading, Ready, Refused, Start, Step, ToEngine, UseTokenizer
+from headrace.engine.messages import (
+    Abort,
+    Add,
+    Failed,
+    Loading,
+    Ready,
+    Refused,
+    SetPins,
+    Start,
+    Step,
+    ToEngine,
+    UseTokenizer,
+)
 from headrace.errors import HeadraceError
 
 COMPILER_POLL_MILLISECONDS = 1
@@ -37,9 +49,8 @@ def serve(channel: Channel, engine: Engine, messages: list[ToEngine]) -> None:
     refusals: list[Refused] = []
 
     def add(spec: Add, grammar: Matcher | None = None) -> None:
-        if refusal := engine.add(spec, grammar):
-            refusals.append(refusal)
-        else:
+        refusals.extend(engine.add(spec, grammar))
+        if engine.is_safe(spec.request):
             admitted.append(spec.request)
 
     while True:
@@ -52,15 +63,18 @@ def serve(channel: Channel, engine: Engine, messages: list[ToEngine]) -> None:
                 case Abort():
                     compiler.abort(message.request)
                     engine.abort(message)
+                case SetPins():
+                    engine.pin(message.prompts)
                 case UseTokenizer():
                     compiler.start(message)
         updates = compiler.hand_over(add) if compiler.pending else []
+        refusals.extend(engine.refuse_overdue())
         if refusals:  # these do not wait for the step
             channel.send(*refusals)
-            refusals.clear()
-        if messages or updates or not engine.idle:
+        if messages or updates or refusals or not engine.idle:
             channel.send(Step(updates if engine.idle else updates + engine.step(), engine.stats(), admitted))
-            admitted.clear()
+        admitted.clear()
+        refusals.clear()
         if engine.idle:
             messages = channel.wait(COMPILER_POLL_MILLISECONDS if compiler.pending else None)
         else:
@@ -68,7 +82,7 @@ def serve(channel: Channel, engine: Engine, messages: list[ToEngine]) -> None:
 
 
 def main() -> None:
-    os.setpgid(0, 0)  # the kernel ends a stopped group that loses its parent; our lifeline could not
+    os.setpgid(0, 0)  # if the front dies while we are suspended, the OS ends our process group
     hold_lifeline(socket.socket(fileno=int(sys.argv[2])))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's pool would only spin beside ours
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))

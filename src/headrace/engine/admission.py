@@ -1,125 +1,178 @@
-"""Whether a request may join the queue. Only the engine can say, since only it knows what is cached."""
+"""Which requests are refused. Only the engine can say, since only it knows what is cached and how fast it runs.
+
+The queue is bounded in requests, in uncached tokens and, with `max_ttft`, in the work that fits the target. One rule
+holds for all three: when an arrival passes a bound, the tenant that holds most gives up its last request by priority
+and arrival, which may be the newcomer. With `max_ttft`, a request is also refused once it can no longer be in time.
+A request that has had a token is never refused.
+"""
 
 import math
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
 
-from headrace.backends.interface import BackendInfo
+from sortedcontainers import SortedDict
+
 from headrace.config import EngineConfig
-from headrace.engine.backlog import Backlog, key_of
-from headrace.engine.forecast import Forecast, Job, Speedometer
-from headrace.engine.messages import Add, Refused
+from headrace.engine.backlog import Backlog, Load, Unanswered, key_of
+from headrace.engine.batch import Batch
+from headrace.engine.messages import Refused
 from headrace.engine.pacer import Pacer
-from headrace.engine.prefix_cache import PrefixCache
-from headrace.engine.scheduler import Scheduler
+from headrace.engine.request import Request
 from headrace.engine.sequence import Sequence
+from headrace.engine.speedometer import Speedometer
 
-_AIM = 0.8  # the share of max_ttft that a forecast may use up; the rest is for changes in speed
-_AIM_IF_SPARSE = 0.9  # with so few sequences that a refusal may leave the engine idle; their forecast is short, too
-_SPARSE = 2  # a prompt, and an answer that is ending
-_FRESH = 0.05  # the share of max_ttft for which a forecast is kept, so that its cost does not grow with the queue
-_LONG_QUEUE, _CLOSED = 0.6, 0.15  # shares of max_ttft: such a queue outlasts such a pause in admissions
+_QUEUED_SHARE = 0.75  # of max_ttft, that the queue may hold; the rest is for the steps at either end of a wait
+_USABLE_SHARE = 0.97  # of max_ttft; the rest is for delivering the token
+_FULL_SHARE = 0.75  # of a bound: from here on a refusal says more about the queue than about the request
+_CLOSED_SHARE = 0.2  # of the time that a tenant's queue will last, so that refusing all for so long idles nothing
 _MAX_CLOSED_SECONDS = 0.3
-_REMEMBERED_ANSWERS = 32
 _MAX_RETRY_SECONDS = 60
 
 
+class Bound(NamedTuple):
+    setting: str
+    limit: float
+    measure: Callable[[Load], int]
+    cause: str  # it gives away nothing about other tenants
+
+
 class Admission:
-    def __init__(
-        self,
-        config: EngineConfig,
-        info: BackendInfo,
-        cache: PrefixCache,
-        scheduler: Scheduler,
-        pacer: Pacer,
-        clock: Callable[[], float],
-    ) -> None:
+    def __init__(self, config: EngineConfig, pacer: Pacer, speed: Speedometer) -> None:
         self.backlog = Backlog()
-        self.speed = Speedometer(info)
         self._config = config
-        self._info = info
-        self._cache = cache
-        self._scheduler = scheduler
         self._pacer = pacer
-        self._clock = clock
-        self._forecast: Forecast | None = None  # None if the queue already reaches past max_ttft
-        self._fresh_until = -math.inf
-        self._answers: deque[float] = deque(maxlen=_REMEMBERED_ANSWERS)  # lengths; infinite for one that was cut off
+        self._speed = speed
+        self._with_deadline: SortedDict[tuple[float, int], Unanswered] = SortedDict()  # the earliest first
 
-    def judge(self, spec: Add, choices: list[Sequence]) -> Refused | None:
-        """Count a request in, or say why not. The scheduler must not have its choices yet."""
-        key, config = key_of(spec), self._config
-        self._estimate(choices, self.backlog.shared(key))
-        uncached = sum(choice.uncached for choice in choices)
-        queued, bound = self.backlog.tokens, config.max_num_queued_tokens
-        if not spec.refusable or not (self._scheduler.running or self._scheduler.waiting):
-            self._fresh_until = -math.inf
-        elif queued and queued + uncached > bound:
-            cause = f"{queued} uncached tokens are queued, and {uncached} more would pass the limit of {bound}"
-            return self._refuse(spec, "max_num_queued_tokens", cause, uncached)
-        elif config.max_ttft and not self._is_in_time(choices, spec.arrived, config.max_ttft):
-            cause = f"the first token would not come within {config.max_ttft:g} seconds"
-            return self._refuse(spec, "max_ttft", cause, uncached, self._closed_seconds(config.max_ttft))
-        self.backlog.add(spec.request, key, uncached)
-        return None
+    def judge(self, first: Sequence, now: float) -> list[Refused]:
+        """Count in the request of this sequence, and say who has to go for it. An idle engine takes anything."""
+        request = first.request
+        newcomer = self._estimate(first, is_refusable=request.spec.refusable and bool(self.backlog.holdings))
+        self.backlog.add(newcomer)
+        if not newcomer.is_refusable:
+            return []
+        if target := self._config.max_ttft:
+            if self._is_late(newcomer, now, target):
+                return [self._refusal(newcomer, self._time_bound(target))]
+            self._with_deadline[_deadline_key(request)] = newcomer
+        refusals: dict[Unanswered, Refused] = {}
+        for bound in self._bounds():
+            for victim in self._victims(bound, newcomer):
+                if victim is newcomer:  # then nobody else need go
+                    return [self._refusal(newcomer, bound, self._closed_seconds(newcomer, bound))]
+                refusals[victim] = self._refusal(victim, bound)
+        return list(refusals.values())
 
-    def learn(self, ended: Sequence) -> None:
-        """Most requests allow far longer answers than they get, and would seem to hold their places for ever."""
-        if ended.generated:
-            self._answers.append(math.inf if len(ended.tokens) >= ended.request.max_length else ended.generated)
+    def overdue(self, now: float) -> list[Refused]:
+        """Refusals for the requests whose first token would be late, even if they had the next step to themselves."""
+        target = self._config.max_ttft
+        if target is None:
+            return []
+        refusals = []
+        for entry in self._with_deadline.values():
+            if self._is_late(entry, now, target):
+                refusals.append(self._refusal(entry, self._time_bound(target)))
+            elif not entry.request.has_started:
+                break
+        return refusals
 
-    def _estimate(self, choices: list[Sequence], shared: int) -> None:
-        first, *others = choices
-        match, size, length = self._scheduler.look_up(first), self._info.page_size, len(first.tokens)
-        caching = self._config.enable_prefix_caching
-        shared = min(shared, first.reusable) if caching else 0
-        first.uncached = length - max(match.length, shared)
+    def is_safe(self, request: Request) -> bool:
+        """Whether a request that was just let in is so unlikely to be refused that its stream may begin."""
+        entry = self.backlog.find(request)
+        if entry is None or not entry.is_refusable:
+            return True
         if self._config.max_ttft:
-            first.unshared = min(self._cache.pages_to_attach(match, length) * size, length - shared + size)
-        for other in others:
-            other.uncached = length - other.reusable if caching else length
-            other.unshared = other.uncached + size
-
-    def _is_in_time(self, choices: list[Sequence], arrived: float, target: float) -> bool:
-        now, longest = self._clock(), max(self._answers, default=math.inf)
-        if now > self._fresh_until:
-            self._forecast, self._fresh_until = self._look_ahead(now, now + target, longest), now + _FRESH * target
-        if self._forecast is None:
             return False
-        trial = self._forecast.copy()
-        aim = _AIM_IF_SPARSE if len(self._scheduler.running) + len(self._scheduler.waiting) <= _SPARSE else _AIM
-        if all(trial.place(self._job(choice, longest), arrived + aim * target) for choice in choices):
-            self._forecast = trial
-        return self._forecast is trial
+        return all(sum(self._held(bound).values()) <= bound.limit / 2 for bound in self._bounds())
 
-    def _look_ahead(self, now: float, horizon: float, longest: float) -> Forecast | None:
-        scheduler, free_tokens = self._scheduler, self._cache.available * self._info.page_size
-        forecast = Forecast(self._info, self._pacer, self.speed, scheduler.max_sequences, free_tokens, now)
-        prompts = []
-        for sequence in scheduler.running.values():
-            if sequence.uncomputed == 1:
-                forecast.add_stream(self._job(sequence, longest))
-            else:
-                prompts.append(sequence)
-        placed = (forecast.place(self._job(each, longest), horizon) for each in (*prompts, *scheduler.waiting))
-        return forecast if all(placed) else None
+    def record(self, batch: Batch) -> None:
+        for sequence, work in batch.prompts.items():
+            if entry := self.backlog.find(sequence.request):
+                self.backlog.reduce(entry, len(batch.chunks[sequence].tokens), round(work))
 
-    def _job(self, sequence: Sequence, longest: float) -> Job:
-        length, generated = len(sequence.tokens), sequence.generated
-        outputs = int(
-            min(sequence.request.max_length - length, longest - generated if longest > generated else math.inf)
-        )
-        own = sequence.unshared + generated
-        if sequence.table in self._scheduler.running:
-            return Job(length, sequence.uncomputed, outputs, held=own)
-        return Job(length, min(own, length) if generated else sequence.uncached, outputs, needed=own)
+    def mark_answered(self, request: Request) -> None:
+        if entry := self.backlog.find(request):
+            self.backlog.mark_answered(entry)
+            self._with_deadline.pop(_deadline_key(request), None)
 
-    def _closed_seconds(self, target: float) -> float:
-        """To tokenise a request and judge it takes cores from the steps, so the front spares us most of a flood."""
-        is_long = self._forecast is None or self._forecast.now - self._clock() >= _LONG_QUEUE * target
-        return min(_CLOSED * target, _MAX_CLOSED_SECONDS) if is_long else 0.0
+    def mark_ended(self, request: Request) -> None:
+        self.mark_answered(request)
+        self.backlog.mark_ended(request)
 
-    def _refuse(self, spec: Add, setting: str, cause: str, uncached: int, closed_seconds: float = 0.0) -> Refused:
+    def _estimate(self, first: Sequence, is_refusable: bool) -> Unanswered:
+        key = key_of(first.request)
+        length = len(first.tokens)
+        others = len(first.request.unmade)
+        if self._config.enable_prefix_caching:
+            known = max(first.match.length, min(self.backlog.shared(key), first.reusable))
+            tokens = length - known + others  # each further choice computes only the last token
+        else:
+            known = 0
+            tokens = length * (1 + others)
+        work = self._pacer.prompt_work(tokens, position=(known + length) // 2, draws=1 + others)
+        return Unanswered(first.request, key, Load(1, tokens, math.ceil(work)), is_refusable)
+
+    def _is_late(self, entry: Unanswered, now: float, target: float) -> bool:
+        seconds = self._speed.step_seconds
+        if not entry.request.has_started:  # one that has is worth finishing while it has any chance
+            seconds += self._seconds(entry.load.work)
+        return now + seconds > entry.request.spec.arrived + _USABLE_SHARE * target
+
+    def _bounds(self) -> Iterator[Bound]:
+        requests = self._config.max_num_queued_reqs
+        cause = f"the limit of {requests} requests in flight is reached"
+        yield Bound("max_num_queued_reqs", requests, attrgetter("requests"), cause)
+        tokens = self._config.max_num_queued_tokens
+        cause = f"the limit of {tokens} uncached tokens in the queue is reached"
+        yield Bound("max_num_queued_tokens", tokens, attrgetter("tokens"), cause)
+        if self._config.max_ttft:
+            yield self._time_bound(self._config.max_ttft)
+
+    def _time_bound(self, target: float) -> Bound:
+        work = _QUEUED_SHARE * target * self._speed.prompt_work_per_second
+        return Bound("max_ttft", work, attrgetter("work"), f"the first token would not come within {target:g} seconds")
+
+    def _held(self, bound: Bound) -> dict[str, int]:
+        return {tenant: bound.measure(holding.load) for tenant, holding in self.backlog.holdings.items()}
+
+    def _victims(self, bound: Bound, newcomer: Unanswered) -> Iterator[Unanswered]:
+        """A tenant keeps its equal share and its only request, so a bound is passed where no other can give way."""
+        held = self._held(bound)
+        if sum(held.values()) <= bound.limit:
+            return
+        share = bound.limit / len(held)
+        queues = {tenant: holding.last_first() for tenant, holding in self.backlog.holdings.items()}
+        while sum(held.values()) > bound.limit and queues:
+            largest = max(queues, key=lambda tenant: (held[tenant], tenant == newcomer.request.tenant))
+            entry = next(queues[largest], None)
+            if entry is None or held[largest] <= max(share, bound.measure(entry.load)):
+                del queues[largest]
+                continue
+            held[largest] -= bound.measure(entry.load)  # one that cannot be refused keeps none out that outrank it
+            if entry.is_refusable:
+                yield entry
+
+    def _refusal(self, entry: Unanswered, bound: Bound, closed_seconds: float = 0.0) -> Refused:
         """It is worth another try once as much work has left the queue as the request brings."""
-        seconds = math.ceil(self.speed.seconds(min(uncached, self.backlog.tokens)))
-        return Refused(spec.request, setting, cause, max(1, min(seconds, _MAX_RETRY_SECONDS)), closed_seconds)
+        seconds = math.ceil(self._seconds(min(entry.load.work, self._work_beside(entry))))
+        retry_after = max(1, min(seconds, _MAX_RETRY_SECONDS))
+        return Refused(entry.request.number, bound.setting, bound.cause, retry_after, closed_seconds)
+
+    def _closed_seconds(self, entry: Unanswered, bound: Bound) -> float:
+        """To tokenise a request and judge it takes cores from the steps, so the front spares us most of a flood."""
+        if sum(self._held(bound).values()) - bound.measure(entry.load) < _FULL_SHARE * bound.limit:
+            return 0.0
+        queued_seconds = self._seconds(self._work_beside(entry))
+        return min(_CLOSED_SHARE * queued_seconds, _MAX_CLOSED_SECONDS)
+
+    def _work_beside(self, entry: Unanswered) -> int:
+        """What else its tenant has queued."""
+        return self.backlog.holdings[entry.request.tenant].load.work - entry.load.work
+
+    def _seconds(self, work: float) -> float:
+        return work / self._speed.prompt_work_per_second
+
+
+def _deadline_key(request: Request) -> tuple[float, int]:
+    return request.spec.arrived, request.number

@@ -1,44 +1,97 @@
-"""The prompts that have had no token yet, and how many of their tokens are left to compute."""
+"""What each tenant has in the engine: its requests, and what is left to compute before their first tokens."""
 
 from array import array
-from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-from headrace.engine.messages import Add
+from sortedcontainers import SortedDict, SortedList
+
+from headrace.engine.request import Request
 from headrace.tenants import CacheScope
 
-Key = tuple[CacheScope, bytes]  # the cache's scope, and the tokens: bytes compare far faster than lists
+Key = tuple[CacheScope, bytes]  # bytes compare far faster than lists of tokens
 
 _TOKEN_BYTES = array("I").itemsize
 
 
-def key_of(spec: Add) -> Key:
-    return spec.scope, array("I", spec.prompt).tobytes()
+@dataclass(slots=True)
+class Load:
+    """The measures that the queue is bounded in."""
+
+    requests: int = 0
+    tokens: int = 0  # uncached, in prompts that have had no token yet
+    work: int = 0  # of computing those, in the pacer's unit
+
+
+@dataclass(slots=True, eq=False)
+class Unanswered:
+    """A request that has had no token yet."""
+
+    request: Request
+    key: Key
+    load: Load
+    is_refusable: bool
+
+
+@dataclass(slots=True, eq=False)
+class Holding:
+    load: Load = field(default_factory=Load)
+    unanswered: "SortedDict[tuple[int, int], Unanswered]" = field(default_factory=SortedDict)  # by `Request.order`
+
+    def last_first(self) -> Iterator[Unanswered]:
+        return (self.unanswered[order] for order in reversed(self.unanswered))
+
+
+def key_of(request: Request) -> Key:
+    return request.spec.scope, array("I", request.spec.prompt).tobytes()
 
 
 class Backlog:
-    """A prompt that waits is not in the prefix cache yet, so what waiting prompts share is found here."""
-
     def __init__(self) -> None:
-        self.tokens = 0
-        self._keys: list[Key] = []  # sorted, so that the closest to any prompt is its neighbour
-        self._entries: dict[int, tuple[Key, int]] = {}
+        self.holdings: dict[str, Holding] = {}  # of the tenants that have a request in the engine
+        self._keys: SortedList[Key] = SortedList()  # the closest to any prompt is its neighbour
 
     def shared(self, key: Key) -> int:
-        """The most leading tokens that a prompt has in common with one of these."""
-        index = bisect_left(self._keys, key)
+        """The most leading tokens that a prompt has in common with one that waits, and so is not yet in the cache."""
+        scope, tokens = key
+        index = self._keys.bisect_left(key)
         neighbours = self._keys[max(index - 1, 0) : index + 1]
-        return max((_common_tokens(key[1], tokens) for salt, tokens in neighbours if salt == key[0]), default=0)
+        lengths = [_common_tokens(tokens, theirs) for their_scope, theirs in neighbours if their_scope == scope]
+        return max(lengths, default=0)
 
-    def add(self, request: int, key: Key, uncached: int) -> None:
-        insort(self._keys, key)
-        self._entries[request] = key, uncached
-        self.tokens += uncached
+    def add(self, entry: Unanswered) -> None:
+        request = entry.request
+        if request.tenant not in self.holdings:
+            self.holdings[request.tenant] = Holding()
+        holding = self.holdings[request.tenant]
+        holding.unanswered[request.order] = entry
+        holding.load.requests += 1
+        holding.load.tokens += entry.load.tokens
+        holding.load.work += entry.load.work
+        self._keys.add(entry.key)
 
-    def discard(self, request: int) -> None:
-        if request in self._entries:
-            key, uncached = self._entries.pop(request)
-            del self._keys[bisect_left(self._keys, key)]
-            self.tokens -= uncached
+    def find(self, request: Request) -> Unanswered | None:
+        return self.holdings[request.tenant].unanswered.get(request.order)
+
+    def reduce(self, entry: Unanswered, tokens: int, work: int) -> None:
+        """Count part of a prompt as computed."""
+        tokens = min(tokens, entry.load.tokens)
+        work = min(work, entry.load.work)
+        for load in (entry.load, self.holdings[entry.request.tenant].load):
+            load.tokens -= tokens
+            load.work -= work
+
+    def mark_answered(self, entry: Unanswered) -> None:
+        self.reduce(entry, entry.load.tokens, entry.load.work)
+        del self.holdings[entry.request.tenant].unanswered[entry.request.order]
+        self._keys.remove(entry.key)
+
+    def mark_ended(self, request: Request) -> None:
+        """For a request that is no longer unanswered."""
+        load = self.holdings[request.tenant].load
+        load.requests -= 1
+        if not load.requests:
+            del self.holdings[request.tenant]
 
 
 def _common_tokens(ours: bytes, theirs: bytes) -> int:

@@ -4,19 +4,23 @@ import logging
 import math
 import random
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import count, islice
 
 from headrace.backends.interface import Backend, Drawn
 from headrace.config import EngineConfig
 from headrace.engine.admission import Admission
+from headrace.engine.batch import Batch
 from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.messages import Abort, Add, Refused, Stats, Update
 from headrace.engine.pacer import Pacer
+from headrace.engine.pins import Pins
 from headrace.engine.prefix_cache import PrefixCache
 from headrace.engine.request import Request
-from headrace.engine.scheduler import Batch, Scheduler
+from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
+from headrace.engine.speedometer import Speedometer
 from headrace.errors import ConfigError
 from headrace.sampling import SamplingParams
 from headrace.tenants import CacheScope
@@ -25,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _STEPS_IN_TTFT = 10  # at least, if prompts alone decide a step's length
 _TRIAL_TOKENS = 256
+_TRIAL = CacheScope(tenant="\0trial")
 _BAD_ARGUMENT = (ValueError, IndexError, TypeError, OverflowError)
 
 
@@ -36,79 +41,94 @@ class Engine:
         pinned: Iterable[list[int]] = (),
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._info = info = backend.info
-        self.cache = PrefixCache(info.page_count, info.page_size, config.enable_prefix_caching)
+        info = backend.info
+        self._info = info
         self._backend = backend
         self._clock = clock
         self._busy_since = clock()
-        self._in_order = config.max_ttft is not None
+        self._heeds_priority = config.scheduling_policy == "priority"
         self._pacer = Pacer(info, (config.max_ttft or math.inf) / _STEPS_IN_TTFT)
-        self.scheduler = Scheduler(self.cache, self._pacer, config.max_num_seqs, info.max_step_tokens, self._in_order)
-        self.admission = Admission(config, info, self.cache, self.scheduler, self._pacer, clock)
-        self._choices: dict[int, dict[int, Sequence]] = {}  # the unfinished ones, by request
+        self._speed = Speedometer(info)
+        self.cache = PrefixCache(info.page_count, info.page_size, config.enable_prefix_caching)
+        # With a target for the first token, short prompts that overtook would get every long one refused.
+        in_order = config.max_ttft is not None or not self._heeds_priority
+        self.scheduler = Scheduler(self.cache, self._pacer, config.max_num_seqs, info.max_step_tokens, in_order)
+        self.admission = Admission(config, self._pacer, self._speed)
+        self._pins = Pins(self.cache, info)
+        self._requests: dict[int, Request] = {}
         self._arrivals = count()
-        self._seeds = random.Random(config.seed)
+        self._seeds: dict[str, random.Random] = defaultdict(lambda: random.Random(config.seed))  # by tenant
         self._stats = Stats(total_pages=info.page_count)
+
+        self._reserved_tokens = 0  # of the KV cache, which pins must leave
         for tokens in pinned:
-            self._pin(tokens)
+            self._pin_at_start(tokens)
         self.max_model_len = self._max_model_len(config.max_model_len)
-        if config.max_ttft:  # the first forecast needs a speed
-            self._compute([0] * min(_TRIAL_TOKENS, self.max_model_len // 2 or 1), max_tokens=4, salt="\0trial")
+        self._reserved_tokens = self.max_model_len
+        if config.max_ttft:  # admission needs a speed
+            trial = [0] * min(_TRIAL_TOKENS, self.max_model_len // 2 or 1)
+            self._compute(Add(-1, trial, SamplingParams(max_tokens=4, seed=0), [], _TRIAL))
 
     @property
     def idle(self) -> bool:
-        return not self._choices
+        return not self._requests
 
-    def add(self, spec: Add, grammar: Matcher | None = None) -> Refused | None:
-        params = spec.params
-        seed = self._seeds.getrandbits(64) if params.seed in (None, -1) else params.seed
-        assert seed is not None and params.max_tokens is not None
-        max_length = min(len(spec.prompt) + params.max_tokens, self.max_model_len)
-        request = Request(spec, seed, max_length, self._info.vocabulary_size or math.inf)
-        priority = 0 if self._in_order else spec.priority
-        choices = [
-            Sequence(request, choice, (priority, next(self._arrivals)), grammar and grammar.copy())
-            for choice in range(params.n)
-        ]
-        if refusal := self.admission.judge(spec, choices):
-            return refusal
+    def add(self, spec: Add, grammar: Matcher | None = None) -> list[Refused]:
+        """Returns the refusal of this request, or those of the requests that give way to it."""
         if self.idle:
             self._busy_since = self._clock()
-        self._choices[spec.request] = dict(enumerate(choices))
-        for sequence in choices:
-            self.scheduler.add(sequence)
-        return None
+        request = self._new_request(spec, grammar)
+        self._requests[request.number] = request
+        first = self.scheduler.add(request)
+        return self._refuse(self.admission.judge(first, self._clock()))
+
+    def refuse_overdue(self) -> list[Refused]:
+        """Call this before each step."""
+        return self._refuse(self.admission.overdue(self._clock()))
+
+    def is_safe(self, number: int) -> bool:
+        """Whether a request that was just added is here, and is unlikely to be refused yet."""
+        return number in self._requests and self.admission.is_safe(self._requests[number])
 
     def abort(self, abort: Abort) -> None:
-        for choice, sequence in list(self._choices.get(abort.request, {}).items()):
-            if abort.choice in (None, choice):
-                self._retire(sequence)
+        if request := self._requests.get(abort.request):
+            self.scheduler.cancel(request, abort.choice)
+            self._forget_if_ended(request)
+
+    def pin(self, prompts: list[list[int]]) -> None:
+        """Keep these prompts in place of the pinned ones. New ones are computed beside the other work."""
+        for number in self._pins.computing:
+            self.abort(Abort(number))
+        self._pins.computing.clear()
+        for pin in list(self.cache.pins):
+            if pin.tokens not in prompts:
+                self.cache.unpin(pin)
+        kept = [pin.tokens for pin in self.cache.pins]
+        for tokens in prompts:
+            if tokens in kept:
+                continue
+            try:
+                self._pins.check(tokens, self.max_model_len)
+            except ConfigError as error:
+                logger.warning("A prompt is no longer pinned: %s", error)
+            else:
+                self.add(self._pins.request_for(tokens))
 
     def step(self) -> list[Update]:
         """Compute one batch. The engine must not be idle."""
         began = self._clock()
         batch = self.scheduler.schedule()
+        if not batch.chunks:
+            return []
+        self.admission.record(batch)
         scheduled = self._clock()
-        try:
-            answers, updates = self._backend.step(batch.copies, list(batch.chunks.values())), list[Update]()
-        except _BAD_ARGUMENT:
-            answers, updates = self._step_apart(batch)
+        answers, failures = self._run(batch)
         backend_seconds = self._clock() - scheduled
-        self._pacer.record(batch.work, backend_seconds)
-
-        drawn = iter(answers)
-        for sequence, chunk in batch.chunks.items():
-            update = sequence.accept(list(islice(drawn, len(chunk.draws))))
-            self.cache.commit(sequence.table, sequence.tokens, chunk.start + len(chunk.tokens))
-            if update is not None:
-                updates.append(update)
-                if update.cached_tokens is not None:
-                    self.admission.backlog.discard(update.request)
-                if update.finish_reason is not None:
-                    self._retire(sequence)
+        updates = failures + self._accept(batch, answers)
 
         ended = self._clock()
-        self.admission.speed.record(batch.work, ended - self._busy_since)
+        self._pacer.record(batch.work, backend_seconds)
+        self._speed.record(batch, ended - self._busy_since)
         self._busy_since = ended
         stats = self._stats
         stats.steps += 1
@@ -119,14 +139,45 @@ class Engine:
 
     def stats(self) -> Stats:
         stats = self._stats
-        stats.running, stats.waiting = len(self.scheduler.running), len(self.scheduler.waiting)
+        stats.running = len(self.scheduler.running)
+        stats.waiting = self.scheduler.waiting
         stats.used_pages = self.cache.capacity - self.cache.available
         stats.preemptions = self.scheduler.preemptions
         return stats
 
-    def _step_apart(self, batch: Batch) -> tuple[list[Drawn], list[Update]]:
-        """Find out whose chunk the back end rejected. Those that were computed stay in the batch."""
-        answers, failures, copied = [], [], {copy.target for copy in batch.copies}
+    def _new_request(self, spec: Add, grammar: Matcher | None) -> Request:
+        params = spec.params
+        seed = self._seeds[spec.scope.tenant].getrandbits(64) if params.seed in (None, -1) else params.seed
+        assert seed is not None and params.max_tokens is not None
+        return Request(
+            spec,
+            order=(spec.priority if self._heeds_priority else 0, next(self._arrivals)),
+            seed=seed,
+            max_length=min(len(spec.prompt) + params.max_tokens, self.max_model_len),
+            vocabulary_size=self._info.vocabulary_size or math.inf,
+            grammar=grammar,
+            unmade=list(range(params.n)),
+        )
+
+    def _refuse(self, refusals: list[Refused]) -> list[Refused]:
+        for refusal in refusals:
+            self.abort(Abort(refusal.request))
+        return refusals
+
+    def _run(self, batch: Batch) -> tuple[list[Drawn], list[Update]]:
+        """The back end's answers, and the last update of each sequence whose chunk it rejects."""
+        try:
+            return self._backend.step(batch.copies, list(batch.chunks.values())), []
+        except _BAD_ARGUMENT:
+            logger.exception("The back end rejected a batch of %d sequences; trying each alone", len(batch.chunks))
+            self._stats.rejected_steps += 1
+        return self._run_apart(batch)
+
+    def _run_apart(self, batch: Batch) -> tuple[list[Drawn], list[Update]]:
+        """Only the chunks that were computed stay in the batch."""
+        answers: list[Drawn] = []
+        failures = []
+        copied = {copy.target for copy in batch.copies}
         for sequence, chunk in list(batch.chunks.items()):
             if copied.intersection(chunk.pages):  # the source may be overwritten by now
                 self.cache.rewind(sequence.table)
@@ -141,33 +192,48 @@ class Engine:
                 del batch.chunks[sequence]
         return answers, failures
 
-    def _retire(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
-        self.admission.learn(sequence)
-        request = sequence.request.spec.request
-        del self._choices[request][sequence.choice]
-        if not self._choices[request]:
-            del self._choices[request]
-            self.admission.backlog.discard(request)
+    def _accept(self, batch: Batch, answers: list[Drawn]) -> list[Update]:
+        updates = []
+        drawn = iter(answers)
+        for sequence, chunk in batch.chunks.items():
+            update = sequence.accept(list(islice(drawn, len(chunk.draws))))
+            self.cache.commit(sequence.table, sequence.tokens, chunk.start + len(chunk.tokens))
+            if update is None:
+                continue
+            updates.append(update)
+            if update.cached_tokens is not None:
+                self.admission.mark_answered(sequence.request)
+            if update.finish_reason is not None:
+                self._retire(sequence)
+        return updates
 
-    def _compute(self, tokens: list[int], max_tokens: int = 1, salt: str = "") -> None:
-        self.add(Add(-1, tokens, SamplingParams(max_tokens=max_tokens, seed=0), [], CacheScope(salt=salt)))
+    def _retire(self, sequence: Sequence) -> None:
+        request = sequence.request
+        self.scheduler.remove(sequence)
+        self._forget_if_ended(request)
+        if request.number in self._pins.computing:
+            self._pins.keep(request.number, self._reserved_tokens)
+
+    def _forget_if_ended(self, request: Request) -> None:
+        if request.number not in self.scheduler.sequences:
+            del self._requests[request.number]
+            self.admission.mark_ended(request)
+
+    def _compute(self, spec: Add) -> None:
+        self.add(spec)
         while not self.idle:
             self.step()
 
-    def _pin(self, tokens: list[int]) -> None:
-        if max(tokens) >= (self._info.vocabulary_size or math.inf):
-            raise ConfigError(f"a pinned prompt holds token {max(tokens)}, which the tokenizer has and the model lacks")
+    def _pin_at_start(self, tokens: list[int]) -> None:
         self.max_model_len = self._max_model_len(None)
-        if len(tokens) < self.max_model_len:
-            self._compute(tokens)
-            self.cache.pin(tokens)
-        if len(tokens) >= self._max_model_len(None):
-            raise ConfigError(f"a pinned prompt of {len(tokens)} tokens leaves no room in the context or the KV cache")
+        self._pins.check(tokens, self.max_model_len)
+        self._compute(self._pins.request_for(tokens))
+        self._pins.check(tokens, self._max_model_len(None))  # its own pages are no longer room for a sequence
 
     def _max_model_len(self, wanted: int | None) -> int:
         """The longest sequence to accept. It must fit alone, or preemption could not make room for it."""
-        positions, capacity = self._info.context_length, self.cache.capacity * self._info.page_size
+        positions = self._info.context_length
+        capacity = self.cache.capacity * self._info.page_size
         if wanted is None:
             return min(positions, capacity)
         if wanted > positions:

@@ -50,6 +50,12 @@ class Add(Message):
     arrived: float = 0.0  # by `time.monotonic`, which all processes of a machine share
 
 
+class SetPins(Message):
+    """Keep these prefixes in place of those that are pinned."""
+
+    prompts: list[list[int]]
+
+
 class Abort(Message):
     """Drop one choice of a request, or all of them. Nothing is sent back; an unknown request is no error."""
 
@@ -76,11 +82,13 @@ class Failed(Message):
 
 
 class Refused(Message):
+    """For a request that has had no token: a new one, one that gives way, or one that would be late."""
+
     request: int
     setting: str  # the field of `EngineConfig` that refused it
     cause: str
     retry_after: int  # seconds
-    closed_seconds: float = 0.0  # for this long the front may refuse others unasked, as the queue stays long
+    closed_seconds: float = 0.0  # for this long the front may refuse, unasked, what would queue behind it
 
 
 class Update(msgspec.Struct, array_like=True, omit_defaults=True):
@@ -108,6 +116,7 @@ class Stats(msgspec.Struct, array_like=True):
     steps: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
+    rejected_steps: int = 0  # that the back end raised an error for, and that were then run a sequence at a time
     backend_seconds: float = 0.0
     engine_seconds: float = 0.0  # the rest of the steps: scheduling and bookkeeping
 
@@ -117,8 +126,8 @@ class Step(Message):
 
     updates: list[Update]
     stats: Stats
-    admitted: list[int] = []  # the requests that joined the queue since the last step
+    admitted: list[int] = []  # new requests that are unlikely to be refused, so that their streams may begin
 
 
-ToEngine = Start | UseTokenizer | Add | Abort
+ToEngine = Start | UseTokenizer | SetPins | Add | Abort
 FromEngine = Loading | Ready | Failed | Refused | Step

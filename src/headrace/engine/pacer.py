@@ -23,7 +23,11 @@ class Pacer:
 
     def chunk_work(self, chunk: Chunk) -> float:
         count = len(chunk.tokens)
-        return count * self.token_work(chunk.start + count // 2) + len(chunk.draws) * self._draw_cost
+        return self.prompt_work(count, chunk.start + count // 2, len(chunk.draws))
+
+    def prompt_work(self, tokens: int, position: int, draws: int) -> float:
+        """Of tokens whose mean position is `position`."""
+        return tokens * self.token_work(position) + draws * self._draw_cost
 
     def token_work(self, position: int) -> float:
         return 1 + position * self._attention_cost

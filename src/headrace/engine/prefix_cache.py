@@ -1,43 +1,30 @@
-"""The pages of the KV cache, as a radix tree that matches prefixes to the token.
+"""The pages of the KV cache, as radix trees that match prefixes to the token. Each scope has its own.
 
-A node is one page, labelled with its tokens. A sequence holds a path from a root: full pages that it may share, then
-pages of its own. Those are labelled as soon as they are allocated, so that others can see what is about to exist.
+A sequence holds a path from a root: full pages that it may share, then pages of its own. Those are labelled as soon
+as they are allocated, so that others can see what is about to exist.
 """
 
-from bisect import bisect_left, insort
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from operator import attrgetter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from headrace.backends.interface import PageCopy
+from headrace.engine.page_tree import (
+    Label,
+    Node,
+    PageTable,
+    Pin,
+    closest,
+    covering_sibling,
+    label_of,
+    link,
+    path_up,
+    relabel,
+    unlink,
+)
 from headrace.tenants import CacheScope
 
-Label = tuple[int, ...]
-_label = attrgetter("label")
-
-
-@dataclass(slots=True, eq=False)
-class Node:
-    page: int
-    parent: "Node | None"  # None for a root, and once the page has left the tree
-    label: Label = ()
-    computed: int = 0  # how many of the label's tokens have their keys and values
-    holders: int = 0
-    writer: "PageTable | None" = None  # the table that is filling the page
-    children: list["Node"] = field(default_factory=list)  # sorted by label
-    scope: CacheScope | None = None  # of a root: each scope has a tree of its own
-
-
-@dataclass(slots=True, eq=False)
-class PageTable:
-    """One sequence's path through the tree."""
-
-    scope: CacheScope
-    nodes: list[Node] = field(default_factory=list)
-    pages: list[int] = field(default_factory=list)  # the nodes' pages, as a back end wants them
-    computed: int = 0
+PINNED = CacheScope(tenant="\0pins")  # where pins are computed. No request has this scope, so none matches part of one
 
 
 class Match(NamedTuple):
@@ -45,6 +32,7 @@ class Match(NamedTuple):
     shared: Node | None = None  # the last of their full pages
     partial: Node | None = None  # the page that holds the rest of them
     awaits: PageTable | None = None  # set if the next token too is in the tree, and this table has yet to compute it
+    pin: Pin | None = None  # the pin that they begin with; `shared` is in the tree that goes on from it
 
 
 class PrefixCache:
@@ -52,8 +40,9 @@ class PrefixCache:
         self.page_count = page_count
         self.page_size = page_size
         self._enabled = enabled
-        self._roots: dict[CacheScope | None, Node] = {}
-        self._pinned: set[Node] = set()  # each counts as one holder
+        self.pins: list[Pin] = []  # the longest first
+        self._roots: dict[tuple[CacheScope, Pin | None], Node] = {}
+        self._pinned: set[Node] = set()
         self._free: list[int] = []
         self._untouched = 0  # pages from here up were never used, and so cost no memory
         # Least recently used first. Paths are released from the leaf up, so the first is always a leaf.
@@ -69,74 +58,89 @@ class PrefixCache:
         """Pages that are not pinned."""
         return self.page_count - len(self._pinned)
 
-    def pin(self, tokens: list[int]) -> None:
-        """Never evict the pages of this prefix, which has just been computed."""
-        match = self.match(tokens, len(tokens), CacheScope(), Match())
-        for node in set(_path_up(match.partial or match.shared)) - self._pinned:
-            del self._evictable[node]
-            node.holders += 1
-            self._pinned.add(node)
+    def pin(self, tokens: list[int]) -> Pin | None:
+        """Never evict this prefix, which has just been computed in the scope PINNED. None if that failed."""
+        match = self.match(tokens, len(tokens), PINNED, Match())
+        if match.length < len(tokens):
+            return None
+        nodes = list(path_up(match.partial or match.shared))[::-1]
+        for node in nodes:
+            self._hold(node)
+        pin = Pin(tokens, nodes, [node.page for node in nodes if node is not match.partial], match.partial)
+        self._pinned.update(nodes)
+        self.pins.append(pin)
+        self.pins.sort(key=lambda each: len(each.tokens), reverse=True)
+        return pin
+
+    def unpin(self, pin: Pin) -> None:
+        """Its pages come free once the sequences that start from it have ended."""
+        self.pins.remove(pin)
+        self._pinned = {node for each in self.pins for node in each.nodes}
+        self._leave(pin)
 
     def match(self, tokens: list[int], limit: int, scope: CacheScope, earlier: Match) -> Match:
         """Find the longest cached prefix of `tokens[:limit]`, going on from an earlier match of the same tokens."""
-        size = self.page_size
-        resumes = earlier.shared is not None and earlier.shared.parent is not None
-        shared = earlier.shared if resumes else None
-        length = earlier.length // size * size if resumes else 0
-        parent = shared or self._roots.get(scope)
-        if parent is None or not self._enabled:
+        if not self._enabled:
             return Match()
-        while True:
-            child, common = _closest(parent.children, tuple(tokens[length : min(length + size, limit)]))
-            if child is None:
-                return Match(length, shared)
-            if common > child.computed:
-                return Match(length, shared, awaits=child.writer)
-            if common < size:
-                return Match(length + common, shared, child)
-            shared = parent = child
-            length += size
+        pin = None if scope == PINNED else self._longest_pin(tokens, limit)
+        if earlier.pin is pin and earlier.shared is not None and earlier.shared.parent is not None:
+            start = Match(earlier.length // self.page_size * self.page_size, earlier.shared, pin=pin)
+        else:
+            start = Match(len(pin.pages) * self.page_size if pin else 0, pin=pin)
+        found = self._descend(start.shared or self._roots.get((scope, pin)), start, tokens, limit)
+        if pin and found.length < len(pin.tokens):
+            return Match(len(pin.tokens), None, pin.tail, found.awaits, pin)
+        return found
 
     def pages_to_attach(self, match: Match, token_count: int) -> int:
         """By how much `attach` would lower `available`."""
-        shared = list(_path_up(match.shared))
-        return self._pages_for(token_count) - len(shared) + sum(node.holders == 0 for node in shared)
+        pinned = len(match.pin.pages) if match.pin else 0
+        held = sum(node.holders > 0 for node in path_up(match.shared))
+        return self._pages_for(token_count) - pinned - held
 
     def attach(self, table: PageTable, tokens: list[int], match: Match) -> PageCopy | None:
         """Give an empty table the matched pages, and labelled pages of its own for the rest of `tokens`."""
-        for node in reversed(list(_path_up(match.shared))):
-            self._evictable.pop(node, None)
-            node.holders += 1
+        if match.pin:
+            match.pin.users += 1
+            table.pin = match.pin
+            table.pages += match.pin.pages
+        for node in reversed(list(path_up(match.shared))):
+            self._hold(node)
             table.nodes.append(node)
             table.pages.append(node.page)
         if match.partial and match.partial in self._evictable:
             self._evictable.move_to_end(match.partial)
 
-        size, first_own = self.page_size, len(table.nodes)
-        for start in range(first_own * size, len(tokens), size):
+        size = self.page_size
+        shared_nodes = len(table.nodes)
+        for start in range(len(table.pages) * size, len(tokens), size):
             self._append_page(table, tuple(tokens[start : start + size]))
         table.computed = match.length
         if match.partial is None:
             return None
         # The source may just have been evicted. It is still intact: a step makes its copies before it writes.
-        table.nodes[first_own].computed = match.length % size
-        return PageCopy(match.partial.page, table.pages[first_own])
+        first_own = table.nodes[shared_nodes]
+        first_own.computed = match.length % size
+        return PageCopy(match.partial.page, first_own.page)
 
-    def pages_to_extend(self, table: PageTable, token_count: int) -> int:
-        return max(0, self._pages_for(token_count) - len(table.nodes))
-
-    def extend(self, table: PageTable, token_count: int) -> None:
-        for _ in range(self.pages_to_extend(table, token_count)):
+    def extend(self, table: PageTable, token_count: int) -> bool:
+        """Give the table pages for this many tokens. False, and no change, if there are too few."""
+        missing = self._pages_for(token_count) - len(table.pages)
+        if missing > 0 and missing > self.available:
+            return False
+        for _ in range(missing):
             self._append_page(table, ())
+        return True
 
     def commit(self, table: PageTable, tokens: list[int], computed: int) -> None:
         """Record that `tokens[:computed]` now have their keys and values in the table's pages."""
         size = self.page_size
         for index in range(table.computed // size, self._pages_for(computed)):
-            node, start = table.nodes[index], index * size
+            node = table.nodes[index - table.pinned_pages]
+            start = index * size
             node.computed = min(size, computed - start)
             if node.computed > len(node.label):
-                _relabel(node, tuple(tokens[start : start + node.computed]))
+                relabel(node, tuple(tokens[start : start + node.computed]))
             if node.computed == size:
                 node.writer = None
                 self._merge_with_twin(table, index)
@@ -144,32 +148,31 @@ class PrefixCache:
 
     def rewind(self, table: PageTable) -> None:
         """Forget the tokens that `attach` counted on a copy for, as the copy may not have been made."""
-        table.nodes[table.computed // self.page_size].computed = 0
+        table.nodes[table.computed // self.page_size - table.pinned_pages].computed = 0
         table.computed -= table.computed % self.page_size
 
     def release(self, table: PageTable) -> None:
         """Empty the table. What it computed stays cached until its pages are needed."""
-        for node in reversed(table.nodes):
-            node.holders -= 1
-            if node.holders:
-                continue
-            if node.writer is not None:
-                node.writer = None
-                _relabel(node, node.label[: node.computed])
-            if self._enabled and node.computed and (node.computed == self.page_size or not _covering_sibling(node)):
-                self._evictable[node] = None
-            else:
-                self._discard(node)
-        table.nodes, table.pages, table.computed = [], [], 0
+        self._let_go(table.nodes)
+        if table.pin:
+            self._leave(table.pin)
+        table.pin = None
+        table.nodes = []
+        table.pages = []
+        table.computed = 0
 
     def check_invariants(self, tables: Iterable[PageTable]) -> None:
-        """Assert that the tree, the free list and these tables (all that there are) account for every page once."""
-        holders = Counter(node for table in tables for node in table.nodes) + Counter(self._pinned)
+        """Assert that the trees, the free list and these tables (all that there are) account for every page once."""
+        tables = list(tables)
+        pins = {*self.pins, *(table.pin for table in tables if table.pin)}
+        holders = Counter(node for table in tables for node in table.nodes)
+        holders.update(node for pin in pins for node in pin.nodes)
         age = {node: index for index, node in enumerate(self._evictable)}
-        pages, parents = list(self._free), list(self._roots.values())
+        pages = list(self._free)
+        parents = list(self._roots.values())
         assert all(root.children for root in parents)
         for parent in parents:
-            assert parent.children == sorted(parent.children, key=_label)
+            assert parent.children == sorted(parent.children, key=label_of)
             for node in parent.children:
                 assert node.parent is parent and node.holders == holders.pop(node, 0)
                 assert (node in age) == (node.holders == 0)
@@ -179,18 +182,65 @@ class PrefixCache:
                 parents.append(node)
         assert not holders and sorted(pages) == list(range(self._untouched))
 
+    def _longest_pin(self, tokens: list[int], limit: int) -> Pin | None:
+        for pin in self.pins:
+            if len(pin.tokens) <= limit and tokens[: len(pin.tokens)] == pin.tokens:
+                return pin
+        return None
+
+    def _descend(self, parent: Node | None, start: Match, tokens: list[int], limit: int) -> Match:
+        if parent is None:
+            return start
+        size = self.page_size
+        length = start.length
+        shared = start.shared
+        while True:
+            child, common = closest(parent.children, tuple(tokens[length : min(length + size, limit)]))
+            if child is None:
+                return Match(length, shared, pin=start.pin)
+            if common > child.computed:
+                return Match(length, shared, awaits=child.writer, pin=start.pin)
+            if common < size:
+                return Match(length + common, shared, child, pin=start.pin)
+            shared = parent = child
+            length += size
+
+    def _hold(self, node: Node) -> None:
+        self._evictable.pop(node, None)
+        node.holders += 1
+
+    def _let_go(self, path: list[Node]) -> None:
+        for node in reversed(path):
+            node.holders -= 1
+            if node.holders:
+                continue
+            if node.writer is not None:
+                node.writer = None
+                relabel(node, node.label[: node.computed])
+            if self._enabled and node.computed and (node.computed == self.page_size or not covering_sibling(node)):
+                self._evictable[node] = None
+            else:
+                self._discard(node)
+
+    def _leave(self, pin: Pin) -> None:
+        pin.users -= 1
+        if not pin.users:
+            self._let_go(pin.nodes)
+
     def _pages_for(self, token_count: int) -> int:
         return -(-token_count // self.page_size)
 
     def _append_page(self, table: PageTable, label: Label) -> None:
-        page = self._take_page()
-        parent = (
-            table.nodes[-1] if table.nodes else self._roots.setdefault(table.scope, Node(-1, None, scope=table.scope))
-        )
-        node = Node(page, parent, label, holders=1, writer=table)
-        insort(parent.children, node, key=_label)
+        node = Node(self._take_page(), None, label, holders=1, writer=table)
+        link(node, table.nodes[-1] if table.nodes else self._root(table))
         table.nodes.append(node)
-        table.pages.append(page)
+        table.pages.append(node.page)
+
+    def _root(self, table: PageTable) -> Node:
+        tree = table.scope, table.pin
+        if tree not in self._roots:
+            self._roots[tree] = Node(-1, None, tree=tree)
+        return self._roots[tree]
 
     def _take_page(self) -> int:
         if not self._free:
@@ -201,71 +251,21 @@ class PrefixCache:
         return self._free.pop()
 
     def _discard(self, node: Node) -> None:
-        parent = _unlink(node)
+        parent = unlink(node)
         node.parent = None
         self._free.append(node.page)
-        if parent.parent is None and not parent.children:
-            del self._roots[parent.scope]
+        if parent.tree and not parent.children:
+            del self._roots[parent.tree]
 
     def _merge_with_twin(self, table: PageTable, index: int) -> None:
         """Swap a page that just filled for an equal one, if any, so that a prefix has one path only."""
-        node = table.nodes[index]
-        twin = _covering_sibling(node) if self._enabled else None
+        node = table.nodes[index - table.pinned_pages]
+        twin = covering_sibling(node) if self._enabled else None
         if twin is None:
             return
-        self._evictable.pop(twin, None)
-        twin.holders += 1
+        self._hold(twin)
         for child in node.children:
-            child.parent = twin
-            insort(twin.children, child, key=_label)
-        table.nodes[index], table.pages[index] = twin, twin.page
+            link(child, twin)
+        table.nodes[index - table.pinned_pages] = twin
+        table.pages[index] = twin.page
         self._discard(node)
-
-
-def _path_up(node: Node | None) -> Iterator[Node]:
-    while node is not None and node.parent is not None:
-        yield node
-        node = node.parent
-
-
-def _closest(children: list[Node], wanted: Label) -> tuple[Node | None, int]:
-    """The child that shares the most leading tokens with `wanted`, and how many. In sorted order it is a neighbour."""
-    index = bisect_left(children, wanted, key=_label)
-    if index < len(children) and wanted and children[index].label == wanted:
-        return children[index], len(wanted)
-    best, most = None, 0
-    for child in children[max(index - 1, 0) : index + 1]:
-        common = 0
-        for ours, theirs in zip(wanted, child.label, strict=False):
-            if ours != theirs:
-                break
-            common += 1
-        if common > most:
-            best, most = child, common
-    return best, most
-
-
-def _covering_sibling(node: Node) -> Node | None:
-    """Another page in the same place that has computed all of this one's tokens."""
-    assert node.parent is not None
-    siblings, length = node.parent.children, len(node.label)
-    for index in range(bisect_left(siblings, node.label, key=_label), len(siblings)):
-        sibling = siblings[index]
-        if sibling.label[:length] != node.label:
-            break
-        if sibling is not node and sibling.computed >= length:
-            return sibling
-    return None
-
-
-def _unlink(node: Node) -> Node:
-    parent = node.parent
-    assert parent is not None
-    del parent.children[parent.children.index(node, bisect_left(parent.children, node.label, key=_label))]
-    return parent
-
-
-def _relabel(node: Node, label: Label) -> None:
-    parent = _unlink(node)
-    node.label = label
-    insort(parent.children, node, key=_label)

@@ -1,142 +1,234 @@
 """Chooses the tokens of each step.
 
 There are no phases: a sequence has tokens and a count of those computed. Streams, which lack one token, go first.
-What is left of the step goes to the sequences with the least uncached work: prompts, and streams whose grammar
-has just forced some tokens. With `in_order` it goes to the oldest, so that no prompt is held up by a later one.
+The rest of the step goes to prompts, and to streams whose grammar has just forced some tokens. The tenant that has
+been served least chooses first. Nothing here looks at more than a fixed number of waiting sequences in a step.
 """
 
-from bisect import insort
-from dataclasses import dataclass, field
+from collections import deque
+from itertools import zip_longest
 from operator import attrgetter
 
-from headrace.backends.interface import Chunk, PageCopy
+from headrace.engine import preemption
+from headrace.engine.batch import Batch
 from headrace.engine.pacer import Pacer
-from headrace.engine.prefix_cache import Match, PageTable, PrefixCache
+from headrace.engine.page_tree import PageTable
+from headrace.engine.prefix_cache import Match, PrefixCache
+from headrace.engine.request import Request
 from headrace.engine.sequence import Sequence
-
-LOOKAHEAD = 128  # waiting sequences that a step considers; bounds its cost under a long queue
-WORK_CLASS = 64  # sequences whose uncached tokens differ by less than about this keep their order of arrival
-MAX_OVERTAKES = 3  # steps for which the oldest sequence can be passed over, so that nothing starves
-
-_order = attrgetter("order")
-
-
-@dataclass(slots=True)
-class Batch:
-    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
-    copies: list[PageCopy] = field(default_factory=list)
-    tokens: int = 0
-    work: float = 0.0
+from headrace.engine.tenant_queue import MAX_OVERTAKES, TenantQueue
 
 
 class Scheduler:
     def __init__(self, cache: PrefixCache, pacer: Pacer, max_sequences: int, max_tokens: int, in_order: bool) -> None:
-        self.waiting: list[Sequence] = []  # sorted by `order`; these hold no pages
+        self.sequences: dict[int, dict[int, Sequence]] = {}  # by request and choice; an unfinished request has one
         self.running: dict[PageTable, Sequence] = {}
+        self.waiting = 0  # choices, with a sequence or without
         self.preemptions = 0
-        self.max_sequences = min(max_sequences, max_tokens)
+        self._max_sequences = min(max_sequences, max_tokens)
         self._cache = cache
         self._pacer = pacer
         self._max_tokens = max_tokens
         self._in_order = in_order
-        self._overtakes = 0
+        self._tenants: dict[str, TenantQueue] = {}
+        self._level = 0  # what the last tenant to get a turn had been served; none may save up by staying below it
 
-    def add(self, sequence: Sequence) -> None:
-        insort(self.waiting, sequence, key=_order)
+    def add(self, request: Request) -> Sequence:
+        """Queue the request, and return its first sequence. Each of the others is made when the one before starts."""
+        if request.tenant not in self._tenants:
+            self._tenants[request.tenant] = TenantQueue(self._in_order)
+        self.sequences[request.number] = {}
+        self.waiting += len(request.unmade)
+        return self._make_sequence(request)
+
+    def cancel(self, request: Request, choice: int | None = None) -> None:
+        """Drop one choice, or all of them."""
+        kept = [] if choice is None else [unmade for unmade in request.unmade if unmade != choice]
+        self.waiting -= len(request.unmade) - len(kept)
+        request.unmade = kept
+        for sequence in list(self.sequences[request.number].values()):
+            if choice in (None, sequence.choice):
+                self.remove(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        if self.running.pop(sequence.table, None):
-            self._cache.release(sequence.table)
+        request = sequence.request
+        tenant = self._tenants[request.tenant]
+        if sequence in tenant.running:
+            self._stop(sequence)
         else:
-            self.waiting.remove(sequence)
+            tenant.dequeue(sequence)
+            self.waiting -= 1
+        if tenant.protected is sequence:
+            tenant.protected = None
+        if self._is_followed(sequence):
+            self._make_sequence(request)
+        del self.sequences[request.number][sequence.choice]
+        if not self.sequences[request.number]:
+            del self.sequences[request.number]
 
     def schedule(self) -> Batch:
-        """Plan a step, admitting and preempting as needed. The batch is empty only if no sequence is left."""
-        batch = Batch()
-        self._add_streams(batch)
-        self._add_prompts(batch)
+        """Plan a step, starting and preempting as needed. It is empty if all that it looked at had to move back."""
+        self._forget_idle_tenants()
+        self._extend_running()
+        batch = Batch(self._pacer, self._max_tokens)
+        contenders = [tenant for tenant in self._tenants.values() if tenant.has_prompts]
+        streams = self._streams_in_turn()
+        assured = self._max_tokens - self._max_tokens // 2  # the other half is the prompts', if they want it
+        for sequence in streams[:assured]:
+            batch.add_stream(sequence)
+        batch.max_work = batch.work + self._pacer.prompt_budget(batch.work)
+        self._add_prompts(batch, contenders)
+        self._add_other_streams(batch, streams[assured:])
+        for tenant in contenders:
+            chunks = (batch.chunks[sequence] for sequence in tenant.running if sequence in batch.chunks)
+            tenant.served += sum(len(chunk.tokens) for chunk in chunks)
         return batch
 
-    def look_up(self, sequence: Sequence) -> Match:
-        sequence.match = self._cache.match(sequence.tokens, sequence.reusable, sequence.table.scope, sequence.match)
-        return sequence.match
+    def _forget_idle_tenants(self) -> None:
+        """One that has been served beyond the level stays, so that a pause does not wipe out its lead."""
+        for name, tenant in list(self._tenants.items()):
+            if tenant.is_idle and tenant.served <= self._level:
+                del self._tenants[name]
 
-    def _add_streams(self, batch: Batch) -> None:
-        for sequence in sorted(self.running.values(), key=_order):
-            if self._make_room(sequence) and sequence.uncomputed == 1:
-                self._add_chunk(batch, sequence, 1)
+    def _extend_running(self) -> None:
+        """Find pages for each running sequence's newest tokens, by preempting if there are none."""
+        for table, sequence in list(self.running.items()):
+            while table in self.running and not self._cache.extend(table, len(sequence.tokens)):
+                self._preempt(preemption.victim_of_growth(self._tenants.values()))
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Find pages for the sequence's newest tokens by preempting later sequences, or else this one."""
-        cache, length = self._cache, len(sequence.tokens)
-        while sequence.table in self.running:
-            if cache.pages_to_extend(sequence.table, length) <= cache.available:
-                cache.extend(sequence.table, length)
-                return True
-            victim = max(self.running.values(), key=_order)
-            self.remove(victim)
-            self.add(victim)
-            self.preemptions += 1
-        return False
+    def _streams_in_turn(self) -> list[Sequence]:
+        """Every tenant's first stream, then every tenant's second, and so on."""
+        rounds = zip_longest(*(tenant.streams() for tenant in self._tenants.values()))
+        return [sequence for turns in rounds for sequence in turns if sequence is not None]
 
-    def _add_prompts(self, batch: Batch) -> None:
-        queue = self._rank_prompts(batch)
-        if not queue:
-            return
-        oldest = min(queue + self.waiting, key=lambda sequence: sequence.order[1])
-        if self._overtakes >= MAX_OVERTAKES:
-            queue.insert(0, oldest)
+    def _add_other_streams(self, batch: Batch, streams: list[Sequence]) -> None:
+        """Those that find no room go first in the next step."""
+        for sequence in streams:
+            if sequence.table not in self.running or sequence in batch.chunks:
+                continue
+            if batch.tokens < batch.max_tokens:
+                batch.add_stream(sequence)
+            else:
+                self._tenants[sequence.request.tenant].running.move_to_end(sequence, last=False)
 
-        work_limit = batch.work + self._pacer.prompt_budget(batch.work)
-        streams, admitting = len(batch.chunks), True
-        for candidate in queue:
-            if batch.work >= work_limit or batch.tokens >= self._max_tokens:
+    def _add_prompts(self, batch: Batch, contenders: list[TenantQueue]) -> None:
+        for tenant in contenders:
+            tenant.served = max(tenant.served, self._level)
+        for tenant in sorted(contenders, key=attrgetter("served")):
+            if batch.is_full:
                 break
-            sequence = candidate
-            if sequence.table not in self.running:
-                if not admitting:
+            before = len(batch.prompts)
+            self._add_prompts_of(batch, tenant)
+            if len(batch.prompts) > before:
+                self._level = tenant.served
+
+    def _add_prompts_of(self, batch: Batch, tenant: TenantQueue) -> None:
+        for sequence in tenant.due_for_recheck():
+            self._look_up(sequence)
+            tenant.rerank(sequence)
+        oldest = tenant.oldest_prompt()
+        candidates = tenant.best_prompts()
+        before = len(batch.prompts)
+        is_rescued = tenant.overtakes >= MAX_OVERTAKES and self._give_turn(batch, oldest)
+        if is_rescued and tenant.protected is None:
+            tenant.protected = oldest
+        self._give_turns(batch, tenant, deque(candidates))
+        if is_rescued or oldest in batch.prompts:
+            tenant.overtakes = 0
+        elif len(batch.prompts) > before:
+            tenant.overtakes += 1
+
+    def _give_turns(self, batch: Batch, tenant: TenantQueue, candidates: deque[Sequence]) -> None:
+        may_start = True
+        while candidates and not batch.is_full:
+            sequence = candidates.popleft()
+            if sequence in tenant.running:
+                self._give_turn(batch, sequence)
+            elif may_start:
+                self._look_up(sequence)
+                if tenant.rerank(sequence):  # the prefix that it counted on has been evicted
                     continue
-                if writer := self.look_up(sequence).awaits:
-                    sequence = self.running[writer]  # lend this turn to the one that computes our prefix
-                elif not self._admit(batch, sequence):
-                    admitting = False  # or smaller ones would take every page that comes free
-                    continue
-            if candidate is oldest:
-                self._overtakes = -1
-            if sequence not in batch.chunks:
-                affordable = 1 + int((work_limit - batch.work) / self._pacer.token_work(sequence.table.computed))
-                self._add_chunk(batch, sequence, min(sequence.uncomputed, affordable, self._max_tokens - batch.tokens))
-        self._overtakes = max(0, self._overtakes + (len(batch.chunks) > streams))
+                is_followed = self._is_followed(sequence)
+                may_start = self._give_turn(batch, sequence)
+                if is_followed and sequence in tenant.running:
+                    candidates.appendleft(self._latest_sequence(sequence.request))
 
-    def _rank_prompts(self, batch: Batch) -> list[Sequence]:
-        prompts = [sequence for sequence in self.running.values() if sequence not in batch.chunks]
-        if len(self.running) < self.max_sequences:
-            prompts += self.waiting[:LOOKAHEAD]
-        if self._in_order:
-            return sorted(prompts, key=_order)
-        return sorted(prompts, key=lambda s: (s.order[0], self._work_class(s), s.order[1]))
-
-    def _work_class(self, sequence: Sequence) -> int:
-        if sequence.table in self.running:
-            return sequence.uncomputed // WORK_CLASS
-        if len(sequence.tokens) - sequence.match.length < WORK_CLASS:  # no new look-up could rank it higher
-            return 0
-        return (len(sequence.tokens) - self.look_up(sequence).length) // WORK_CLASS
-
-    def _admit(self, batch: Batch, sequence: Sequence) -> bool:
-        cache, match = self._cache, sequence.match
-        # Leave each running sequence a page to grow into, or the newcomer would be preempted at once.
-        needed = cache.pages_to_attach(match, len(sequence.tokens)) + len(self.running)
-        if len(self.running) >= self.max_sequences or needed > cache.available:
-            return False
-        self.waiting.remove(sequence)
-        self.running[sequence.table] = sequence
-        if copy := cache.attach(sequence.table, sequence.tokens, match):
-            batch.copies.append(copy)
-        sequence.request.start(match.length)
+    def _give_turn(self, batch: Batch, sequence: Sequence) -> bool:
+        """False if the sequence has to wait for a slot or for pages."""
+        if sequence.table not in self.running:
+            if writer := self._look_up(sequence).awaits:
+                sequence = self.running[writer]  # lend this turn to the one that computes our prefix
+            elif self._make_room(batch, sequence):
+                self._start(batch, sequence)
+            else:
+                batch.is_blocked = True
+                return False
+        if sequence not in batch.chunks:
+            batch.add_prompt(sequence)
         return True
 
-    def _add_chunk(self, batch: Batch, sequence: Sequence, count: int) -> None:
-        chunk = batch.chunks[sequence] = sequence.next_chunk(count)
-        batch.tokens += count
-        batch.work += self._pacer.chunk_work(chunk)
+    def _make_room(self, batch: Batch, sequence: Sequence) -> bool:
+        """Preempt those that must give way to a waiting sequence, until it fits. False if it does not."""
+        tenants = self._tenants.values()
+        own = self._tenants[sequence.request.tenant]
+        may_take_free_room = not batch.is_blocked
+        while True:
+            pages = self._cache.pages_to_attach(sequence.match, len(sequence.tokens))
+            # Leave each running sequence a page to grow into, or the newcomer would be preempted at once.
+            if pages + len(self.running) > self._cache.available:
+                victim = preemption.victim_for_pages(sequence, pages, own, tenants, spared=batch.prompts)
+            elif len(self.running) >= self._max_sequences or not may_take_free_room:
+                victim = preemption.victim_for_slot(sequence, own, tenants, spared=batch.prompts)
+            else:
+                return True
+            if victim is None:
+                return False
+            batch.drop_stream(victim)
+            self._preempt(victim)
+            may_take_free_room = True
+            if self._look_up(sequence).awaits:  # the victim's last page may have been part of the match
+                return False
+
+    def _start(self, batch: Batch, sequence: Sequence) -> None:
+        tenant = self._tenants[sequence.request.tenant]
+        tenant.dequeue(sequence)
+        self.waiting -= 1
+        tenant.running[sequence] = None
+        self.running[sequence.table] = sequence
+        if copy := self._cache.attach(sequence.table, sequence.tokens, sequence.match):
+            batch.copies.append(copy)
+        sequence.request.start(sequence.match.length)
+        if self._is_followed(sequence):
+            self._make_sequence(sequence.request)
+
+    def _stop(self, sequence: Sequence) -> None:
+        del self._tenants[sequence.request.tenant].running[sequence]
+        del self.running[sequence.table]
+        self._cache.release(sequence.table)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self._enqueue(sequence)
+        self.waiting += 1
+        self.preemptions += 1
+
+    def _make_sequence(self, request: Request) -> Sequence:
+        sequence = Sequence(request, request.unmade.pop(0))
+        self.sequences[request.number][sequence.choice] = sequence
+        self._enqueue(sequence)
+        return sequence
+
+    def _latest_sequence(self, request: Request) -> Sequence:
+        return next(reversed(self.sequences[request.number].values()))
+
+    def _is_followed(self, sequence: Sequence) -> bool:
+        """Whether the request's next choice is waiting for this one to leave the queue."""
+        return bool(sequence.request.unmade) and sequence is self._latest_sequence(sequence.request)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        self._look_up(sequence)
+        self._tenants[sequence.request.tenant].enqueue(sequence)
+
+    def _look_up(self, sequence: Sequence) -> Match:
+        sequence.match = self._cache.match(sequence.tokens, sequence.reusable, sequence.table.scope, sequence.match)
+        return sequence.match

@@ -2,26 +2,34 @@
 
 from hashlib import blake2b
 from itertools import takewhile
+from typing import NamedTuple
 
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, Drawn, TokenLogprobs
 from headrace.engine.bans import restrict
 from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.messages import FinishReason, Update
-from headrace.engine.prefix_cache import Match, PageTable
+from headrace.engine.page_tree import PageTable
+from headrace.engine.prefix_cache import Match
 from headrace.engine.request import Request
 
 
+class Order(NamedTuple):
+    """Within a tenant, lower runs sooner and is preempted later."""
+
+    priority: int
+    arrival: int
+    choice: int
+
+
 class Sequence:
-    def __init__(self, request: Request, choice: int, order: tuple[int, int], grammar: Matcher | None) -> None:
+    def __init__(self, request: Request, choice: int) -> None:
         spec = request.spec
         self.request = request
         self.choice = choice
-        self.order = order  # (priority, arrival): lower runs sooner, and is preempted later
+        self.order = Order(*request.order, choice)
         self.tokens = list(spec.prompt)
         self.table = PageTable(spec.scope)
         self.match = Match()  # the latest look-up, while it waits
-        self.uncached = 0  # as estimated on arrival: the prompt's tokens that it will compute
-        self.unshared = 0  # likewise: those that will take room in the KV cache for it alone
 
         self._params = spec.params
         self._prompt_length = len(spec.prompt)
@@ -32,9 +40,9 @@ class Sequence:
         self._logprobs: list[TokenLogprobs] = []  # of the output that has yet to be reported
         self._reported = self._prompt_length
         self._next_draw = 1 if scores_prompt else self._prompt_length  # at a known token, a draw only scores it
-        self._grammar = grammar
-        if grammar is not None:
-            self._append_forced(grammar)
+        self._grammar = request.grammar and request.grammar.copy()
+        if self._grammar is not None:
+            self._append_forced(self._grammar)
 
     @property
     def uncomputed(self) -> int:

@@ -113,8 +113,11 @@ class AsyncLLM:
         return self._tokenizer
 
     def check_admission(self, priority: int = 0) -> None:
-        """Raise OverloadedError if any request would be refused now. This saves tokenising one in vain."""
-        self._dispatcher.check_admission()
+        """Raise OverloadedError while the engine is refusing such requests. This saves tokenising one in vain."""
+        self._dispatcher.check_admission(current_tenant.get().name, priority)
+
+    def sequences_of(self, tenant: str) -> int:
+        return self._dispatcher.sequences_of(tenant)
 
     async def add_request(
         self, request_id: str, prompt: PromptLike, params: SamplingParams, *, priority: int = 0, refusable: bool = True

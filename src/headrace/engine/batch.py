@@ -1,0 +1,48 @@
+"""One step, while it is being filled."""
+
+import math
+from dataclasses import dataclass, field
+
+from headrace.backends.interface import Chunk, PageCopy
+from headrace.engine.pacer import Pacer
+from headrace.engine.sequence import Sequence
+
+
+@dataclass(slots=True)
+class Batch:
+    pacer: Pacer
+    max_tokens: int
+    max_work: float = math.inf
+    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
+    copies: list[PageCopy] = field(default_factory=list)
+    tokens: int = 0
+    work: float = 0.0
+    prompts: dict[Sequence, float] = field(default_factory=dict)  # the chunks that are not streams', with their work
+    is_blocked: bool = False  # a waiting sequence found no room, and those behind it may not take what comes free
+
+    @property
+    def is_full(self) -> bool:
+        return self.work >= self.max_work or self.tokens >= self.max_tokens
+
+    def add_stream(self, sequence: Sequence) -> None:
+        self._add(sequence, 1)
+
+    def add_prompt(self, sequence: Sequence) -> None:
+        """Add as many of its tokens as there is room for."""
+        token_work = self.pacer.token_work(sequence.table.computed)
+        affordable = 1 + int((self.max_work - self.work) / token_work)
+        count = min(sequence.uncomputed, affordable, self.max_tokens - self.tokens)
+        self.prompts[sequence] = self._add(sequence, count)
+
+    def drop_stream(self, sequence: Sequence) -> None:
+        if chunk := self.chunks.pop(sequence, None):
+            self.tokens -= 1
+            self.work -= self.pacer.chunk_work(chunk)
+
+    def _add(self, sequence: Sequence, count: int) -> float:
+        chunk = sequence.next_chunk(count)
+        work = self.pacer.chunk_work(chunk)
+        self.chunks[sequence] = chunk
+        self.tokens += count
+        self.work += work
+        return work
