@@ -10,7 +10,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from headrace import __version__
 from headrace.delivery.arrival import arrival_time
 from headrace.protocols.failures import Failure
-from headrace.protocols.fastchat import worker as fastchat
+from headrace.protocols.fastchat import routes as fastchat
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.ollama import routes as ollama
 from headrace.protocols.openai import routes as openai

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.protocols.failures import Failure, plain_error
-from headrace.protocols.fastchat import worker as fastchat
+from headrace.protocols.fastchat import routes as fastchat
 from headrace.protocols.http import Exchange, StreamFormat
 from headrace.protocols.ollama.answer import LINES
 from headrace.protocols.openai import routes as openai

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from tests.support.servers.server import is_idle, wait_until
+from tests.support.backends.scripted import ScriptedModel
+from tests.support.servers.server import is_idle, serve_in_thread, wait_until
 
 
 def frames(server, **body):
@@ -60,3 +61,10 @@ def test_the_status_counts_a_request_until_its_client_leaves(server, script, rou
         status = server.post("/worker_get_status", None)[1]
         assert status == {"model_names": ["test", "alias"], "speed": 1, "queue_length": 1}
     wait_until(lambda: is_idle(server.llm))
+
+
+def test_what_a_request_leaves_out_comes_from_the_models_own_settings(tmp_path, submitted):
+    with serve_in_thread(ScriptedModel(tmp_path, do_sample=False, repetition_penalty=1.2).config()) as server:
+        server.post("/worker_generate", {"prompt": "a"})
+        server.post("/worker_generate", {"prompt": "a", "temperature": 0.5})
+    assert [(each.params.temperature, each.params.repetition_penalty) for each in submitted] == [(0, 1.2), (0.5, 1.2)]

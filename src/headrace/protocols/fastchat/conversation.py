@@ -1,78 +1,71 @@
-"""The model's chat template in FastChat's terms: it is the gateway that renders prompts, and it knows no Jinja."""
+"""Chats through FastChat's gateway, which renders every prompt itself from a description that the worker gives it.
 
-import os
+If that description held the model's turn markers, a user's text could pass for one. So it only parts the messages,
+with a random boundary that no user sees, and the worker reads them back and applies the model's own template. A prompt
+opens with its boundary, so the worker remembers nothing, and a restart or another replica makes no difference.
+"""
+
 import re
-from dataclasses import dataclass
+import secrets
 from typing import Any
 
 from headrace.errors import InvalidRequestError
-from headrace.text.chat_format import MARK, ChatFormat
+from headrace.inputs.prompts import PromptBuilder
+from headrace.limits import MAX_MESSAGES
+from headrace.text.chat_format import MARK
 
-_NO_COLON_TWO = 5  # the system text, then for each turn its role and text, and `sep` and `sep2` by turns
+Message = dict[str, str]
 
-
-@dataclass(frozen=True)
-class Conversation:
-    """A prompt is `opening`, the system message and `after_system`, and then the turns."""
-
-    opening: str = ""
-    default_system: str = ""
-    after_system: str = ""
-    roles: tuple[str, str] = ("", "")
-    after_answer: str = ""
-    without_system: str | None = None  # what stands before the first question if the template then writes no system
-
-    @classmethod
-    def of(cls, template: ChatFormat | None) -> "Conversation":
-        """Render a short conversation, and see what the template puts around its messages."""
-        if template is None:  # completions need a conversation too, and use none of it
-            return cls()
-        before_question, *_ = _around(template, "user")
-        try:
-            opening, first, answer, second, last = _around(template, "system", "user", "assistant", "user")
-        except InvalidRequestError:  # it has no system role, so that text goes in front of the first question
-            (opening, answer, second, last), first = _around(template, "user", "assistant", "user"), "\n\n"
-        user = os.path.commonprefix([first[::-1], second[::-1]])[::-1]  # noqa: RUF071 (of texts, not of paths)
-        assistant = os.path.commonprefix([answer, last])  # noqa: RUF071
-        default = re.fullmatch(f"{re.escape(opening)}(.*){re.escape(first)}", before_question, re.DOTALL)
-        return cls(
-            opening,
-            default[1] if default else "",
-            first.removesuffix(user),
-            (user, assistant),
-            second.removesuffix(user),
-            None if default else before_question,
-        )
-
-    def json(self) -> dict[str, Any]:
-        return {
-            "name": "headrace",
-            "system_template": f"{_escaped(self.opening)}{{system_message}}{_escaped(self.after_system)}",
-            "system_message": self.default_system,
-            "roles": self.roles,
-            "messages": [],
-            "offset": 0,
-            "sep_style": _NO_COLON_TWO,
-            "sep": "",
-            "sep2": self.after_answer,
-            "stop_str": None,
-            "stop_token_ids": None,
-        }
-
-    def mend(self, prompt: str) -> str:
-        """The gateway writes a system turn even when it is empty, which the template does not."""
-        empty_system = self.opening + self.after_system + self.roles[0]
-        if self.without_system is None or not empty_system.strip() or not prompt.startswith(empty_system):
-            return prompt
-        return self.without_system + prompt.removeprefix(empty_system)
+_NO_COLON_TWO = 5  # the system text, then for each turn its role and text
+_OPENING = re.compile(r"(<headrace-turn [0-9a-f]{32}>)system\n")
 
 
-def _around(template: ChatFormat, *roles: str) -> list[str]:
-    pieces = template.render([{"role": role, "content": MARK} for role in roles]).split(MARK)
-    if len(pieces) != len(roles) + 1:
-        raise InvalidRequestError("FastChat cannot express this chat template: it does not write each message once")
-    return pieces
+def describe_conversation() -> dict[str, Any]:
+    """The fields of FastChat's `Conversation`. Each caller gets a boundary of its own."""
+    boundary = f"<headrace-turn {secrets.token_hex(16)}>"
+    return {
+        "name": "headrace",
+        "system_template": f"{boundary}system\n{{system_message}}",
+        "system_message": "",
+        "roles": [f"{boundary}user\n", f"{boundary}assistant\n"],
+        "messages": [],
+        "offset": 0,
+        "sep_style": _NO_COLON_TWO,
+        "sep": "",
+        "sep2": "",
+        "stop_str": None,
+        "stop_token_ids": None,
+    }
 
 
-def _escaped(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
+async def read_chat(prompt: str, builder: PromptBuilder) -> dict[str, Any] | None:
+    """The arguments of `from_chat` for a prompt that was rendered from our description. Any other prompt is raw."""
+    opening = _OPENING.match(prompt)
+    if opening is None:
+        return None
+    # One piece past the limit is enough to have the chat refused.
+    system, *pieces = prompt[opening.end() :].split(opening[1], MAX_MESSAGES + 2)
+    messages = [_message(piece) for piece in pieces]
+    if messages[-1:] == [{"role": "assistant", "content": ""}]:
+        messages.pop()  # the gateway's way to ask for an answer
+        continues = False
+    else:
+        continues = bool(messages) and messages[-1]["role"] == "assistant"
+    if system and messages and not await _takes_system(builder):
+        messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
+    elif system:
+        messages.insert(0, {"role": "system", "content": system})
+    return {"messages": messages, "add_generation_prompt": not continues, "continue_final_message": continues}
+
+
+def _message(piece: str) -> Message:
+    role, _, content = piece.partition("\n")
+    return {"role": role, "content": content}
+
+
+async def _takes_system(builder: PromptBuilder) -> bool:
+    try:
+        probe = await builder.from_chat([{"role": "system", "content": MARK}, {"role": "user", "content": "?"}])
+    except InvalidRequestError:
+        return False
+    return MARK in (probe.text or "")

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from headrace.errors import EngineDeadError, HeadraceError
-from headrace.protocols.fastchat.worker import status
+from headrace.protocols.fastchat.routes import status
 from headrace.protocols.http import encode_json
 from headrace.protocols.parsing import parse_object
 from headrace.registry import Registry
@@ -31,18 +31,17 @@ async def heartbeat(registry: Registry, controller: str, worker: str) -> AsyncIt
 
 
 async def _keep_registered(registry: Registry, controller: str, worker: str) -> None:
-    known = complained = False
+    known = False
+    complained = False
     while True:
         try:
             await registry.find().llm.check_health()
-            beat = {"worker_name": worker, "queue_length": status(registry)["queue_length"]}
             # An entry from before we started may list other models, so we begin by registering.
-            known = known and parse_object(await _post(f"{controller}/receive_heart_beat", beat)).get("exist") is True
-            if not known:
-                entry = {"worker_name": worker, "check_heart_beat": True, "worker_status": status(registry)}
-                await _post(f"{controller}/register_worker", entry | {"multimodal": False})
-                logger.info("Registered with the controller at %s as %s", controller, worker)
-            known, complained = True, False
+            if not known or not await _beat(registry, controller, worker):
+                known = False
+                await _register(registry, controller, worker)
+            known = True
+            complained = False
         except EngineDeadError:  # silence is the only way off the list; the engine may be back by the next beat
             known = False
         except (OSError, http.client.HTTPException, HeadraceError) as error:
@@ -50,6 +49,19 @@ async def _keep_registered(registry: Registry, controller: str, worker: str) -> 
                 logger.warning("The controller at %s does not answer, and will be tried again: %s", controller, error)
             complained = True
         await asyncio.sleep(BEAT_SECONDS)
+
+
+async def _beat(registry: Registry, controller: str, worker: str) -> bool:
+    """Whether the controller knows this worker."""
+    beat = {"worker_name": worker, "queue_length": status(registry)["queue_length"]}
+    reply = await _post(f"{controller}/receive_heart_beat", beat)
+    return parse_object(reply).get("exist") is True
+
+
+async def _register(registry: Registry, controller: str, worker: str) -> None:
+    entry = {"worker_name": worker, "check_heart_beat": True, "worker_status": status(registry), "multimodal": False}
+    await _post(f"{controller}/register_worker", entry)
+    logger.info("Registered with the controller at %s as %s", controller, worker)
 
 
 async def _post(url: str, body: dict[str, Any]) -> bytes:

@@ -1,0 +1,80 @@
+"""The routes of a worker. The gateway reads a failure from the body, so its status is 200."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from starlette.routing import Route
+
+from headrace.protocols.failures import Failure, UnsupportedError, to_failure
+from headrace.protocols.fastchat.conversation import describe_conversation
+from headrace.protocols.fastchat.generate import FRAMES, count_tokens, generate, generate_stream
+from headrace.protocols.http import Endpoint, Exchange
+from headrace.protocols.load import visible_load
+from headrace.registry import Registry
+
+__all__ = ["FRAMES", "error_body", "routes", "status"]
+
+Handler = Callable[[Registry, Exchange], Awaitable[None]]
+
+_CODES_BY_STATUS = {400: 40302, 404: 40301, 413: 40303}
+_CONTEXT_OVERFLOW = 40303
+_OVERLOADED = 42903
+_INTERNAL = 50001
+
+
+def routes(registry: Registry) -> list[Route]:
+    handlers: dict[str, Handler] = {
+        "/worker_generate_stream": generate_stream,
+        "/worker_generate": generate,
+        "/count_token": count_tokens,
+        "/worker_get_status": _report_status,
+        "/model_details": _describe_model,
+        "/worker_get_conv_template": _describe_conversation,
+        "/worker_get_embeddings": _refuse_embeddings,
+    }
+    return [
+        Route(path, Endpoint(partial(_failing_with_200, handler, registry), error_body), methods=["POST"])
+        for path, handler in handlers.items()
+    ]
+
+
+def status(registry: Registry) -> dict[str, Any]:
+    """A worker has one context length and one conversation template, so it offers only the first model."""
+    model = registry.find()
+    return {"model_names": list(model.names), "speed": 1, "queue_length": visible_load(model.llm)}
+
+
+def error_body(failure: Failure) -> object:
+    if failure.overloaded:
+        code = _OVERLOADED
+    elif failure.overflow:
+        code = _CONTEXT_OVERFLOW
+    else:
+        code = _CODES_BY_STATUS.get(failure.status, _INTERNAL)
+    return {"text": failure.message, "error_code": code}
+
+
+async def _report_status(registry: Registry, exchange: Exchange) -> None:
+    await exchange.reply(status(registry))
+
+
+async def _describe_model(registry: Registry, exchange: Exchange) -> None:
+    await exchange.reply({"context_length": registry.find().llm.info.max_model_len})
+
+
+async def _describe_conversation(registry: Registry, exchange: Exchange) -> None:
+    await exchange.reply({"conv": describe_conversation()})
+
+
+async def _refuse_embeddings(registry: Registry, exchange: Exchange) -> None:
+    raise UnsupportedError("embeddings are not supported")
+
+
+async def _failing_with_200(handler: Handler, registry: Registry, exchange: Exchange) -> None:
+    try:
+        await handler(registry, exchange)
+    except Exception as error:
+        if exchange.stream:
+            raise
+        await exchange.reply(error_body(to_failure(error)))
