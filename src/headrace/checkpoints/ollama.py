@@ -46,12 +46,12 @@ def find_in_ollama(name: str) -> Path | None:
     return _model_blob(*found) if found else None
 
 
-def read_modelfile(name: str, path: Path) -> StoredModelfile:
-    """It is empty unless `name` is a model of the store, and `path` that model's file."""
+def read_modelfile(name: str, path: Path) -> StoredModelfile | None:
+    """None unless `name` is a model of the store, and `path` that model's file."""
     found = _find_manifest(name) if path.name.startswith("sha256-") else None
     blobs = _blobs(*found) if found else {}
     if blobs.get("model") != path:
-        return StoredModelfile()
+        return None
     return StoredModelfile(
         system=read_text(blobs["system"]) if "system" in blobs else "",
         messages=_read_messages(blobs["messages"]) if "messages" in blobs else [],

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoints.ollama import read_modelfile
+from headrace.checkpoints.ollama import StoredModelfile, read_modelfile
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError, InvalidRequestError
 from headrace.inputs.ollama_options import sampling_fields
@@ -29,7 +29,9 @@ _MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]|[^\s<\[]+")  # as in `<|im_end|
 class Modelfile:
     def __init__(self, config: EngineConfig, path: Path) -> None:
         """`path` is where `config.model` was found."""
-        stored = read_modelfile(config.model, path)
+        found = read_modelfile(config.model, path)
+        stored = found or StoredModelfile()
+        self.is_stored = found is not None
         self._name = config.model
         self._template = stored.template
         self.system = stored.system

@@ -68,6 +68,11 @@ def test_counts_hold_after_a_cache_hit_and_durations_are_true(client, script):
         ({"top_k": None, "num_gpu": 1, "new": 1}, {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "max_tokens": 8187}),
         ({"top_k": 7.0, "seed": -1, "num_predict": -1}, {"top_k": 7, "seed": None, "max_tokens": 8187}),
         ({"repeat_penalty": 1.1, "seed": 3, "top_p": 0}, {"repetition_penalty": 1.1, "seed": 3, "top_p": 1e-5}),
+        ({"repeat_penalty": 1.1}, {"penalty_window": 64}),
+        ({"presence_penalty": 1, "repeat_last_n": 8}, {"presence_penalty": 1, "penalty_window": 8}),
+        ({"repeat_penalty": 1.1, "repeat_last_n": -1}, {"penalty_window": 2**31 - 1}),
+        ({"top_k": 7.9, "top_p": 1.5, "temperature": -1}, {"top_k": 7, "top_p": 1, "temperature": 0}),
+        ({"top_k": -5, "num_ctx": 10**6, "typical_p": 1.0, "num_keep": 24}, {"top_k": 0}),
         ({"repeat_penalty": 1.1, "repeat_last_n": 0, "min_p": 0.1}, {"repetition_penalty": 1, "min_p": 0.1}),
     ],
 )
@@ -139,10 +144,11 @@ def test_a_tool_round_trip(capable, submitted, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_call_that_is_cut_off_is_not_sent(capable, stream):
+def test_a_call_that_is_cut_off_is_sent_as_text(capable, stream):
     capable.script.spell_out(CALL.format(1))
     reply = chat(capable.ollama, stream, tools=[add], think=False, options={"num_predict": 45})
     assert (reply.message.tool_calls, reply.done_reason) == (None, "length")
+    assert reply.message.content == CALL.format(1)[len("<tool_call>") : 45]
 
 
 def test_a_long_chat_loses_its_oldest_turns_and_says_so(capable, submitted, caplog):
@@ -151,7 +157,7 @@ def test_a_long_chat_loses_its_oldest_turns_and_says_so(capable, submitted, capl
     body = {"model": "test", "stream": False, "think": False, "messages": [{"role": "system", "content": "S"}, *turns]}
     assert capable.post("/api/chat", body)[1]["dropped_messages"] == 6
     kept = "".join(f"<|{turn['role']}|>{turn['content']}</s>" for turn in turns[6:])
-    assert prompt_of(capable, submitted[0]) == f"<|system|>S</s>{kept}<|assistant|>"
+    assert prompt_of(capable, submitted[0]) == f"<|system|>S</s>{kept}<|assistant|><think>\n\n</think>\n\n"
     assert "lost 6 messages" in caplog.text
     for change in ({"truncate": False}, {"messages": [*turns[:2], {"role": "user", "content": "x" * 400}]}):
         status, reply = capable.post("/api/chat", body | change)
@@ -180,6 +186,11 @@ def test_a_long_prompt_is_cut_only_on_request(capable):
         ("chat", {"format": {"type": "nothing"}}, 400, "nothing"),
         ("chat", {"options": {"stop": "x"}}, 400, "stop"),
         ("chat", {"options": {"typical_p": 0.5}}, 400, "typical_p is not supported"),
+        ("chat", {"options": {"repeat_penalty": 5000}}, 400, "repeat_penalty must be"),
+        ("chat", {"options": {"repeat_last_n": "all"}}, 400, "repeat_last_n must be"),
+        ("chat", {"_debug_render_only": True}, 400, "_debug_render_only is not supported"),
+        ("chat", {"cache_salt": "a", "options": {"cache_salt": "b"}}, 400, "cache_salt differ"),
+        ("generate", {"options": {"cache_salt": 5}}, 400, "cache_salt must be"),
         ("generate", {"raw": True, "system": "Be"}, 400, "raw cannot go with"),
         ("generate", {"template": "{{ .Prompt }}"}, 400, "template is not supported"),
         ("generate", {"suffix": "end"}, 400, "suffix is not supported"),

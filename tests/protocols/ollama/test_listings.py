@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import subprocess
+import threading
 
 import ollama
 import pytest
 
-from headrace.config import EngineConfig
+from tests.support.backends.scripted import ScriptedModel
 from tests.support.servers.peers import ollama_program
-from tests.support.servers.server import REAL_MODEL, serve_command, serve_in_thread
+from tests.support.servers.server import REAL_MODEL, serve_command, serve_in_thread, wait_until
 
 
 def test_liveness_and_a_version_of_three_numbers(server):
@@ -28,7 +29,7 @@ def test_a_real_model_is_listed_with_its_facts(real_server, real_folder):
     with ollama.Client(real_server.url) as client:
         (listed,), (running,), shown = client.list().models, client.ps().models, client.show("test:latest")
     assert (listed.model, listed.size) == ("test:latest", (real_folder / "model.safetensors").stat().st_size)
-    assert (listed.details.family, listed.details.quantization_level) == ("llama", "BF16")
+    assert (listed.details.family, listed.details.quantization_level) == ("llama", "INT8")
     assert (running.name, running.digest, running.size_vram) == ("test:latest", listed.digest, 0)
     assert running.context_length == shown.modelinfo["llama.context_length"] == 8192
     assert shown.modelinfo["general.parameter_count"] == pytest.approx(listed.size / 2, rel=0.001)
@@ -44,35 +45,18 @@ def test_what_would_change_the_store_is_refused_by_name(client, method, argument
         getattr(client, method)(*arguments)
 
 
-def test_a_model_from_ollamas_store_keeps_its_system_prompt_and_parameters(tmp_path, monkeypatch, submitted):
-    from tests.support.models.gguf_models import write_gguf
-    from tests.support.models.tiny_models import tiny_model
+def test_the_status_says_that_there_is_no_cloud(server):
+    status, body = server.request("GET", "/api/status")
+    assert (status, json.loads(body)["cloud"]["disabled"]) == (200, True)
 
-    model = tiny_model()
-    blobs = {kind: tmp_path / "blobs" / f"sha256-{n:064}" for n, kind in enumerate(["model", "system", "params"])}
-    layers = [
-        {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": path.name.replace("-", ":")}
-        for kind, path in blobs.items()
-    ]
-    (tmp_path / "blobs").mkdir()
-    (tmp_path / "manifests/host/library/pirate").mkdir(parents=True)
-    (tmp_path / "manifests/host/library/pirate/latest").write_text(json.dumps({"layers": layers}))
-    write_gguf(blobs["model"], model, metadata={"general.file_type": 0})
-    blobs["system"].write_text("Say arr.")
-    blobs["params"].write_text(json.dumps({"temperature": 0.25, "top_k": 3, "stop": ["a", "b"], "num_predict": 1}))
-    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
 
-    with serve_in_thread(EngineConfig(model="pirate")) as server, ollama.Client(server.url) as client:
-        client.generate("test", "hi", options={"top_k": 5})
-        client.chat("test", [{"role": "user", "content": "hi"}])
-        client.chat("test", [{"role": "system", "content": "No."}, {"role": "user", "content": "hi"}])
-        prompts = [server.llm.get_tokenizer().decode(message.prompt) for message in submitted]
-        shown = client.show("test")
-    assert ["Say arr." in prompt for prompt in prompts] == [True, True, False]
-    assert (submitted[0].params.temperature, submitted[0].params.top_k, submitted[1].params.top_k) == (0.25, 5, 3)
-    assert shown.parameters.splitlines()[1:4] == ["top_k 3", 'stop "a"', 'stop "b"']
-    assert (shown.details.format, shown.details.quantization_level) == ("gguf", "F32")
-    assert shown.modelinfo["general.parameter_count"] == model.num_parameters()
+def test_a_model_is_listed_after_its_folder_has_gone(tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    with serve_in_thread(ScriptedModel(folder).config()) as server, ollama.Client(server.url) as client:
+        wait_until(lambda: not any(thread.name.startswith("model-card") for thread in threading.enumerate()))
+        shutil.rmtree(folder)
+        assert [model.model for model in client.list().models] == ["test:latest", "alias:latest"]
 
 
 @pytest.mark.skipif(not (shutil.which("ollama") or shutil.which("micromamba")), reason="needs ollama or micromamba")

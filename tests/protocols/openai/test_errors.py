@@ -44,7 +44,7 @@ WRONG_ON_BOTH = [
     ("structured_outputs", {"choice": []}),
     ("structured_outputs", {"choice": ["a"], "regex": "a"}),
     ("structured_outputs", {}),
-    ("allowed_token_ids", [5]),
+    ("allowed_token_ids", [10**6]),
     ("logprob_token_ids", [10**6]),
     ("truncate_prompt_tokens", 0),
     ("best_of", 2),
@@ -53,10 +53,7 @@ WRONG_ON_BOTH = [
 ]
 WRONG = [
     *((path, field, value) for path in VALID for field, value in WRONG_ON_BOTH),
-    *(
-        (COMPLETIONS, "prompt", value)
-        for value in [None, "", [], [[]], [-1], [10**6], [True], [1.0], ["a", 1], "\ud800"]
-    ),
+    *((COMPLETIONS, "prompt", value) for value in [None, "", [], [[]], [-1], [10**6], [1.5], ["a", 1], "\ud800"]),
     *((CHAT, "messages", value) for value in [None, [], "hi", ["hi"], [{"content": "hi"}], [{"role": "user"}]]),
     *((CHAT, "messages", [{"role": "user", "content": value}]) for value in [5, "\ud800", [{"type": "text"}]]),
     (CHAT, "max_completion_tokens", 0),

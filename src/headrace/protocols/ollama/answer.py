@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
+from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt
 from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange, StreamFormat
@@ -16,6 +17,7 @@ from headrace.protocols.logprobs import token_entries
 from headrace.protocols.ollama.model import OllamaModel
 from headrace.protocols.ollama.requests import Request
 from headrace.sampling import SamplingParams
+from headrace.text.bounded_json import load_json
 from headrace.text.reply_parser import Reply, ReplyParser, ToolCall
 
 Json = dict[str, Any]
@@ -40,7 +42,9 @@ class Answer:
 
     async def run(self, prompt: Prompt, params: SamplingParams, closing: Callable[[list[int]], Json]) -> None:
         """`closing` gives the route's own fields of the last object, from the tokens that were generated."""
-        parser, pieces, tokens = ReplyParser(prompt.reply), list[ToolCall](), list[int]()
+        parser = ReplyParser(prompt.reply)
+        pieces: list[ToolCall] = []
+        tokens: list[int] = []
         with await self.model.llm.add_request(f"ollama-{secrets.token_hex(16)}", prompt, params) as mailbox:
             if self.request.stream:
                 await mailbox.admitted()  # so that a refusal sets the status
@@ -50,7 +54,10 @@ class Answer:
                 news = parser.push(choice.text, last=output.finished)
                 pieces += news.calls
                 tokens += choice.token_ids
-                calls = _whole_calls(pieces) if output.finished else []
+                calls: list[Json] = []
+                if output.finished:
+                    calls, unsendable = _whole_calls(pieces)
+                    news.content += unsendable
                 chunk = self._object(news, calls) | self._logprobs(choice)
                 if self.request.stream and (news.content or news.reasoning or calls or choice.logprobs):
                     await self.exchange.write(LINES.event(chunk))
@@ -74,11 +81,11 @@ class Answer:
         return {"logprobs": token_entries(choice.token_ids, choice.logprobs, top, vocabulary)}
 
     def _ending(self, output: RequestOutput, generated: int) -> Json:
-        times, now = output.metrics, time.monotonic()
+        times = output.metrics
         return {
             "done": True,
             "done_reason": output.outputs[0].finish_reason,
-            "total_duration": _nanoseconds(self._start, now),
+            "total_duration": _nanoseconds(self._start, time.monotonic()),
             "load_duration": _nanoseconds(self._start, times.first_scheduled_time),
             "prompt_eval_count": len(output.prompt_token_ids),
             "prompt_eval_duration": _nanoseconds(times.first_scheduled_time, times.first_token_time),
@@ -92,18 +99,22 @@ def _nanoseconds(start: float | None, end: float | None) -> int:
     return 1 if start is None or end is None else max(1, int((end - start) * 1e9))
 
 
-def _whole_calls(pieces: list[ToolCall]) -> list[Json]:
-    """A call whose arguments are cut off or are no object cannot be sent."""
+def _whole_calls(pieces: list[ToolCall]) -> tuple[list[Json], str]:
+    """A call whose arguments are cut off or are no object cannot be sent as one, so this also gives their text."""
     texts: defaultdict[int, list[str]] = defaultdict(list)
     for piece in pieces:
         texts[piece.index].append(piece.arguments)
     calls: list[Json] = []
+    unsendable = ""
     for head in (piece for piece in pieces if piece.name):
+        text = "".join(texts[head.index])
         try:
-            arguments = json.loads("".join(texts[head.index]))
-        except (ValueError, RecursionError):
-            continue
+            arguments = load_json(text, "arguments")
+        except InvalidRequestError:
+            arguments = None
         if isinstance(arguments, dict):
             function = {"index": len(calls), "name": head.name, "arguments": arguments}
             calls.append({"id": f"call_{secrets.token_hex(4)}", "function": function})
-    return calls
+        else:
+            unsendable += f'{{"name": {json.dumps(head.name)}, "arguments": {text}'
+    return calls, unsendable

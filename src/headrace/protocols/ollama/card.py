@@ -1,7 +1,8 @@
-"""What Ollama's listings say of a model, read from its files."""
+"""What Ollama's listings say of a model: the facts in its files, and the form in which it was loaded."""
 
 import hashlib
 import math
+import re
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -10,8 +11,6 @@ from typing import Any
 from headrace.checkpoints.files import read_json
 from headrace.checkpoints.gguf.header import read_header
 from headrace.checkpoints.layout import gguf_parts
-from headrace.checkpoints.locate import locate
-from headrace.config import EngineConfig
 
 Json = dict[str, Any]
 
@@ -19,6 +18,7 @@ Json = dict[str, Any]
 _FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 32: "BF16"}
 _FILE_TYPES |= dict(enumerate(["Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"], 11))
 _FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_LOADED_TYPES = _FLOAT_TYPES | {"int8": "INT8"}
 _GGUF_KEYS = {
     "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length",
@@ -39,10 +39,14 @@ class Card:
     model_info: Json
 
 
-def read_card(config: EngineConfig) -> Card:
-    path = locate(config.model, config.revision, config.download_dir)
-    files = sorted(path.glob("*.safetensors")) if path.is_dir() else gguf_parts(path)
-    info, level = _describe_folder(path) if path.is_dir() else _describe_gguf(files)
+def read_card(path: Path, loaded: str) -> Card:
+    """`loaded` is the engine's description of itself."""
+    if path.is_dir():
+        files = sorted(path.glob("*.safetensors"))
+        info, stored_level = _describe_folder(path)
+    else:
+        files = gguf_parts(path)
+        info, stored_level = _describe_gguf(files)
     sizes = [file.stat().st_size for file in files]
     modified = max(file.stat().st_mtime for file in files or [path])
     details = {
@@ -51,10 +55,18 @@ def read_card(config: EngineConfig) -> Card:
         "family": info["general.architecture"],
         "families": [info["general.architecture"]],
         "parameter_size": _short(info["general.parameter_count"]),
-        "quantization_level": level,
+        "quantization_level": _loaded_level(stored_level, loaded),
     }
     digest = hashlib.sha256(f"{path.resolve()} {sizes} {modified}".encode(errors="replace")).hexdigest()
     return Card(sum(sizes), digest, datetime.fromtimestamp(modified, timezone.utc).isoformat(), details, info)
+
+
+def _loaded_level(stored_level: str, loaded: str) -> str:
+    """Quantised weights keep their codes, but a back end may round floats, or cast them."""
+    if stored_level not in (*_FLOAT_TYPES.values(), "unknown") or "-bit" in loaded:
+        return stored_level
+    named = (_LOADED_TYPES[word] for word in re.findall(r"\w+", loaded) if word in _LOADED_TYPES)
+    return next(named, stored_level)
 
 
 def _describe_gguf(parts: list[Path]) -> tuple[Json, str]:
@@ -75,10 +87,15 @@ def _describe_folder(folder: Path) -> tuple[Json, str]:
 
 def _count_parameters(config: Json) -> int:
     """Of the matrices, from the settings: the shapes in a quantised file are those of packed words."""
-    hidden, heads = config.get("hidden_size", 0), config.get("num_attention_heads", 1)
-    attention = 2 * (heads + (config.get("num_key_value_heads") or heads)) * (config.get("head_dim") or hidden // heads)
-    layers = config.get("num_hidden_layers", 0) * (attention + 3 * config.get("intermediate_size", 0))
-    return int(hidden * (layers + config.get("vocab_size", 0) * (1 if config.get("tie_word_embeddings") else 2)))
+    hidden = config.get("hidden_size", 0)
+    heads = config.get("num_attention_heads", 1)
+    kv_heads = config.get("num_key_value_heads") or heads
+    head_size = config.get("head_dim") or hidden // heads
+    attention = 2 * (heads + kv_heads) * head_size * hidden
+    mlp = 3 * config.get("intermediate_size", 0) * hidden
+    embedding = config.get("vocab_size", 0) * hidden
+    head = 0 if config.get("tie_word_embeddings") else embedding
+    return int(config.get("num_hidden_layers", 0) * (attention + mlp) + embedding + head)
 
 
 def _short(count: int) -> str:

@@ -2,49 +2,77 @@
 
 from dataclasses import replace
 
-from headrace.errors import InvalidRequestError
+from headrace.errors import ContextOverflowError, InvalidRequestError
+from headrace.inputs.ollama_options import integer_option
 from headrace.inputs.prompts import Prompt, Truncation
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Answer, Json
 from headrace.protocols.ollama.body import read_request
-from headrace.protocols.ollama.model import OllamaModel, served_name
+from headrace.protocols.ollama.messages import joined
+from headrace.protocols.ollama.model import OllamaModel, hold_model
 from headrace.protocols.ollama.requests import GenerateRequest, answer_room
 from headrace.registry import Registry
-from headrace.text.reply_format import PLAIN
+
+_DEFAULT_NUM_KEEP = 4
 
 
 async def generate(registry: Registry, exchange: Exchange) -> None:
     request = await read_request(exchange, GenerateRequest)
-    model = exchange.hold(await registry.lease_to_generate(served_name(registry, request.model))).view(OllamaModel)
-    answer = Answer(exchange, model, request, lambda text, beside: {"response": text, **beside})
+    model = await hold_model(registry, exchange, request.model, to_generate=bool(request.prompt))
+    answer = Answer(exchange, model, request, _form)
     if not request.prompt:
         await answer.loaded()
         return
     if request.raw and (request.system or request.context):
         raise InvalidRequestError("raw cannot go with system or context", "raw")
     params = request.sampling_params(model)
-    cut = Truncation(-1, room=answer_room(params, model.llm.info.max_model_len)) if request.truncate else None
-    prompt = await _prompt(model, request, cut)
+    try:
+        prompt = await _prompt(model, request)
+    except ContextOverflowError:
+        if not request.truncate:
+            raise
+        prompt = await _cut_prompt(model, request, answer_room(params, model.llm.info.max_model_len))
 
     def closing(tokens: list[int]) -> Json:
-        context: Json = {} if request.raw else {"context": prompt.token_ids + tokens}
-        return context | ({"dropped_tokens": prompt.truncated} if prompt.truncated else {})
+        fields: Json = {}
+        if not request.raw:
+            fields["context"] = prompt.token_ids + tokens
+        if prompt.truncated:
+            fields["dropped_tokens"] = prompt.truncated
+        return fields
 
     await answer.run(prompt, params, closing)
 
 
-async def _prompt(model: OllamaModel, request: GenerateRequest, cut: Truncation | None) -> Prompt:
-    builder, variables = model.llm.prompts, request.template_variables(model)
-    if request.raw or (builder.chat is None and not request.system):  # a base model has no template to apply
-        ids, reply = await builder.encode(request.prompt, True, None, "prompt"), PLAIN
-    else:
-        system = request.system or model.system
-        turns = [{"role": "system", "content": system}] if system else []
-        turns.append({"role": "user", "content": request.prompt})
-        text, reply = await builder.render(turns, chat_template_kwargs=variables)
-        ids = await builder.encode(text, False, None, "prompt")
-    if request.context:
-        builder.check_ids(request.context, "context")
-        bos = await builder.encode("", True, None, "prompt")
-        ids = request.context + (ids[len(bos) :] if ids[: len(bos)] == bos else ids)
-    return replace(builder.from_ids(ids, truncation=cut), reply=reply)
+def _form(text: str, beside: Json) -> Json:
+    return {"response": text, **beside}
+
+
+async def _prompt(model: OllamaModel, request: GenerateRequest, truncation: Truncation | None = None) -> Prompt:
+    builder = model.llm.prompts
+    modelfile = model.llm.modelfile
+    options = request.chat_options(model)
+    is_base_model = builder.chat is None and not modelfile.wraps_prompts
+    if request.raw or (is_base_model and not request.system):
+        return await builder.from_text(
+            request.prompt, context=request.context, truncation=truncation, cache_salt=request.salt
+        )
+    turns = [{"role": "user", "content": request.prompt}]
+    if request.system:
+        turns.insert(0, {"role": "system", "content": request.system})
+    turns = modelfile.opened(turns, examples=not request.context)  # a context holds them already
+    return await builder.from_chat(
+        joined(turns), context=request.context, truncation=truncation, field="prompt", **options
+    )
+
+
+async def _cut_prompt(model: OllamaModel, request: GenerateRequest, room: int) -> Prompt:
+    """The prompt's first `num_keep` tokens, and as much of its end as leaves `room`."""
+    end = await _prompt(model, request, Truncation(-1, "left", room))
+    keep = integer_option({"num_keep": _DEFAULT_NUM_KEEP} | request.all_options(model), "num_keep")
+    if not 0 <= keep < len(end.token_ids):  # -1 is all
+        keep = len(end.token_ids) - 1
+    if keep == 0:
+        return end
+    start = await _prompt(model, request, Truncation(keep, "right"))
+    return replace(end, token_ids=start.token_ids + end.token_ids[keep:])

@@ -7,17 +7,26 @@ import msgspec
 
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
+from headrace.inputs.ollama_options import DEFAULT_PENALTY_WINDOW, sampling_fields
 from headrace.protocols.ollama.body import Body
 from headrace.protocols.ollama.model import OllamaModel
-from headrace.protocols.ollama.options import sampling_fields
 from headrace.protocols.parsing import Unsupported
 from headrace.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
+_OLLAMAS_DEFAULTS = {
+    "temperature": 0.8,
+    "top_k": 40,
+    "top_p": 0.9,
+    "max_tokens": None,
+    "penalty_window": DEFAULT_PENALTY_WINDOW,
+}
 _NO_TIME = re.compile(r"[0.]+[a-zµ]*")
 _MOST_ROOM = 1024
 
 
 class Request(Body, kw_only=True):
+    unsupported: ClassVar[Unsupported] = {"_debug_render_only": (False,)}
+
     stream: bool = True
     options: dict[str, Any] = msgspec.field(default_factory=dict)
     format: Literal["json", ""] | dict[str, Any] = ""
@@ -26,26 +35,51 @@ class Request(Body, kw_only=True):
     truncate: bool | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    cache_salt: str | None = None
 
     @property
     def unloads(self) -> bool:
         return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
 
+    @property
+    def salt(self) -> str | None:
+        """Ollama's own clients cannot add a field to a request, but they can add one to its options."""
+        in_options: str | None = self.options.get("cache_salt")
+        if self.cache_salt is None:
+            return in_options
+        if in_options not in (None, self.cache_salt):
+            raise InvalidRequestError("cache_salt and options.cache_salt differ", "cache_salt")
+        return self.cache_salt
+
+    def all_options(self, model: OllamaModel) -> dict[str, Any]:
+        given = {name: value for name, value in self.options.items() if value is not None}
+        return model.llm.modelfile.options | given
+
     def sampling_params(self, model: OllamaModel) -> SamplingParams:
+        """The request's options come first, then the Modelfile's, then the checkpoint's settings, then Ollama's."""
         check_integer("top_logprobs", self.top_logprobs, 0, model.llm.config.max_logprobs)
-        constraint = None
-        if isinstance(self.format, dict):
-            constraint = StructuredOutputsParams(json=self.format)
-        elif self.format:
-            constraint = StructuredOutputsParams(json_object=True)
+        fields = _OLLAMAS_DEFAULTS | model.llm.sampling_defaults | sampling_fields(self.all_options(model))
         return SamplingParams(
-            **sampling_fields(self.options, model.options, model.llm.sampling_defaults),
-            structured_outputs=constraint,
+            **fields,
+            structured_outputs=self._constraint(),
             logprobs=self.top_logprobs if self.logprobs else None,
             output_kind=RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY,
         )
 
-    def template_variables(self, model: OllamaModel) -> dict[str, Any]:
+    def _constraint(self) -> StructuredOutputsParams | None:
+        if isinstance(self.format, dict):
+            return StructuredOutputsParams(json=self.format)
+        return StructuredOutputsParams(json_object=True) if self.format else None
+
+    def chat_options(self, model: OllamaModel) -> dict[str, Any]:
+        """For `PromptBuilder.from_chat`."""
+        return {
+            "cache_salt": self.salt,
+            "chat_template_kwargs": self._template_variables(model),
+            "skip_thinking": self.think is False,  # some templates have no switch for it
+        }
+
+    def _template_variables(self, model: OllamaModel) -> dict[str, Any]:
         """A model that can think does, unless the request or the server says otherwise."""
         if "thinking" not in model.capabilities:
             if self.think:
@@ -53,8 +87,9 @@ class Request(Body, kw_only=True):
             return {}
         if self.think is None:
             return {"enable_thinking": True, **(model.llm.config.default_chat_template_kwargs or {})}
-        level = {"reasoning_effort": self.think} if isinstance(self.think, str) else {}
-        return {"enable_thinking": bool(self.think), **level}
+        if isinstance(self.think, str):
+            return {"enable_thinking": True, "reasoning_effort": self.think}
+        return {"enable_thinking": self.think}
 
 
 class ChatRequest(Request, kw_only=True):
@@ -63,7 +98,7 @@ class ChatRequest(Request, kw_only=True):
 
 
 class GenerateRequest(Request, kw_only=True):
-    unsupported: ClassVar[Unsupported] = {"images": ([],), "suffix": ("",), "template": ("",)}
+    unsupported: ClassVar[Unsupported] = {**Request.unsupported, "images": ([],), "suffix": ("",), "template": ("",)}
 
     prompt: str = ""
     system: str = ""
@@ -72,5 +107,5 @@ class GenerateRequest(Request, kw_only=True):
 
 
 def answer_room(params: SamplingParams, context_length: int) -> int:
-    """What a prompt that may be cut must leave free: unlike Ollama's, the context does not shift under an answer."""
+    """What a prompt that has to be cut must leave free: unlike Ollama's, the context does not shift under an answer."""
     return max(1, min(params.max_tokens or _MOST_ROOM, _MOST_ROOM, context_length // 4))

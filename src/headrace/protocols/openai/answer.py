@@ -5,7 +5,6 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol
 
 from headrace.checks import check_integer
@@ -14,6 +13,7 @@ from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt
 from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange, StreamFormat, encode_json
+from headrace.protocols.openai.batch import add_batch
 from headrace.protocols.openai.requests import GenerationRequest, StreamOptions
 from headrace.registry import Model
 from headrace.sampling import SamplingParams
@@ -61,7 +61,8 @@ def check_output_limit(name: str, limit: int | None, model: Model, lowest: int =
     if limit is None:
         return
     check_integer(name, limit, lowest)
-    if limit > (context := model.llm.info.max_model_len):
+    context = model.llm.info.max_model_len
+    if limit > context:
         raise InvalidRequestError(f"{name} is {limit}, and this model's maximum context length is {context}", name)
 
 
@@ -87,11 +88,7 @@ async def answer(
     )
     with ExitStack() as running:
         try:
-            add = partial(model.llm.add_request, params=params, priority=request.priority)
-            mailboxes = [  # a batch is admitted or refused with its first prompt
-                running.enter_context(await add(f"{own_id}-{position}", prompt, refusable=position == 0))
-                for position, prompt in enumerate(prompts)
-            ]
+            mailboxes = await add_batch(model, own_id, prompts, params, request.priority, running)
             if request.stream:
                 await mailboxes[0].admitted()  # so that a refusal sets the status
             else:

@@ -8,7 +8,7 @@ from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange
 from headrace.protocols.logprobs import token_entries
 from headrace.protocols.openai.answer import Json, answer, check_output_limit
-from headrace.protocols.openai.body import read_request
+from headrace.protocols.openai.body import hold_to_generate, read_request
 from headrace.protocols.openai.logprobs import prompt_logprobs
 from headrace.protocols.openai.requests import ChatRequest
 from headrace.registry import Registry
@@ -19,19 +19,20 @@ from headrace.text.vocabulary import Vocabulary
 
 async def create_chat_completion(registry: Registry, exchange: Exchange) -> None:
     request = await read_request(exchange, ChatRequest)
-    model = exchange.hold(await registry.lease_to_generate(request.model, priority=request.priority))
+    model = await hold_to_generate(registry, exchange, request)
     check_output_limit("max_tokens", request.max_tokens, model)
     check_output_limit("max_completion_tokens", request.max_completion_tokens, model)
     check_integer("top_logprobs", request.top_logprobs, 0, model.llm.config.max_logprobs)
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     params = request.sampling_params(
-        {"max_tokens": None} | model.llm.sampling_defaults,
+        model.llm,
+        default_max_tokens=None,
         max_tokens=request.max_completion_tokens or request.max_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
     )
     prompt = await model.llm.prompts.from_chat(
-        request.messages,
+        model.llm.modelfile.opened(request.messages),
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         chat_template_kwargs=request.template_variables(),

@@ -9,7 +9,7 @@ from headrace.limits import MAX_CHOICES_IN_ALL, MAX_PROMPT_ENTRIES
 from headrace.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json, answer, check_output_limit
-from headrace.protocols.openai.body import read_request
+from headrace.protocols.openai.body import hold_to_generate, read_request
 from headrace.protocols.openai.logprobs import completion_logprobs, prompt_logprobs
 from headrace.protocols.openai.requests import CompletionRequest
 from headrace.registry import Registry
@@ -17,13 +17,16 @@ from headrace.sampling import SamplingParams
 from headrace.text.detokenizer import decode
 from headrace.text.vocabulary import Vocabulary
 
+_DEFAULT_MAX_TOKENS = 16
+
 
 async def create_completion(registry: Registry, exchange: Exchange) -> None:
     request = await read_request(exchange, CompletionRequest)
-    model = exchange.hold(await registry.lease_to_generate(request.model, priority=request.priority))
+    model = await hold_to_generate(registry, exchange, request)
     check_output_limit("max_tokens", request.max_tokens, model, lowest=0 if request.echo else 1)
     params = request.sampling_params(
-        model.llm.sampling_defaults,
+        model.llm,
+        default_max_tokens=_DEFAULT_MAX_TOKENS,
         max_tokens=1 if request.max_tokens == 0 else request.max_tokens,  # the engine always draws a token
         logprobs=request.logprobs,
     )
@@ -37,21 +40,23 @@ async def create_completion(registry: Registry, exchange: Exchange) -> None:
 
 async def _prompts(request: CompletionRequest, params: SamplingParams, builder: PromptBuilder) -> list[Prompt]:
     given = request.prompt
-    batch = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
+    is_batch = isinstance(given, list) and bool(given) and not isinstance(given[0], int)
+    batch: Sequence[object] = given if is_batch else [given]
     if len(batch) * params.n > MAX_CHOICES_IN_ALL:
         raise InvalidRequestError(f"the number of prompts times n must be at most {MAX_CHOICES_IN_ALL}", "prompt")
     prompts: list[Prompt] = []
-    salt, truncation = request.cache_salt, request.truncation(params.max_tokens)
+    salt = request.cache_salt
+    truncation = request.truncation(params.max_tokens)
     for item in batch:
         if prompts:
             await asyncio.sleep(0)  # many short prompts must not stall other streams either
-        prompts.append(
-            await builder.from_text(
+        if isinstance(item, str):
+            prompt = await builder.from_text(
                 item, add_special_tokens=request.add_special_tokens, cache_salt=salt, truncation=truncation
             )
-            if isinstance(item, str)
-            else builder.from_ids(item, cache_salt=salt, truncation=truncation)
-        )
+        else:
+            prompt = builder.from_ids(item, cache_salt=salt, truncation=truncation)
+        prompts.append(prompt)
     return prompts
 
 

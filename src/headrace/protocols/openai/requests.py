@@ -7,27 +7,36 @@ import msgspec
 
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Truncation
+from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols.openai.constraints import ConstrainedRequest
 from headrace.protocols.parsing import Unsupported
-from headrace.sampling import RequestOutputKind, SamplingParams
+from headrace.sampling import RepetitionDetectionParams, RequestOutputKind, SamplingParams
 
 _UNSUPPORTED: Unsupported = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
     "best_of": (1,),
+    "ec_transfer_params": ({},),
+    "kv_transfer_params": ({},),
     "logits_processors": ([],),
+    "prompt_logprob_start": (0,),
+    "prompt_logprob_token_ids": ([],),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "structural_tag": (),
-    "thinking_token_budget": (),
+    "thinking_token_budget": (-1,),
+    "trace_decode_token_ids": ([],),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),
+    "watermarking": (False,),
 }
 
 
 class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class Reasoning(msgspec.Struct):
+    effort: str | None = None
 
 
 class SamplingFields(ConstrainedRequest, kw_only=True):
@@ -46,6 +55,9 @@ class SamplingFields(ConstrainedRequest, kw_only=True):
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
+    bad_words: list[str] | None = None
+    allowed_token_ids: list[int] | None = None
+    repetition_detection: RepetitionDetectionParams | None = None
     logprob_token_ids: list[int] | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None
@@ -66,11 +78,12 @@ class GenerationRequest(SamplingFields, kw_only=True):
     truncation_side: Literal["left", "right"] = "left"
 
     def truncation(self, max_tokens: int | None) -> Truncation | None:
-        keep = self.truncate_prompt_tokens
-        return None if keep is None else Truncation(keep, self.truncation_side, max_tokens or 1)
+        if self.truncate_prompt_tokens is None:
+            return None
+        return Truncation(self.truncate_prompt_tokens, self.truncation_side, max_tokens or 1)
 
-    def sampling_params(self, defaults: dict[str, Any], **own: Any) -> SamplingParams:
-        """`own` holds the fields that the route works out. Whatever is None falls back on `defaults`."""
+    def sampling_params(self, llm: AsyncLLM, default_max_tokens: int | None, **own: Any) -> SamplingParams:
+        """`own` holds the fields that the route works out. Whatever is None falls back on the model's defaults."""
         if self.stream_options and not self.stream:
             raise InvalidRequestError("stream_options needs stream to be true", "stream_options")
         if self.stream:
@@ -82,7 +95,9 @@ class GenerationRequest(SamplingFields, kw_only=True):
         fields["stop"] = self.stop or None
         fields["logit_bias"] = self.logit_bias and {token: _clamp(bias) for token, bias in self.logit_bias.items()}
         fields["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
-        return SamplingParams(**defaults | {name: value for name, value in (fields | own).items() if value is not None})
+        given = {name: value for name, value in (fields | own).items() if value is not None}
+        defaults = {"max_tokens": default_max_tokens} | llm.sampling_defaults | llm.modelfile.sampling_defaults
+        return SamplingParams(**defaults | given)
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
@@ -95,6 +110,9 @@ class ChatRequest(GenerationRequest, kw_only=True):
         "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": (["text"],),
+        "moderation": (),
+        "return_prompt_text": (False,),
+        "verbosity": ("medium",),
         "web_search_options": (),
     }
 
@@ -110,10 +128,11 @@ class ChatRequest(GenerationRequest, kw_only=True):
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None  # Ollama's spelling of it
     include_reasoning: bool = True
 
     def template_variables(self) -> dict[str, Any]:
-        effort = self.reasoning_effort
+        effort = self.reasoning_effort or (self.reasoning and self.reasoning.effort)
         implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return implied | (self.chat_template_kwargs or {})
 
@@ -121,7 +140,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
 class CompletionRequest(GenerationRequest, kw_only=True):
     unsupported: ClassVar[Unsupported] = {**_UNSUPPORTED, "prompt_embeds": (), "suffix": ("",)}
 
-    prompt: str | list[Any]
+    prompt: str | list[str | int | list[int]]
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True

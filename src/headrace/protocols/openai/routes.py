@@ -7,6 +7,8 @@ from starlette.routing import Route
 
 from headrace.protocols.failures import Failure, UnsupportedError
 from headrace.protocols.http import Endpoint, Exchange
+from headrace.protocols.load import visible_load
+from headrace.protocols.openai.body import model_name
 from headrace.protocols.openai.chat import create_chat_completion
 from headrace.protocols.openai.completions import create_completion
 from headrace.protocols.openai.decisions import create_decision
@@ -39,6 +41,7 @@ def routes(registry: Registry) -> list[Route]:
         ("POST", "/v1/completions", create_completion),
         ("POST", "/v1/decisions", create_decision),
         ("GET", "/v1/models", list_models),
+        ("GET", "/v1/models/{name:path}", show_model),
         ("GET", "/load", report_load),
         ("POST", "/tokenize", tokenize),
         ("POST", "/detokenize", detokenize),
@@ -61,11 +64,17 @@ async def refuse(reason: str, registry: Registry, exchange: Exchange) -> None:
 
 
 async def report_load(registry: Registry, exchange: Exchange) -> None:
-    await exchange.reply({"server_load": sum(llm.stats.running + llm.stats.waiting for llm in registry.engines)})
+    await exchange.reply({"server_load": sum(map(visible_load, registry.engines))})
 
 
 async def list_models(registry: Registry, exchange: Exchange) -> None:
     await exchange.reply({"object": "list", "data": [_card(name, registry.find(name)) for name in registry.names]})
+
+
+async def show_model(registry: Registry, exchange: Exchange) -> None:
+    name = model_name(registry, exchange.scope["path_params"]["name"])
+    registry.versions(name)  # to `find`, an empty name would mean the first model
+    await exchange.reply(_card(name, registry.find(name)))
 
 
 def _card(name: str, model: Model) -> object:
