@@ -38,12 +38,11 @@ def real_flags(command):
     return [Flag(word.split(","), since, count) for since, count, words in sections for word in words.split()]
 
 
-def shortenings(flags, negated=True):
+def shortenings(flags):
     """Each with its flag, as argparse finds them among `flags`."""
     spellings = {name: flag.names[0] for flag in flags for name in flag.names if name.startswith("--")}
-    if negated:
-        opposites = [f"--no-{flag.names[0][2:]}" for flag in flags if flag.count == "0"]
-        spellings |= {name: name for name in opposites}
+    opposites = [f"--no-{name[2:]}" for name in spellings if name.startswith("--enable-")]
+    spellings |= {name: name for name in opposites}
     spellings["--help"] = "--help"
     meanings = {}
     for spelling, name in spellings.items():
@@ -136,6 +135,7 @@ def test_shortenings_work_in_every_spelling(capsys):
         "--watermark-config.key 1",
         "--tokenizer-revision v2",
         "--hf-token secret",
+        "--enable-ssl-refresh",
         "--h11-max-header-count 10",
         "--structured-outputs-config.enable_in_reasoning true --structured-outputs-config.backend auto",
         "--exclude-tools-when-tool-choice-none",
@@ -167,6 +167,7 @@ def test_a_default_or_harmless_value_changes_nothing(flags):
     ("flags", "settings"),
     [
         ("--scheduling-policy fcfs", {"scheduling_policy": "fcfs"}),
+        ("--load-format dummy", {"load_format": "dummy"}),
         ("--disable-prefix-caching", {"enable_prefix_caching": False}),
         ("--device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
         ("--device-ids 2,3", {"device": "cuda:2"}),

@@ -31,6 +31,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--tokenizer", metavar="MODEL", help="take the tokenizer and template from another model")
     add("--dtype", choices=get_args(Dtype), metavar="TYPE", help="auto, or a float type, which keeps weights exact")
     add("--quantization", "-q", metavar="NAME", help="'none' keeps weights exact (default on a CPU: int8)")
+    add("--load-format", metavar="NAME", help="'dummy' makes up weights of the model's shapes, for timing")
     add("--max-model-len", type=_length, metavar="N", help="most tokens in a prompt and answer (default: the model's)")
 
     add = parser.add_argument_group("prompts and answers").add_argument

@@ -19,6 +19,8 @@ logger = logging.getLogger(__name__)
 
 _SIZES = ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens", "kv_cache_memory_bytes")
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+# vLLM's other ways to read the same weights.
+_LOADERS = ("fastsafetensors", "hf", "instanttensor", "npcache", "pt", "runai_streamer")
 
 
 def engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
@@ -88,6 +90,8 @@ def _plain_value(name: str, value: object) -> object:
     if name == "dtype":
         return str(value).removeprefix("torch.")
     if name == "max_model_len" and value in (-1, "-1", "auto"):
+        return None
+    if name == "load_format" and value in _LOADERS:
         return None
     if name != "model" and value in ("", "None"):
         return None

@@ -151,8 +151,6 @@ _OVERRIDES = "edit the model's config.json instead"
 _PLUG_INS = "plug-ins are not supported"
 _OUTPUTS = "only text, token ids and logprobs are returned"
 
-# Other ways to read the same weights.
-_LOADERS = ("auto", "fastsafetensors", "gguf", "hf", "instanttensor", "npcache", "pt", "runai_streamer", "safetensors")
 _GRAMMAR_TUNING = {"backend", "disable_additional_properties", "disable_any_whitespace", "disable_fallback"}
 
 
@@ -180,7 +178,6 @@ _CHANGE_ANSWERS = {
     "hf_overrides": refused(ONE, _OVERRIDES),
     "io_processor_plugin": refused(ONE, _PLUG_INS),
     "kv_cache_dtype": refused(ONE, "keys and values are kept in 16 bits", "auto", "bfloat16", "float16"),
-    "load_format": refused(ONE, "the checkpoint says what it is", *_LOADERS),
     "logits_processors": refused(SEVERAL, _PLUG_INS),
     "logprobs_mode": refused(ONE, "logprobs are always the model's own", "raw_logprobs"),
     "lora_modules": refused(SEVERAL, _ADAPTERS),
