@@ -1,11 +1,12 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+GPU_PYTHON ?= 3.12
 BIN := $(CURDIR)/.venv/bin
 CXX_SOURCES := $(shell find csrc benchmarks tests -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/pip install --quiet
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint format test-full test-gpu soak
+.PHONY: serve test lint format test-full gpu-wheels test-gpu soak
 
 # On a machine with a GPU, these would otherwise run on it.
 test test-full soak: export CUDA_VISIBLE_DEVICES :=
@@ -38,9 +39,13 @@ test-full: test
 soak: .venv/test-tools
 	$(BIN)/python -m tests.soak $(ARGS)
 
-test-gpu: .venv/test-tools
-	$(BIN)/pytest -m gpu
-	$(BIN)/python benchmarks/gpu.py
+# Fetches what a GPU machine with no network lacks. Bring the checkout there, with wheels/.
+gpu-wheels:
+	$(PYTHON) -m benchmarks.gpu.wheels $(GPU_PYTHON)
+
+# Offline, with the Python at hand, which must have PyTorch.
+test-gpu:
+	$(PYTHON) -m benchmarks.gpu.pytest_offline $(ARGS)
 
 .venv/build-tools:
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from headrace.errors import CheckpointError
 from headrace.models.load import load_model
@@ -35,6 +36,7 @@ def test_sharded_weights_come_as_they_are_stored(tmp_path, dtype):
 
 def test_tied_embeddings_are_one_matrix_even_if_stored_twice(folder):
     edit_json(folder / "config.json", tie_word_embeddings=True)
+    edit_tensors(folder, {"lm_head.weight": load_file(folder / "model.safetensors")["model.embed_tokens.weight"]})
     model = load_model(folder)
     assert model.head.weight is model.embedding
 

@@ -1,20 +1,25 @@
 """Opens the files of a checkpoint, turning each way that can fail into one line that names the file."""
 
 import json
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from io import BufferedReader
+from io import BufferedReader, TextIOWrapper
 from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from headrace.errors import CheckpointError
-from headrace.text_files import decode_text
 
 T = TypeVar("T")
 
 _LFS_POINTER = b"version https://git-lfs"
+_MAX_DEPTH = 64
+
+
+class CutOffError(CheckpointError):
+    """A file ends too early."""
 
 
 @contextmanager
@@ -32,20 +37,25 @@ def open_file(path: Path) -> Iterator[BufferedReader]:
 
 def read_text(path: Path) -> str:
     with open_file(path) as file:
-        data = file.read()
-    try:
-        return decode_text(data)
-    except UnicodeDecodeError:
-        raise CheckpointError(f"{path} is not UTF-8 text") from None
+        encoding = json.detect_encoding(file.peek(4))  # UTF-8, unless a byte order mark says otherwise
+        try:
+            with TextIOWrapper(file, encoding) as text:
+                return text.read()
+        except UnicodeError:
+            raise CheckpointError(f"{path} is not UTF-8 text") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))  # unlike msgspec, takes the NaN and Infinity that Python writes
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError as error:
         raise CheckpointError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} does not hold a JSON object")
+    if _depth(content) > _MAX_DEPTH:
+        raise _too_deep(path)
     return content
 
 
@@ -61,7 +71,34 @@ def validate(content: object, kind: type[T], source: Path) -> T:
         raise CheckpointError(f"{source} has a setting that is wrong or not supported: {error}") from None
 
 
-def cut_off(path: Path, needed: int) -> CheckpointError:
-    return CheckpointError(
+def refuse_settings(settings: Mapping[str, Any], neutral: Mapping[str, tuple[object, ...]], source: Path) -> None:
+    """Refuses each key of `neutral` that `settings` has, unless it is null or has one of the values listed for it."""
+    for key, harmless in neutral.items():
+        value = settings.get(key)
+        if value is not None and value not in harmless:
+            raise CheckpointError(f"{source}: `{key}` is {reprlib.repr(value)}, which is not supported")
+
+
+def cut_off(path: Path, needed: int) -> CutOffError:
+    return CutOffError(
         f"{path} is cut off: it has {path.stat().st_size:,} bytes and needs at least {needed:,}; download it again"
     )
+
+
+def _depth(content: object) -> int:
+    depth = 0
+    level = [content]
+    while level:
+        depth += 1
+        inner: list[object] = []
+        for value in level:
+            if isinstance(value, dict):
+                inner.extend(value.values())
+            elif isinstance(value, list):
+                inner.extend(value)
+        level = inner
+    return depth
+
+
+def _too_deep(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is nested more than {_MAX_DEPTH} deep")

@@ -1,6 +1,8 @@
 """Which files make up a checkpoint."""
 
 import re
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from headrace.checkpoints.files import read_json, validate
@@ -8,28 +10,62 @@ from headrace.errors import CheckpointError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 _GGUF_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+# Image projectors, importance matrices and prediction heads lie beside models, in the same format.
+_GGUF_COMPANION = re.compile(r".*mmproj.*|(.*[-._])?imatrix\.gguf|imatrix[-._].*|mtp-.*", re.IGNORECASE)
+# What `:latest` means, best first. Ollama and llama.cpp take the first too.
+_DEFAULT_TYPES = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
 
 
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that the folder's model needs, whether or not they are there."""
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
+    names = [path.name for path in folder.glob("*") if path.exists()]
+    return [folder / name for name in choose_weights(folder, names)]
+
+
+def choose_weights(folder: Path, names: Collection[str]) -> list[str]:
+    """As `weight_files`, for a folder that has the files `names`. Only the index must be on this machine."""
+    refuse_adapter(folder, names)
     index = folder / WEIGHTS_INDEX
-    if index.exists():
-        names = set(validate(read_json(index).get("weight_map"), dict[str, str], index).values())
-        if any(Path(name).name != name for name in names):
-            raise CheckpointError(f"{index} names a file outside its folder")
-        return [folder / name for name in sorted(names)]
-    found = sorted(folder.glob("*.safetensors"))
-    if any("-of-" in path.name for path in found) or len(found) > 1:
+    indexed = indexed_files(index) if WEIGHTS_INDEX in names else []
+    found = sorted(name for name in names if fnmatchcase(name, "[!.]*.safetensors") and "/" not in name)
+    if WEIGHTS in names and WEIGHTS not in indexed:
+        # Saving shards leaves an earlier single file in place, and saving a single file may leave an earlier index.
+        shards = [name for name in found if name in indexed or fnmatchcase(name, "model-*-of-*")]
+        if shards:
+            rival = f"{WEIGHTS_INDEX} with its shards" if indexed else "shards"
+            raise CheckpointError(
+                f"{folder} has both {WEIGHTS} and {rival}, such as {shards[0]}; remove whichever is out of date"
+            )
+        return [WEIGHTS]
+    if indexed:
+        return indexed
+    if len(found) > 1 or any("-of-" in name for name in found):
         raise CheckpointError(f"{index} is missing")
     if found:  # AutoGPTQ names its one file after its settings
         return found
-    if any(folder.glob("*.bin")) or any(folder.glob("*.pt*")):
+    if any(name.endswith((".bin", ".pt", ".pth")) for name in names):
         raise CheckpointError(f"{folder} has only pickled weights, which can run code; convert them to safetensors")
     raise CheckpointError(f"{folder / WEIGHTS} is missing")
+
+
+def indexed_files(index: Path) -> list[str]:
+    names = set(validate(read_json(index).get("weight_map"), dict[str, str], index).values())
+    if any(Path(name).name != name for name in names):
+        raise CheckpointError(f"{index} names a file outside its folder")
+    return sorted(names)
+
+
+def refuse_adapter(folder: Path, names: Collection[str]) -> None:
+    for name in ADAPTER_FILES:
+        if name in names:
+            raise adapter_error(str(folder / name))
+
+
+def adapter_error(what: str) -> CheckpointError:
+    return CheckpointError(f"{what} belongs to a LoRA adapter, which is not supported; merge it into its base model")
 
 
 def gguf_parts(path: Path) -> list[Path]:
@@ -37,17 +73,31 @@ def gguf_parts(path: Path) -> list[Path]:
     match = _GGUF_PART.fullmatch(path.name)
     if match is None or int(match["count"]) == 0:
         return [path]
-    stem, count = match["stem"], int(match["count"])
-    return [path.with_name(f"{stem}-{part:05}-of-{count:05}.gguf") for part in range(1, count + 1)]
+    count = int(match["count"])
+    return [path.with_name(f"{match['stem']}-{part:05}-of-{count:05}.gguf") for part in range(1, count + 1)]
 
 
-def gguf_models(names: list[str], tag: str = "") -> list[Path]:
-    """The first part of each GGUF model among the files `names`, keeping those whose type is `tag` if it is given."""
-    models = {gguf_parts(Path(name))[0] for name in names if name.endswith(".gguf") and "mmproj" not in name}
-    tagged = re.compile(rf"(.*[-._/])?{re.escape(tag)}(-\d{{5}}-of-\d{{5}})?\.gguf", re.IGNORECASE)
-    # The shortest name comes first, so that `Q4_K_M` means `model-Q4_K_M` rather than `model-UD-Q4_K_M`.
-    return sorted((model for model in models if not tag or tagged.fullmatch(str(model))), key=_length_then_name)
+def gguf_models(names: Iterable[str]) -> list[Path]:
+    """The first part of each GGUF model among the files `names`, shortest name first."""
+    paths = [Path(name) for name in names if name.endswith(".gguf")]
+    models = {gguf_parts(path)[0] for path in paths if not _GGUF_COMPANION.fullmatch(path.name)}
+    return sorted(models, key=lambda path: (len(path.name), str(path)))
 
 
-def _length_then_name(path: Path) -> tuple[int, str]:
-    return len(path.name), str(path)
+def choose_gguf(models: list[Path], tag: str) -> Path | None:
+    """The model whose type or file name is `tag`. No tag, or `latest`, means the only model or the default type."""
+    if tag.lower() not in ("", "latest"):
+        return _of_type(models, tag)
+    if len(models) == 1:
+        return models[0]
+    for default in _DEFAULT_TYPES:
+        if model := _of_type(models, default):
+            return model
+    return None
+
+
+def _of_type(models: list[Path], tag: str) -> Path | None:
+    """The shortest name wins, so that `Q4_K_M` means `model-Q4_K_M` rather than `model-UD-Q4_K_M`."""
+    kind = re.escape(tag.removesuffix(".gguf"))
+    tagged = re.compile(rf"(.*[-._/])?{kind}(-\d{{5}}-of-\d{{5}})?\.gguf", re.IGNORECASE)
+    return next((model for model in models if tagged.fullmatch(str(model))), None)

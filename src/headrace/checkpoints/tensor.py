@@ -15,6 +15,7 @@ from headrace.errors import CheckpointError
 
 FLOAT_TYPES: tuple[str, ...] = get_args(FloatType)
 _WINDOW_BYTES = 8 << 20  # how much of a file is mapped at once
+_COMPARED_WEIGHTS = 1 << 18  # how many are compared at once; they stay in cache
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,25 @@ class StoredTensor:
         if end > self.path.stat().st_size:
             raise cut_off(self.path, end)
         return self
+
+    def equals(self, other: "StoredTensor") -> bool:
+        """Whether both are float matrices with the same values."""
+        if self.shape != other.shape or len(self.shape) != 2 or 0 in self.shape:
+            return False
+        if self.dtype not in FLOAT_TYPES or other.dtype not in FLOAT_TYPES:
+            return False
+        step = max(1, _COMPARED_WEIGHTS // self.shape[1])
+        for start in range(0, self.shape[0], step):
+            stop = min(start + step, self.shape[0])
+            ours = self.read_rows(start, stop)
+            theirs = other.read_rows(start, stop)
+            if self.dtype == other.dtype:
+                same = ours.tobytes() == theirs.tobytes()
+            else:
+                same = np.array_equal(to_float32(ours), to_float32(theirs))
+            if not same:
+                return False
+        return True
 
     def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.path}: tensor {self.name} {problem}")

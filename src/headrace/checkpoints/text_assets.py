@@ -9,7 +9,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from headrace.checkpoints.files import read_json, read_optional_json, read_text, validate
 from headrace.checkpoints.gguf.header import read_header
-from headrace.checkpoints.gguf.tokenizer import build_tokenizer, read_vocabulary
+from headrace.checkpoints.gguf.tokenizer import Vocabulary, build_tokenizer, read_vocabulary
 from headrace.errors import CheckpointError
 
 # GGUF has no room for a list of ends, so these end generation by their text.
@@ -20,7 +20,16 @@ _GGUF_SAMPLING_KEYS = {
     "top_p": "top_p",
     "min_p": "min_p",
     "repetition_penalty": "penalty_repeat",
+    "repeat_last_n": "penalty_last_n",
+    "mirostat": "mirostat",
+    "xtc_probability": "xtc_probability",
 }
+# Older models have no generation_config.json, and keep these in config.json.
+_GENERATION_KEYS = (
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty"),
+    *("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "num_beams"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings"),
+)
 
 
 @dataclass(frozen=True)
@@ -77,18 +86,32 @@ def _from_gguf(path: Path) -> TextAssets:
     special_tokens = {name: token for name, token_id in named.items() if (token := vocabulary.token(token_id))}
     ends = [vocabulary.eos_token_id, vocabulary.eot_token_id, vocabulary.eom_token_id]
     ends += [tokenizer.token_to_id(token) for token in _GGUF_END_TOKENS]
-    generation = {
-        ours: float(f"{value:.6g}") if isinstance(value, float) else value  # 0.7 comes as 0.699999988
-        for ours, theirs in _GGUF_SAMPLING_KEYS.items()
-        if (value := metadata.get(f"general.sampling.{theirs}")) is not None
-    }
-    return TextAssets(tokenizer, templates, special_tokens, frozenset(e for e in ends if e is not None), generation)
+    eos_ids = frozenset(end for end in ends if end is not None)
+    return TextAssets(tokenizer, templates, special_tokens, eos_ids, _gguf_generation(metadata, vocabulary))
+
+
+def _gguf_generation(metadata: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
+    generation: dict[str, Any] = {}
+    for ours, theirs in _GGUF_SAMPLING_KEYS.items():
+        value = metadata.get(f"general.sampling.{theirs}")
+        if isinstance(value, float):
+            generation[ours] = float(f"{value:.6g}")  # 0.7 comes as 0.699999988
+        elif value is not None:
+            generation[ours] = value
+    if vocabulary.suppress_tokens:
+        generation["suppress_tokens"] = vocabulary.suppress_tokens
+    return generation
 
 
 def _from_folder(folder: Path) -> TextAssets:
-    ends = _eos_ids(read_json(folder / "config.json"), folder / "config.json")
-    generation = read_optional_json(folder / "generation_config.json")
-    ends += _eos_ids(generation, folder / "generation_config.json")
+    model_config = read_optional_json(folder / "config.json")  # a tokenizer's own folder has none
+    ends = _eos_ids(model_config, folder / "config.json")
+    generation_path = folder / "generation_config.json"
+    if generation_path.exists():
+        generation = read_json(generation_path)
+        ends += _eos_ids(generation, generation_path)
+    else:
+        generation = {key: model_config[key] for key in _GENERATION_KEYS if model_config.get(key) is not None}
 
     settings = read_optional_json(folder / "tokenizer_config.json")
     config = validate(settings, _TokenizerConfig, folder / "tokenizer_config.json")

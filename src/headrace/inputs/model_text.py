@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from headrace.checkpoints.files import read_json
-from headrace.checkpoints.locate import locate
+from headrace.checkpoints.locate import locate_tokenizer
 from headrace.checkpoints.text_assets import TextAssets, load_text_assets
 from headrace.config import EngineConfig
 from headrace.inputs.generation_config import check_override
@@ -12,9 +12,10 @@ from headrace.inputs.generation_config import check_override
 
 def load_model_text(path: Path, config: EngineConfig, chat_template: str | None) -> TextAssets:
     check_override(config.override_generation_config or {})
-    own = assets = load_text_assets(path)
+    own = load_text_assets(path)
+    assets = own
     if config.tokenizer not in (None, config.model):
-        assets = load_text_assets(locate(str(config.tokenizer), None, config.download_dir))
+        assets = load_text_assets(locate_tokenizer(str(config.tokenizer), None, config.download_dir))
     if config.generation_config in ("auto", "vllm"):
         defaults = own.generation_defaults if config.generation_config == "auto" else {}
     else:

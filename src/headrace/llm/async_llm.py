@@ -61,11 +61,11 @@ class AsyncLLM:
 
     def _load(self, chat_template: str | None) -> None:
         # Imported late, so that the engine's process is starting meanwhile.
-        from headrace.checkpoints.locate import locate
+        from headrace.inputs.model_path import locate_model
         from headrace.inputs.model_text import load_model_text
         from headrace.inputs.modelfile import Modelfile
 
-        path = locate(self.config.model, self.config.revision, self.config.download_dir)
+        path = locate_model(self.config)
         assets = load_model_text(path, self.config, chat_template)
         self._tokenizer = assets.tokenizer
         self.vocabulary = Vocabulary(assets.tokenizer)

@@ -1,15 +1,36 @@
 """Llama, and the families that differ from it only in biases, norms and windows: Mistral, Qwen2 and Qwen3."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from headrace.checkpoints.checkpoint import Checkpoint
-from headrace.checkpoints.files import validate
+from headrace.checkpoints.files import refuse_settings, validate
 from headrace.errors import CheckpointError
 from headrace.models.ops import Attention, GatedMlp, Linear, Model, RmsNorm
 from headrace.models.rope import read_rope
 from headrace.models.settings import Count, Positive
+
+# Keys that make transformers or vLLM compute what we do not, each with the values at which it changes nothing.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "attention_chunk_size": (),
+    "interleaved_sliding_window": (),
+    "is_causal": (True,),
+    "llama_4_scaling": (),
+    "logit_scale": (1,),
+    "use_bidirectional_attention": (False,),
+}
+
+
+class _DualChunks(Struct):
+    """Attention that is the usual one until the first chunk ends."""
+
+    chunk_size: Count
+    local_size: Annotated[int, Meta(ge=0)] = 0
+
+    def __post_init__(self) -> None:
+        if self.local_size >= self.chunk_size:
+            raise ValueError("`local_size` must be less than `chunk_size`")
 
 
 class _Llama(Struct, kw_only=True):
@@ -18,7 +39,7 @@ class _Llama(Struct, kw_only=True):
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
-    num_hidden_layers: Count
+    num_hidden_layers: Annotated[int, Meta(gt=0, le=4096)]
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
@@ -28,6 +49,15 @@ class _Llama(Struct, kw_only=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    sliding_window: int | None = None
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    dual_chunk_attention_config: _DualChunks | None = None
+
+    def __post_init__(self) -> None:
+        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
+            raise ValueError("`layer_types` needs one entry for each layer")
+        if self.has_windows() and self.sliding_window is not None and not 0 < self.sliding_window < 2**31:
+            raise ValueError("`sliding_window` must be at least 1, and less than 2**31")
 
     def needs_bias(self, projection: str) -> bool:
         return self.attention_bias if projection in ("q", "k", "v", "o") else self.mlp_bias
@@ -35,17 +65,24 @@ class _Llama(Struct, kw_only=True):
     def has_head_norms(self) -> bool:
         return False
 
+    def has_windows(self) -> bool:
+        return "sliding_attention" in (self.layer_types or ())
+
+    def slides_by_default(self, layer: int) -> bool:
+        return True
+
     def window(self, layer: int) -> int | None:
-        return None
+        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else self.slides_by_default(layer)
+        return self.sliding_window if self.has_windows() and slides else None
 
 
 class _Mistral(_Llama, kw_only=True):
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Count = 131072
-    sliding_window: Count | None = 4096
+    sliding_window: int | None = 4096
 
-    def window(self, layer: int) -> int | None:
-        return self.sliding_window
+    def has_windows(self) -> bool:
+        return True
 
 
 class _Qwen(_Llama, kw_only=True):
@@ -53,17 +90,12 @@ class _Qwen(_Llama, kw_only=True):
     use_sliding_window: bool = False
     sliding_window: int | None = 4096
     max_window_layers: int = 28
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
-    def __post_init__(self) -> None:
-        if self.layer_types and len(self.layer_types) != self.num_hidden_layers:
-            raise ValueError("`layer_types` needs one entry for each layer")
-        if self.use_sliding_window and self.sliding_window is not None and self.sliding_window < 1:
-            raise ValueError("`sliding_window` must be at least 1")
+    def has_windows(self) -> bool:
+        return self.use_sliding_window
 
-    def window(self, layer: int) -> int | None:
-        slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
-        return self.sliding_window if self.use_sliding_window and slides else None
+    def slides_by_default(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
 
 
 class _Qwen2(_Qwen):
@@ -83,12 +115,19 @@ FAMILIES: dict[str, type[_Llama]] = {"llama": _Llama, "mistral": _Mistral, "qwen
 
 def build_llama(checkpoint: Checkpoint) -> Model:
     config = validate(checkpoint.config, FAMILIES[checkpoint.config["model_type"]], checkpoint.config_path)
-    hidden, inner, heads = config.hidden_size, config.intermediate_size, config.num_attention_heads
-    kv_heads, head_size = config.num_key_value_heads or heads, config.head_dim or hidden // heads
+    refuse_settings(checkpoint.config, _NEUTRAL_VALUES, checkpoint.config_path)
+    hidden = config.hidden_size
+    inner = config.intermediate_size
+    heads = config.num_attention_heads
+    kv_heads = config.num_key_value_heads or heads
+    head_size = config.head_dim or hidden // heads
     if heads % kv_heads or head_size not in range(2, 4097, 2):
         shape = f"{heads} heads of size {head_size} with {kv_heads} key heads"
         raise CheckpointError(f"{checkpoint.config_path}: attention cannot have {shape}")
     rope, context_length = read_rope(checkpoint, head_size, config.max_position_embeddings)
+    chunks = config.dual_chunk_attention_config
+    if chunks:
+        context_length = min(context_length, chunks.chunk_size - chunks.local_size)
 
     def norm(name: str, size: int = hidden) -> RmsNorm:
         return RmsNorm(checkpoint.vector(f"{name}.weight", size), config.rms_norm_eps)

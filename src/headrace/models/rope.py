@@ -8,12 +8,23 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from headrace.checkpoints.checkpoint import Checkpoint
-from headrace.checkpoints.files import validate
+from headrace.checkpoints.files import refuse_settings, validate
 from headrace.errors import CheckpointError
 from headrace.models.ops import Rope
 from headrace.models.settings import Count, Positive
 
 _Frequencies = NDArray[np.floating[Any]]
+
+_TOP_LEVEL_KEYS = ("rope_theta", "partial_rotary_factor")
+# Keys that ask for what we do not compute, each with the values at which it asks for nothing.
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "alpha": (1,),
+    "apply_yarn_scaling": (True,),
+    "extrapolation_factor": (1,),
+    "full_attention": (),  # settings for each type of layer
+    "llama_4_scaling_beta": (0,),
+    "sliding_attention": (),
+}
 
 
 class _Settings(Struct):
@@ -28,6 +39,7 @@ class _Settings(Struct):
     beta_slow: Positive = 1.0
     truncate: bool = True
     attention_factor: Positive | None = None
+    attn_factor: Positive = 1.0  # multiplies the gain, in vLLM and llama.cpp
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
 
@@ -49,21 +61,33 @@ def read_rope(checkpoint: Checkpoint, head_size: int, positions: int) -> tuple[R
         case "llama3":
             slowed = _llama3_ramp(settings, plain)
         case "yarn":
-            slowed, gain = _yarn_ramp(settings, head_size), _yarn_gain(settings)
+            slowed = _yarn_ramp(settings, head_size)
+            gain = _yarn_gain(settings)
         case other:
             raise CheckpointError(f"{checkpoint.config_path}: RoPE scaling of type {other!r} is not supported")
     if settings.rope_type in ("linear", "yarn"):
         positions = max(positions, int(settings.original_max_position_embeddings * settings.factor))
     frequencies = plain * (1 - slowed + slowed / settings.factor)
-    return Rope(frequencies.astype(np.float32), gain), positions
+    return Rope(frequencies.astype(np.float32), gain * settings.attn_factor), positions
 
 
 def _read_settings(checkpoint: Checkpoint, head_size: int, positions: int) -> _Settings:
     """Older files have `rope_scaling` and keys at the top level; newer ones put it all in `rope_parameters`."""
-    config, source = checkpoint.config, checkpoint.config_path
-    inner = validate(config.get("rope_scaling") or config.get("rope_parameters") or {}, dict[str, Any], source)
-    outer = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
-    given = {key: value for part in (outer, inner) for key, value in part.items() if value is not None}
+    config = checkpoint.config
+    source = checkpoint.config_path
+    parameters = validate(config.get("rope_parameters") or {}, dict[str, Any], source)
+    scaling = validate(config.get("rope_scaling") or {}, dict[str, Any], source)
+    if scaling:  # added by hand, it replaces the scaling in `rope_parameters` but not the base
+        parameters = {key: parameters.get(key) for key in _TOP_LEVEL_KEYS}
+    top_level = {key: config.get(key) for key in _TOP_LEVEL_KEYS}
+    original_length = {"original_max_position_embeddings": config.get("original_max_position_embeddings")}
+    given = {}
+    for part in (top_level, parameters, scaling):
+        given |= _without_nulls(part)
+    if given.get("rope_type", given.get("type")) in ("llama3", "yarn"):
+        given |= _without_nulls(original_length)  # in transformers the top level wins for this key
+    refuse_settings(given, _NEUTRAL_VALUES, source)
+
     defaults = {"rope_type": given.get("type", "default"), "original_max_position_embeddings": positions}
     settings = validate(defaults | given, _Settings, source)
     if settings.partial_rotary_factor != 1 or config.get("rotary_dim", head_size) != head_size:
@@ -71,6 +95,10 @@ def _read_settings(checkpoint: Checkpoint, head_size: int, positions: int) -> _S
     if settings.rope_type == "yarn" and "factor" not in given:
         settings.factor = positions / settings.original_max_position_embeddings
     return settings
+
+
+def _without_nulls(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _llama3_ramp(settings: _Settings, plain: _Frequencies) -> _Frequencies:
@@ -83,10 +111,13 @@ def _yarn_ramp(settings: _Settings, head_size: int) -> _Frequencies:
         wavelength = settings.original_max_position_embeddings / turns
         return head_size / 2 * math.log(wavelength / (2 * math.pi), settings.rope_theta)
 
-    low, high = pair_that_makes(settings.beta_fast), pair_that_makes(settings.beta_slow)
+    low = pair_that_makes(settings.beta_fast)
+    high = pair_that_makes(settings.beta_slow)
     if settings.truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, head_size - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, head_size - 1)
     ramp: _Frequencies = (np.arange(head_size // 2) - low) / (high - low or 0.001)
     return ramp.clip(0.0, 1.0)
 

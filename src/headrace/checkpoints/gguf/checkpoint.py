@@ -1,16 +1,16 @@
 """A GGUF model, under the names that transformers uses."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.checkpoints.gguf.config import read_config, refuse_unsupported_keys
 from headrace.checkpoints.gguf.header import Header, read_header
 from headrace.checkpoints.gguf.matrix import GgufMatrix, split_rotary_pairs
 from headrace.checkpoints.layout import gguf_parts
+from headrace.checkpoints.outline import outline_vector
 from headrace.checkpoints.tensor import StoredTensor, Tensors
-from headrace.checkpoints.weights import Matrix
 from headrace.errors import CheckpointError
 
 # Types that are not supported are here too, so that an error can name them.
@@ -37,46 +37,42 @@ _NAME_PARTS = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
 }
-_CONFIG_KEYS = {
-    "num_hidden_layers": "block_count",
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "rope_theta": "rope.freq_base",
-    "rotary_dim": "rope.dimension_count",
-}
-_ROPE_KEYS = {
-    "original_max_position_embeddings": "rope.scaling.original_context_length",
-    "attention_factor": "rope.scaling.yarn_attn_factor",
-    "beta_fast": "rope.scaling.yarn_beta_fast",
-    "beta_slow": "rope.scaling.yarn_beta_slow",
-}
 
 
-class GgufCheckpoint:
+class GgufOutline:
+    """What the headers alone say of the tensors."""
+
     def __init__(self, path: Path) -> None:
         headers = {part: read_header(part) for part in gguf_parts(path)}
         self.config_path = next(iter(headers))
-        metadata = headers[self.config_path].metadata
-        if metadata.get("split.count", 0) not in (0, len(headers)):
+        self._metadata = headers[self.config_path].metadata
+        if self._metadata.get("split.count", 0) not in (0, len(headers)):
             raise CheckpointError(f"{path} is a part of a split model, whose files must keep their numbered names")
-        self._tensors = Tensors(path, {t.name: t for part, header in headers.items() for t in _stored(part, header)})
-        self.config = _config(metadata, self._tensors)
+        stored = [tensor for part, header in headers.items() for tensor in _stored(part, header)]
+        self._tensors = Tensors(path, {tensor.name: tensor for tensor in stored})
+        self._unused = set(self._tensors.by_name)
+        self.config = read_config(self._metadata, self._tensors)
 
-    def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
-        return GgufMatrix(self._tensors[_gguf_name(f"{layer}.weight")], (outputs, inputs), self._rotary_heads(layer))
+    def matrix(self, layer: str, outputs: int, inputs: int) -> GgufMatrix:
+        return GgufMatrix(self._use(f"{layer}.weight"), (outputs, inputs), self._rotary_heads(layer))
 
     def has_vector(self, name: str) -> bool:
         return _gguf_name(name) in self._tensors
 
     def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        vector = self._tensors[_gguf_name(name)].expect((size,)).expect_whole().read_float32()
-        heads = self._rotary_heads(name)
-        return split_rotary_pairs(vector, size // heads) if heads else vector
+        self._use(name).expect((size,))
+        return outline_vector(size)
+
+    def refuse_what_is_unused(self) -> None:
+        """Call it once the model is built. A file holds only what its answers depend on."""
+        refuse_unsupported_keys(self._metadata, self._tensors)
+        if self._unused:
+            raise self._tensors[min(self._unused)].error("is not supported in this architecture")
+
+    def _use(self, name: str) -> StoredTensor:
+        tensor = self._tensors[_gguf_name(name)]
+        self._unused.discard(tensor.name)
+        return tensor
 
     def _rotary_heads(self, name: str) -> int | None:
         """The number of heads in a tensor whose rows llama.cpp has reordered."""
@@ -86,6 +82,18 @@ class GgufCheckpoint:
         if ".k_proj" in name:
             return self.config.get("num_key_value_heads") or heads
         return heads if ".q_proj" in name else None
+
+
+class GgufCheckpoint(GgufOutline):
+    def matrix(self, layer: str, outputs: int, inputs: int) -> GgufMatrix:
+        matrix = super().matrix(layer, outputs, inputs)
+        matrix.stored.expect_whole()
+        return matrix
+
+    def vector(self, name: str, size: int) -> NDArray[np.float32]:
+        vector = self._use(name).expect((size,)).expect_whole().read_float32()
+        heads = self._rotary_heads(name)
+        return split_rotary_pairs(vector, size // heads) if heads else vector
 
 
 def _stored(path: Path, header: Header) -> list[StoredTensor]:
@@ -99,20 +107,3 @@ def _gguf_name(name: str) -> str:
     for ours, theirs in _NAME_PARTS.items():
         name = name.replace(ours, theirs)
     return name
-
-
-def _config(metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
-    architecture = metadata.get("general.architecture")
-    own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    if own.get("expert_count"):
-        raise CheckpointError(f"{tensors.path} is a mixture of experts, which is not supported")
-    config = {ours: own[theirs] for ours, theirs in _CONFIG_KEYS.items() if theirs in own}
-    config["model_type"] = architecture
-    config["tie_word_embeddings"] = "output.weight" not in tensors
-    if "token_embd.weight" in tensors:
-        config["vocab_size"] = next(iter(tensors["token_embd.weight"].shape), 0)
-    kind, factor = own.get("rope.scaling.type", "linear"), own.get("rope.scaling.factor", own.get("rope.scale_linear"))
-    if kind != "none" and (factor or kind != "linear"):
-        details = {ours: own.get(theirs) for ours, theirs in _ROPE_KEYS.items()}
-        config["rope_scaling"] = {"rope_type": kind, "factor": factor} | details
-    return config

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from headrace.checkpoints.files import cut_off, open_file
+from headrace.checkpoints.layout import adapter_error
 from headrace.errors import CheckpointError
 
-_U32, _U64 = 4, 10
-_STRING, _ARRAY = 8, 9
+_U32 = 4
+_STRING = 8
+_ARRAY = 9
+_U64 = 10
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", _U32: "I", 5: "i", 6: "f", 7: "?", _U64: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 1 << 28  # many times the largest vocabulary; bounds the work that a damaged count can cause
@@ -50,6 +53,8 @@ class _Parser:
             raise CheckpointError(f"{self._path}: only little-endian GGUF of version 2 or 3 is supported")
         tensor_count, key_count = self._numbers(_U64, 2)
         metadata = {self._string(): self._value() for _ in range(key_count)}
+        if metadata.get("general.type") == "adapter":
+            raise adapter_error(str(self._path))
         tensors = [self._tensor() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
@@ -65,12 +70,15 @@ class _Parser:
         kind = self._number(_U32)
         if kind != _ARRAY:
             return self._string() if kind == _STRING else self._number(kind)
-        kind, count = self._number(_U32), self._number(_U64)
+        kind = self._number(_U32)
+        count = self._number(_U64)
         return self._strings(count) if kind == _STRING else self._numbers(kind, count)
 
     def _strings(self, count: int) -> list[str]:
         """Runs for every token and merge, so it checks its bounds with as few calls as it can."""
-        data, position, strings = self._data, self._position, []
+        data = self._data
+        position = self._position
+        strings = []
         last = min(len(data), _MAX_HEADER_BYTES) - _LENGTH.size
         while count and position <= last:
             start = position + _LENGTH.size

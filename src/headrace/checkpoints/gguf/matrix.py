@@ -15,13 +15,14 @@ class GgufMatrix:
     def __init__(self, tensor: StoredTensor, shape: tuple[int, int], rotary_heads: int | None) -> None:
         """`rotary_heads` is the number of heads in a matrix whose rows need `split_rotary_pairs`."""
         tensor.expect(shape, (*FLOAT_TYPES, *BLOCK_TYPES))
-        self._blocks = blocks = BLOCK_TYPES.get(tensor.dtype)
+        blocks = BLOCK_TYPES.get(tensor.dtype)
         if blocks:
             if shape[1] % blocks.weights:
                 raise tensor.error(f"has rows of {shape[1]}, which are not whole {tensor.dtype} blocks")
             row_bytes = shape[1] // blocks.weights * blocks.layout.itemsize
             tensor = replace(tensor, dtype="uint8", shape=(shape[0], row_bytes))
-        self._tensor = tensor.expect_whole()
+        self.stored = tensor
+        self._blocks = blocks
         self._head_size = shape[0] // rotary_heads if rotary_heads else None
         self.shape = shape
         self.form = blocks.form if blocks else cast(FloatType, tensor.dtype)
@@ -30,11 +31,13 @@ class GgufMatrix:
         return None
 
     def read(self, start: int, stop: int) -> FloatRows | QuantizedRows:
-        if size := self._head_size:
-            first, last = start - start % size, stop + -stop % size
-            rows = split_rotary_pairs(self._tensor.read_rows(first, last), size)[start - first : stop - first]
+        size = self._head_size
+        if size:  # rows are reordered within a head, so whole heads are read
+            first = start - start % size
+            last = stop + -stop % size
+            rows = split_rotary_pairs(self.stored.read_rows(first, last), size)[start - first : stop - first]
         else:
-            rows = self._tensor.read_rows(start, stop)
+            rows = self.stored.read_rows(start, stop)
         return self._blocks.unpack(rows.view(self._blocks.layout)) if self._blocks else rows
 
 

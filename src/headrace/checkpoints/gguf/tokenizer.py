@@ -33,7 +33,9 @@ class Vocabulary(msgspec.Struct):
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
     add_bos_token: bool | None = None
+    add_eos_token: bool = False
     add_space_prefix: bool = True
+    suppress_tokens: list[int] = []
 
     def token(self, token_id: int | None) -> str | None:
         return self.tokens[token_id] if token_id is not None and 0 <= token_id < len(self.tokens) else None
@@ -50,7 +52,8 @@ class _Family(NamedTuple):
 
 _GPT2_PIECES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
@@ -93,9 +96,11 @@ def build_tokenizer(vocabulary: Vocabulary, path: Path) -> Tokenizer:
     ids = {token: token_id for token_id, token in enumerate(vocabulary.tokens)}
     try:
         if vocabulary.model == "gpt2" and family:
-            tokenizer, add_bos = _byte_level(vocabulary, ids, family), family.add_bos
+            tokenizer = _byte_level(vocabulary, ids, family)
+            add_bos = family.add_bos
         else:
-            tokenizer, add_bos = _sentencepiece(vocabulary, ids), True
+            tokenizer = _sentencepiece(vocabulary, ids)
+            add_bos = True
     except Exception as error:  # the library raises nothing narrower
         raise CheckpointError(f"{path} has a damaged tokenizer: {error}") from None
 
@@ -108,10 +113,22 @@ def build_tokenizer(vocabulary: Vocabulary, path: Path) -> Tokenizer:
     )
     if vocabulary.add_bos_token is not None:
         add_bos = vocabulary.add_bos_token
-    if add_bos and (bos := vocabulary.token(vocabulary.bos_token_id)):
-        special = {"id": "BOS", "ids": [vocabulary.bos_token_id], "tokens": [bos]}
-        tokenizer.post_processor = processors.TemplateProcessing(single="BOS $A", special_tokens=[special])
+    bos = vocabulary.bos_token_id if add_bos else None
+    eos = vocabulary.eos_token_id if vocabulary.add_eos_token else None
+    _surround(tokenizer, vocabulary, {"BOS": bos, "EOS": eos})
     return tokenizer
+
+
+def _surround(tokenizer: Tokenizer, vocabulary: Vocabulary, ids: dict[str, int | None]) -> None:
+    """Makes the tokenizer add those of BOS and EOS that have an id."""
+    added = {
+        name: {"id": name, "ids": [token_id], "tokens": [vocabulary.token(token_id)]}
+        for name, token_id in ids.items()
+        if vocabulary.token(token_id)
+    }
+    if added:
+        template = " ".join(piece for piece in ("BOS", "$A", "EOS") if piece == "$A" or piece in added)
+        tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=list(added.values()))
 
 
 def _byte_level(vocabulary: Vocabulary, ids: dict[str, int], family: _Family) -> Tokenizer:

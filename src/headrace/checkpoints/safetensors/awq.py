@@ -6,9 +6,16 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.checkpoints.safetensors.packed import Codes, PackedMatrix, ceil_div, infer_group_size
+from headrace.checkpoints.safetensors.packed import (
+    Codes,
+    PackedMatrix,
+    ceil_div,
+    infer_group_size,
+    packed_form,
+    whole_group_size,
+)
 from headrace.checkpoints.tensor import StoredTensor, Tensors
-from headrace.checkpoints.weights import Matrix
+from headrace.checkpoints.weights import Matrix, QuantizedForm
 
 _FIELD_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 
@@ -23,6 +30,9 @@ class Awq(msgspec.Struct):
     version: Literal["gemm", "GEMM"] | None = None
     format: Literal["gemm", "GEMM"] | None = None
 
+    def stated_form(self, inputs: int) -> QuantizedForm:
+        return packed_form(4, whole_group_size(self.q_group_size or self.group_size, inputs), symmetric=False)
+
     def matrix(self, tensors: Tensors, layer: str, shape: tuple[int, int]) -> Matrix | None:
         return _AwqMatrix(self, tensors, layer, shape) if f"{layer}.qweight" in tensors else None
 
@@ -32,7 +42,8 @@ class _AwqMatrix(PackedMatrix):
         outputs, inputs = shape
         self._scales = tensors[f"{layer}.scales"]
         group_size = infer_group_size(self._scales, 0, inputs, [config.q_group_size or config.group_size])
-        groups, words = ceil_div(inputs, group_size), ceil_div(outputs, 8)
+        groups = ceil_div(inputs, group_size)
+        words = ceil_div(outputs, 8)
         self._codes = tensors[f"{layer}.qweight"].expect((inputs, words), ("int32",))
         self._zeros = tensors[f"{layer}.qzeros"].expect((groups, words), ("int32",))
         super().__init__(shape, 4, group_size, self._scales.expect((groups, outputs)), symmetric=False)

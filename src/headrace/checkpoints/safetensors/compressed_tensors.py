@@ -17,10 +17,12 @@ from headrace.checkpoints.safetensors.packed import (
     ceil_div,
     infer_bits,
     infer_group_size,
+    packed_form,
     unpack_words,
+    whole_group_size,
 )
 from headrace.checkpoints.tensor import FLOAT_TYPES, StoredTensor, Tensors
-from headrace.checkpoints.weights import Matrix
+from headrace.checkpoints.weights import Matrix, QuantizedForm
 
 
 class _Weights(msgspec.Struct):
@@ -49,19 +51,28 @@ class CompressedTensors(msgspec.Struct):
         if (self.sparsity_config or {}).get("format", "dense") != "dense":
             raise ValueError("sparse storage (`sparsity_config`) is not supported")
 
+    @property
+    def schemes(self) -> list[_Weights]:
+        return [group.weights for group in self.config_groups.values() if group.weights]
+
+    def stated_form(self, inputs: int) -> QuantizedForm:
+        """That of the scheme with the fewest bits."""
+        scheme = min(self.schemes, key=lambda scheme: scheme.num_bits, default=_Weights())
+        return packed_form(scheme.num_bits, whole_group_size(scheme.group_size or -1, inputs), scheme.symmetric)
+
     def matrix(self, tensors: Tensors, layer: str, shape: tuple[int, int]) -> Matrix | None:
-        schemes = [group.weights for group in self.config_groups.values() if group.weights]
         codes = tensors.get(f"{layer}.weight_packed") or tensors[f"{layer}.weight"]
-        if not schemes or codes.dtype in FLOAT_TYPES:
+        if not self.schemes or codes.dtype in FLOAT_TYPES:
             return None
-        return _CompressedMatrix(schemes, tensors, layer, shape)
+        return _CompressedMatrix(self.schemes, tensors, layer, shape)
 
 
 class _CompressedMatrix(PackedMatrix):
     def __init__(self, schemes: list[_Weights], tensors: Tensors, layer: str, shape: tuple[int, int]) -> None:
         outputs, inputs = shape
         bits: Bits = 8
-        if packed := tensors.get(f"{layer}.weight_packed"):
+        packed = tensors.get(f"{layer}.weight_packed")
+        if packed:
             bits = infer_bits(packed, 1, inputs)
             self._codes = packed.expect((outputs, ceil_div(inputs, 32 // bits)), ("int32",))
         else:

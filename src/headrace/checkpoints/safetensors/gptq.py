@@ -14,10 +14,12 @@ from headrace.checkpoints.safetensors.packed import (
     every_field,
     infer_bits,
     infer_group_size,
+    packed_form,
     unpack_words,
+    whole_group_size,
 )
 from headrace.checkpoints.tensor import Tensors
-from headrace.checkpoints.weights import Matrix
+from headrace.checkpoints.weights import Matrix, QuantizedForm
 
 _Format = Literal["gptq", "gptq_v2"]
 
@@ -36,10 +38,17 @@ class Gptq(msgspec.Struct):
     format: _Format | None = None
     is_marlin_format: bool = False
     dynamic: dict[str, _Override] | None = None
+    adapter: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if self.is_marlin_format:
             raise ValueError("weights in Marlin's layout are not supported")
+        if self.adapter:
+            raise ValueError("a low-rank `adapter` is not supported")
+
+    def stated_form(self, inputs: int) -> QuantizedForm:
+        """Of a layer with no settings of its own. Where some have, it takes the fewest bits that they can."""
+        return packed_form(4 if self.dynamic else self.bits, whole_group_size(self.group_size, inputs), self.sym)
 
     def matrix(self, tensors: Tensors, layer: str, shape: tuple[int, int]) -> Matrix | None:
         return _GptqMatrix(self, tensors, layer, shape) if f"{layer}.qweight" in tensors else None
@@ -48,10 +57,13 @@ class Gptq(msgspec.Struct):
 class _GptqMatrix(PackedMatrix):
     def __init__(self, config: Gptq, tensors: Tensors, layer: str, shape: tuple[int, int]) -> None:
         outputs, inputs = shape
-        self._codes, self._scales, self._zeros = (tensors[f"{layer}.{n}"] for n in ("qweight", "scales", "qzeros"))
+        self._codes = tensors[f"{layer}.qweight"]
+        self._scales = tensors[f"{layer}.scales"]
+        self._zeros = tensors[f"{layer}.qzeros"]
         overrides = [override.group_size for override in (config.dynamic or {}).values() if override.group_size]
         group_size = infer_group_size(self._scales, 0, inputs, [config.group_size, *overrides])
-        bits, groups = infer_bits(self._codes, 0, inputs), ceil_div(inputs, group_size)
+        bits = infer_bits(self._codes, 0, inputs)
+        groups = ceil_div(inputs, group_size)
         self._codes.expect((ceil_div(inputs, 32 // bits), outputs), ("int32",))
         self._zeros.expect((groups, ceil_div(outputs, 32 // bits)), ("int32",))
         self._scales.expect((groups, outputs))

@@ -40,7 +40,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             header = msgspec.json.decode(file.read(data_start - 8), type=dict[str, msgspec.Raw])
             header.pop("__metadata__", None)
             entries = {name: msgspec.json.decode(entry, type=_Entry) for name, entry in header.items()}
-        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise CheckpointError(f"{path} has a damaged header: {error}") from None
     needed = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if needed > file_size:

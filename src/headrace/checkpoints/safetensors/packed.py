@@ -26,10 +26,8 @@ class PackedMatrix(ABC):
         symmetric: bool,
         group_index: StoredTensor | None = None,
     ) -> None:
-        dtype: Literal["float16", "float32"] = "float16" if scales.dtype == "float16" else "float32"
-        offset = None if symmetric else FactorForm(dtype, has_multiplier=True)
         self.shape = shape
-        self.form = QuantizedForm(bits, 1 << (bits - 1), group_size, FactorForm(dtype), offset)
+        self.form = packed_form(bits, group_size, symmetric, "float16" if scales.dtype == "float16" else "float32")
         self._group_index = _scattered_groups(group_index, shape[1], group_size) if group_index else None
 
     def group_index(self) -> NDArray[np.int32] | None:
@@ -53,6 +51,18 @@ class PackedMatrix(ABC):
 
     @abstractmethod
     def _read_zeros(self, start: int, stop: int) -> Codes: ...
+
+
+def packed_form(
+    bits: Bits, group_size: int, symmetric: bool, scale_type: Literal["float16", "float32"] = "float16"
+) -> QuantizedForm:
+    offset = None if symmetric else FactorForm(scale_type, has_multiplier=True)
+    return QuantizedForm(bits, 1 << (bits - 1), group_size, FactorForm(scale_type), offset)
+
+
+def whole_group_size(named: int, inputs: int) -> int:
+    """In the settings, a group size below 1 means the whole row."""
+    return min(named, inputs) if named > 0 else inputs
 
 
 def unpack_words(words: NDArray[Any], bits: Bits) -> Codes:
@@ -80,8 +90,8 @@ def infer_bits(packed: StoredTensor, axis: int, codes: int) -> Bits:
 
 
 def infer_group_size(scales: StoredTensor, axis: int, inputs: int, named: Iterable[int]) -> int:
-    """Of the sizes `named` in the settings, the one that fits this layer. One below 1 means the whole row."""
-    sizes = [min(size, inputs) if size > 0 else inputs for size in named]
+    """Of the sizes `named` in the settings, the one that fits this layer."""
+    sizes = [whole_group_size(size, inputs) for size in named]
     return next((size for size in sizes if scales.shape[axis : axis + 1] == (ceil_div(inputs, size),)), sizes[0])
 
 

@@ -1,0 +1,1 @@
+"""Models on the Hugging Face hub, and their copies in its cache."""

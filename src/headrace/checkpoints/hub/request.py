@@ -1,0 +1,45 @@
+"""What is wanted of a repository, and which of its files that takes."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace.checkpoints.layout import choose_gguf, gguf_models
+from headrace.errors import CheckpointError
+
+# Given a model's folder without its weights, or its GGUF header, it raises if the weights would be of no use.
+Check = Callable[[Path], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    repo: str
+    tag: str  # a GGUF file's type, if one was named
+    revision: str
+    with_weights: bool
+
+    @property
+    def purpose(self) -> str:
+        """Names the record of its download."""
+        return f"{'model' if self.with_weights else 'text'}-{self.tag.lower()}"
+
+    @property
+    def required_files(self) -> tuple[str, ...]:
+        return ("config.json", "tokenizer.json") if self.with_weights else ("tokenizer.json",)
+
+    def gguf_model(self, names: Collection[str]) -> Path | None:
+        """The GGUF model that is meant, among a repository's files. None means its folder."""
+        models = gguf_models(names)
+        if self.with_weights:
+            is_folder = any(name.endswith(".safetensors") and "/" not in name for name in names)
+        else:
+            is_folder = "tokenizer.json" in names
+        if not self.tag and (is_folder or not models):
+            return None
+        if not models:
+            raise CheckpointError(f"{self.repo} has no GGUF files; leave out `:{self.tag}`")
+        model = choose_gguf(models, self.tag)
+        if model is None:
+            listing = ", ".join(model.name for model in models)
+            raise CheckpointError(f"{self.repo} has {listing}; name one by its type, as in `{self.repo}:Q4_K_M`")
+        return model

@@ -1,0 +1,22 @@
+"""Finds the model that the settings name. One that cannot run with them is refused before its weights are fetched."""
+
+from pathlib import Path
+
+from headrace.checkpoints.locate import locate, locate_tokenizer
+from headrace.config import EngineConfig
+from headrace.inputs.model_text import load_model_text
+
+
+def locate_model(config: EngineConfig) -> Path:
+    if config.load_format == "dummy":
+        return locate_tokenizer(config.model, config.revision, config.download_dir)
+    return locate(config.model, config.revision, config.download_dir, lambda outline: _check(config, outline))
+
+
+def _check(config: EngineConfig, outline: Path) -> None:
+    # Imported late: only a download needs them, and they load NumPy.
+    from headrace.backends.fit import check_fit
+    from headrace.models.load import outline_model
+
+    check_fit(config, outline_model(outline))
+    load_model_text(outline, config, None)
