@@ -232,6 +232,17 @@ def test_work_that_cannot_be_refused_keeps_out_only_what_would_queue_behind_it()
     assert sum(not simulation.offer(simulation.own(10)) for _ in range(50)) == 10
 
 
+def test_a_request_that_waits_for_its_grammar_holds_a_place_and_has_a_deadline():
+    simulation = Simulation(max_num_queued_reqs=3, max_ttft=2)
+    specs = [request(number, [5]) for number in range(4)]
+    for spec in specs:
+        spec.grammar, spec.refusable, spec.arrived = "not yet compiled", True, simulation.now
+    assert [len(simulation.engine.add(spec)) for spec in specs] == [0, 0, 0, 1]
+    assert simulation.engine.idle and not simulation.engine.refuse_overdue()
+    simulation.now += 2
+    assert [refusal.request for refusal in simulation.engine.refuse_overdue()] == [1, 2]
+
+
 def test_answers_that_turn_long_by_themselves_make_no_first_token_late():
     simulation = Simulation(max_ttft=2, max_num_seqs=8)
     for _ in range(40):

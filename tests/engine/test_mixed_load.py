@@ -8,7 +8,7 @@ import pytest
 
 from headrace.engine.messages import Abort
 from tests.support.backends.blank import blank_engine, counting_calls
-from tests.support.backends.ledger import LedgerGrammar, ledger_engine, request, run_to_end, tokens_of
+from tests.support.backends.ledger import LedgerGrammar, add_constrained, ledger_engine, request, run_to_end, tokens_of
 
 
 def own(number, length):
@@ -158,7 +158,7 @@ def test_cached_tokens_are_never_more_than_the_prompt_though_forced_tokens_are_c
     engine, _ = ledger_engine()
     counts = []
     for number in range(2):
-        engine.add(request(number, [5] * 10, 12), LedgerGrammar(run=8, length=2))
+        add_constrained(engine, request(number, [5] * 10, 12), LedgerGrammar(run=8, length=2))
         counts.append(run_to_end(engine)[number, 0][0].cached_tokens)
     assert counts == [0, 10]
 

@@ -1,9 +1,14 @@
+from dataclasses import replace
+from itertools import count
+
 import pytest
 
 from headrace.backends.interface import BackendInfo
+from headrace.config import EngineConfig
+from headrace.engine.engine import Engine
 from headrace.engine.pacer import Pacer
 from headrace.errors import ConfigError
-from tests.support.backends.ledger import ledger_engine, next_token, request, run_to_end, tokens_of
+from tests.support.backends.ledger import LedgerBackend, ledger_engine, next_token, request, run_to_end, tokens_of
 
 LONG = list(range(10, 522))  # 16 steps' worth
 
@@ -92,3 +97,16 @@ def test_the_prompt_budget_follows_measured_speed_and_the_streams_own_work():
     assert slow.prompt_budget(1) == BackendInfo.min_step_work < fast.prompt_budget(1) < fast.prompt_budget(0)
     assert 100 <= slow.prompt_budget(100) < 200
     assert slow.token_work(8000) == 9
+
+
+def test_a_step_is_filled_to_the_size_that_it_would_be_padded_to():
+    backend = LedgerBackend(max_step_tokens=256)
+    backend.info = replace(backend.info, min_step_work=128, padded_sizes=(128, 144, 160, 256))
+    engine = Engine(EngineConfig(model="ledger"), backend, clock=count().__next__)  # so slow that the least work rules
+    for number in range(20):
+        engine.add(request(number, [number], 100))
+    engine.step()
+    for number in range(20, 30):
+        engine.add(request(number, [number] * 32))
+    engine.step()
+    assert sum(len(chunk.tokens) for chunk in backend.steps[-1]) == 160

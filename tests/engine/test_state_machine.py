@@ -7,7 +7,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from headrace.engine.messages import Abort
 from headrace.engine.prefix_cache import Match
 from headrace.tenants import CacheScope
-from tests.support.backends.ledger import LedgerGrammar, ledger_engine, next_token, request
+from tests.support.backends.ledger import LedgerGrammar, add_constrained, ledger_engine, next_token, request
 
 MAX_LENGTH = 24
 PINS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=2)
@@ -52,7 +52,10 @@ class EngineMachine(RuleBasedStateMachine):
         params = {"n": n, "prompt_logprobs": prompt_logprobs, "logprobs": logprobs}
         self.requests.append(request(number, prompt, max_tokens, (), salt, priority, tenant, **params))
         self.grammars.append(grammar)
-        self.engine.add(self.requests[-1], grammar)
+        if grammar:
+            add_constrained(self.engine, self.requests[-1], grammar)
+        else:
+            self.engine.add(self.requests[-1])
         self.open |= {(number, choice): list(prompt) for choice in range(n)}
         self.texts.append(prompt)
 

@@ -9,25 +9,15 @@ import sys
 from headrace.backends.load import load_backend
 from headrace.engine.channel import Channel
 from headrace.engine.engine import Engine
-from headrace.engine.grammars.compiler import GrammarCompiler
-from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.lifeline import hold_lifeline
+from headrace.engine.loop import Loop
 from headrace.engine.messages import (
-    Abort,
-    Add,
     Failed,
     Loading,
     Ready,
-    Refused,
-    SetPins,
     Start,
-    Step,
-    ToEngine,
-    UseTokenizer,
 )
 from headrace.errors import HeadraceError
-
-COMPILER_POLL_MILLISECONDS = 1
 
 
 def start(channel: Channel, message: Start) -> Engine:
@@ -41,44 +31,6 @@ def start(channel: Channel, message: Start) -> Engine:
     capacity = info.page_count * info.page_size
     channel.send(Ready(engine.max_model_len, capacity, info.description, info.vocabulary_size, info.on_gpu))
     return engine
-
-
-def serve(channel: Channel, engine: Engine, messages: list[ToEngine]) -> None:
-    compiler = GrammarCompiler()
-    admitted: list[int] = []
-    refusals: list[Refused] = []
-
-    def add(spec: Add, grammar: Matcher | None = None) -> None:
-        refusals.extend(engine.add(spec, grammar))
-        if engine.is_safe(spec.request):
-            admitted.append(spec.request)
-
-    while True:
-        for message in messages:
-            match message:
-                case Add(grammar=None):
-                    add(message)
-                case Add():
-                    compiler.add(message)
-                case Abort():
-                    compiler.abort(message.request)
-                    engine.abort(message)
-                case SetPins():
-                    engine.pin(message.prompts)
-                case UseTokenizer():
-                    compiler.start(message)
-        updates = compiler.hand_over(add) if compiler.pending else []
-        refusals.extend(engine.refuse_overdue())
-        if refusals:  # these do not wait for the step
-            channel.send(*refusals)
-        if messages or updates or refusals or not engine.idle:
-            channel.send(Step(updates if engine.idle else updates + engine.step(), engine.stats(), admitted))
-        admitted.clear()
-        refusals.clear()
-        if engine.idle:
-            messages = channel.wait(COMPILER_POLL_MILLISECONDS if compiler.pending else None)
-        else:
-            messages = channel.receive()
 
 
 def main() -> None:
@@ -95,7 +47,7 @@ def main() -> None:
             channel.send(Failed(type(error).__name__, str(error)))
             channel.wait()
         else:
-            serve(channel, engine, messages)
+            Loop(channel, engine).run(messages)
 
 
 if __name__ == "__main__":

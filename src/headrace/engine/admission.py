@@ -18,8 +18,7 @@ from headrace.engine.backlog import Backlog, Load, Unanswered, key_of
 from headrace.engine.batch import Batch
 from headrace.engine.messages import Refused
 from headrace.engine.pacer import Pacer
-from headrace.engine.request import Request
-from headrace.engine.sequence import Sequence
+from headrace.engine.request import Request, reusable_tokens
 from headrace.engine.speedometer import Speedometer
 
 _QUEUED_SHARE = 0.75  # of max_ttft, that the queue may hold; the rest is for the steps at either end of a wait
@@ -45,10 +44,9 @@ class Admission:
         self._speed = speed
         self._with_deadline: SortedDict[tuple[float, int], Unanswered] = SortedDict()  # the earliest first
 
-    def judge(self, first: Sequence, now: float) -> list[Refused]:
-        """Count in the request of this sequence, and say who has to go for it. An idle engine takes anything."""
-        request = first.request
-        newcomer = self._estimate(first, is_refusable=request.spec.refusable and bool(self.backlog.holdings))
+    def judge(self, request: Request, now: float) -> list[Refused]:
+        """Count in a request, and say who has to go for it. An idle engine takes anything."""
+        newcomer = self._estimate(request, is_refusable=request.spec.refusable and bool(self.backlog.holdings))
         self.backlog.add(newcomer)
         if not newcomer.is_refusable:
             return []
@@ -100,18 +98,18 @@ class Admission:
         self.mark_answered(request)
         self.backlog.mark_ended(request)
 
-    def _estimate(self, first: Sequence, is_refusable: bool) -> Unanswered:
-        key = key_of(first.request)
-        length = len(first.tokens)
-        others = len(first.request.unmade)
+    def _estimate(self, request: Request, is_refusable: bool) -> Unanswered:
+        key = key_of(request)
+        length = len(request.spec.prompt)
+        others = len(request.unmade)
         if self._config.enable_prefix_caching:
-            known = max(first.match.length, min(self.backlog.shared(key), first.reusable))
+            known = max(request.match.length, min(self.backlog.shared(key), reusable_tokens(request.spec)))
             tokens = length - known + others  # each further choice computes only the last token
         else:
             known = 0
             tokens = length * (1 + others)
         work = self._pacer.prompt_work(tokens, position=(known + length) // 2, draws=1 + others)
-        return Unanswered(first.request, key, Load(1, tokens, math.ceil(work)), is_refusable)
+        return Unanswered(request, key, Load(1, tokens, math.ceil(work)), is_refusable)
 
     def _is_late(self, entry: Unanswered, now: float, target: float) -> bool:
         seconds = self._speed.step_seconds

@@ -22,7 +22,10 @@ class Batch:
 
     @property
     def is_full(self) -> bool:
-        return self.work >= self.max_work or self.tokens >= self.max_tokens
+        """Past its work, a step still takes the tokens that would only replace padding."""
+        if self.tokens >= self.max_tokens:
+            return True
+        return self.work >= self.max_work and self.pacer.padded(self.tokens) == self.tokens
 
     def add_stream(self, sequence: Sequence) -> None:
         self._add(sequence, 1)
@@ -30,8 +33,9 @@ class Batch:
     def add_prompt(self, sequence: Sequence) -> None:
         """Add as many of its tokens as there is room for."""
         token_work = self.pacer.token_work(sequence.table.computed)
-        affordable = 1 + int((self.max_work - self.work) / token_work)
-        count = min(sequence.uncomputed, affordable, self.max_tokens - self.tokens)
+        affordable = max(1, math.ceil((self.max_work - self.work) / token_work))
+        step_tokens = min(self.pacer.padded(self.tokens + affordable), self.max_tokens)
+        count = min(sequence.uncomputed, step_tokens - self.tokens)
         self.prompts[sequence] = self._add(sequence, count)
 
     def drop_stream(self, sequence: Sequence) -> None:

@@ -16,8 +16,8 @@ from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.messages import Abort, Add, Refused, Stats, Update
 from headrace.engine.pacer import Pacer
 from headrace.engine.pins import Pins
-from headrace.engine.prefix_cache import PrefixCache
-from headrace.engine.request import Request
+from headrace.engine.prefix_cache import Match, PrefixCache
+from headrace.engine.request import Request, reusable_tokens
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
 from headrace.engine.speedometer import Speedometer
@@ -71,28 +71,40 @@ class Engine:
 
     @property
     def idle(self) -> bool:
-        return not self._requests
+        """Whether there is nothing to compute."""
+        return not self.scheduler.sequences
 
-    def add(self, spec: Add, grammar: Matcher | None = None) -> list[Refused]:
-        """Returns the refusal of this request, or those of the requests that give way to it."""
+    def add(self, spec: Add) -> list[Refused]:
+        """Returns the refusal of this request, or those of the requests that give way to it.
+
+        A request with a grammar holds its place in the queue, but does not run before `release`.
+        """
+        request = self._new_request(spec)
+        self._requests[request.number] = request
+        refusals = self._refuse(self.admission.judge(request, self._clock()))
+        if request.number in self._requests and spec.grammar is None:
+            self.release(request.number, None)
+        return refusals
+
+    def release(self, number: int, grammar: Matcher | None) -> None:
         if self.idle:
             self._busy_since = self._clock()
-        request = self._new_request(spec, grammar)
-        self._requests[request.number] = request
-        first = self.scheduler.add(request)
-        return self._refuse(self.admission.judge(first, self._clock()))
+        request = self._requests[number]
+        request.grammar = grammar
+        self.scheduler.add(request)
 
     def refuse_overdue(self) -> list[Refused]:
         """Call this before each step."""
         return self._refuse(self.admission.overdue(self._clock()))
 
     def is_safe(self, number: int) -> bool:
-        """Whether a request that was just added is here, and is unlikely to be refused yet."""
-        return number in self._requests and self.admission.is_safe(self._requests[number])
+        """Whether a request is unlikely to be refused yet."""
+        return self.admission.is_safe(self._requests[number])
 
     def abort(self, abort: Abort) -> None:
         if request := self._requests.get(abort.request):
-            self.scheduler.cancel(request, abort.choice)
+            if request.number in self.scheduler.sequences:
+                self.scheduler.cancel(request, abort.choice)
             self._forget_if_ended(request)
 
     def pin(self, prompts: list[list[int]]) -> None:
@@ -145,7 +157,7 @@ class Engine:
         stats.preemptions = self.scheduler.preemptions
         return stats
 
-    def _new_request(self, spec: Add, grammar: Matcher | None) -> Request:
+    def _new_request(self, spec: Add) -> Request:
         params = spec.params
         seed = self._seeds[spec.scope.tenant].getrandbits(64) if params.seed in (None, -1) else params.seed
         assert seed is not None and params.max_tokens is not None
@@ -155,8 +167,8 @@ class Engine:
             seed=seed,
             max_length=min(len(spec.prompt) + params.max_tokens, self.max_model_len),
             vocabulary_size=self._info.vocabulary_size or math.inf,
-            grammar=grammar,
             unmade=list(range(params.n)),
+            match=self.cache.match(spec.prompt, reusable_tokens(spec), spec.scope, Match()),
         )
 
     def _refuse(self, refusals: list[Refused]) -> list[Refused]:

@@ -4,6 +4,7 @@ Work is counted in tokens at position 0: attention and logits make others cost m
 """
 
 import math
+from bisect import bisect_left
 
 from headrace.backends.interface import BackendInfo, Chunk
 
@@ -19,6 +20,7 @@ class Pacer:
         self._attention_cost = info.attention_cost
         self._draw_cost = info.draw_cost
         self._min_work = info.min_step_work
+        self._padded_sizes = info.padded_sizes
         self._work_per_second = 0.0
 
     def chunk_work(self, chunk: Chunk) -> float:
@@ -31,6 +33,11 @@ class Pacer:
 
     def token_work(self, position: int) -> float:
         return 1 + position * self._attention_cost
+
+    def padded(self, tokens: int) -> int:
+        """The most tokens that a step can hold at the cost of `tokens`."""
+        index = bisect_left(self._padded_sizes, tokens)
+        return self._padded_sizes[index] if index < len(self._padded_sizes) else tokens
 
     def prompt_budget(self, streaming_work: float) -> float:
         seconds = min(STREAMING_SECONDS if streaming_work else IDLE_SECONDS, self._longest_seconds)

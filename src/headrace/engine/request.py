@@ -5,6 +5,12 @@ from dataclasses import dataclass, field
 
 from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.messages import Add
+from headrace.engine.prefix_cache import Match
+
+
+def reusable_tokens(spec: Add) -> int:
+    """How many of a prompt's tokens may come from the cache, which keeps no logits."""
+    return len(spec.prompt) - 1 if spec.params.prompt_logprobs is None else 0
 
 
 @dataclass(slots=True, eq=False)
@@ -16,8 +22,9 @@ class Request:
     seed: int
     max_length: int  # prompt and output together
     vocabulary_size: float  # a grammar can force a token that the model has no row for
-    grammar: Matcher | None  # at its start; each choice follows a copy
     unmade: list[int]  # the choices that have no sequence yet, and so cost no memory
+    match: Match  # the look-up of its prompt on arrival
+    grammar: Matcher | None = None  # at its start; each choice follows a copy
     arrived: float = field(default_factory=time.monotonic)
     cached_tokens: int | None = None
     queued_seconds: float | None = None

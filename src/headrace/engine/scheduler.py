@@ -33,13 +33,13 @@ class Scheduler:
         self._tenants: dict[str, TenantQueue] = {}
         self._level = 0  # what the last tenant to get a turn had been served; none may save up by staying below it
 
-    def add(self, request: Request) -> Sequence:
-        """Queue the request, and return its first sequence. Each of the others is made when the one before starts."""
+    def add(self, request: Request) -> None:
+        """Only the first choice gets a sequence now. Each of the others is made when the one before it starts."""
         if request.tenant not in self._tenants:
             self._tenants[request.tenant] = TenantQueue(self._in_order)
         self.sequences[request.number] = {}
         self.waiting += len(request.unmade)
-        return self._make_sequence(request)
+        self._make_sequence(request)
 
     def cancel(self, request: Request, choice: int | None = None) -> None:
         """Drop one choice, or all of them."""
@@ -212,11 +212,11 @@ class Scheduler:
         self.waiting += 1
         self.preemptions += 1
 
-    def _make_sequence(self, request: Request) -> Sequence:
+    def _make_sequence(self, request: Request) -> None:
         sequence = Sequence(request, request.unmade.pop(0))
+        sequence.match = request.match  # so that its look-up goes on from there
         self.sequences[request.number][sequence.choice] = sequence
         self._enqueue(sequence)
-        return sequence
 
     def _latest_sequence(self, request: Request) -> Sequence:
         return next(reversed(self.sequences[request.number].values()))

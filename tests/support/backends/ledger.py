@@ -87,6 +87,12 @@ def request(number, prompt, max_tokens=4, stop_ids=(), cache_salt=None, priority
     return Add(number, list(prompt), params, list(stop_ids), CacheScope(tenant, cache_salt or ""), priority)
 
 
+def add_constrained(engine, spec, grammar):
+    spec.grammar = grammar  # the engine only asks whether there is one
+    engine.add(spec)
+    engine.release(spec.request, grammar)
+
+
 def run_to_end(engine, *requests):
     """The updates of each (request, choice), in the order in which they finished."""
     for each in requests:
