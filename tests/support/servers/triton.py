@@ -45,27 +45,35 @@ class Stream:
     def __init__(self, address, headers=None, **client_options):
         self.client = triton_grpc.InferenceServerClient(address, **client_options)
         self._arrived = queue.SimpleQueue()
+        self._unanswered = 0
         self.client.start_stream(lambda result, error: self._arrived.put(result or error), headers=headers)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.client.stop_stream(cancel_requests=True)
+        # Triton loses a request whose stream is cancelled while its last response is being written. That request holds
+        # its model for good, whatever the back end, so a stream that is owed nothing is closed and not cancelled.
+        self.client.stop_stream(cancel_requests=self._unanswered != 0)
         self.client.close()
 
     def send(self, model="test", options=None, **values):
+        self._unanswered += 1
         self.client.async_stream_infer(model, inputs(**values), **options or {})
 
     def next(self):
         """A response's tensors as lists, with its `id` and whether it is `final`. An error is raised."""
         result = self._arrived.get(timeout=PATIENCE_SECONDS)
         if isinstance(result, Exception):
+            self._unanswered -= 1
             raise result
         response = result.get_response()
         assert "triton_final_response" in response.parameters
         tensors = {output.name: result.as_numpy(output.name).tolist() for output in response.outputs}
-        return tensors | {"id": response.id, "final": response.parameters["triton_final_response"].bool_param}
+        final = response.parameters["triton_final_response"].bool_param
+        if final:
+            self._unanswered -= 1
+        return tensors | {"id": response.id, "final": final}
 
     def ask(self, model="test", options=None, **values):
         self.send(model, options, **values)
