@@ -9,13 +9,13 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _NO_BYTE = -1  # of a token that is no text
-_BITS_IN_WORD = 32  # a mask is whole words
+_BITS_IN_WORD = 32  # a mask is whole words, with room for one token more than there are
 
 
 class FirstBytes:
     def __init__(self, tokenizer: "LLTokenizer") -> None:
         self.byte_tokens: dict[int, int] = {}  # the token that is just this byte
-        first_bytes = [_NO_BYTE] * (tokenizer.vocab_size + -tokenizer.vocab_size % _BITS_IN_WORD)
+        first_bytes = [_NO_BYTE] * (_BITS_IN_WORD * (tokenizer.vocab_size // _BITS_IN_WORD + 1))
         ends = set(tokenizer.eos_tokens)
         for token in range(tokenizer.vocab_size):
             text = tokenizer.decode_bytes([token])
