@@ -1,5 +1,7 @@
 """Updates that the scripted engine cannot produce: several tokens at once, and choices out of order."""
 
+import tracemalloc
+
 from headrace import RequestOutputKind, SamplingParams
 from headrace.backends.interface import TokenLogprobs
 from headrace.delivery.mailbox import Mailbox
@@ -9,6 +11,7 @@ from headrace.text.vocabulary import Vocabulary
 from tests.support.models.toy_tokenizers import byte_level
 
 TOKENIZER = byte_level()
+VOCABULARY = Vocabulary(TOKENIZER)
 SCORE = TokenLogprobs(-1.0, 3, [], [])
 
 
@@ -18,7 +21,7 @@ def ids(text):
 
 def mailbox(**fields):
     params = SamplingParams(output_kind=RequestOutputKind.DELTA, **fields)
-    return Mailbox("id", Prompt(ids("hi"), "hi", None), params, Vocabulary(TOKENIZER), abort=None)
+    return Mailbox("id", Prompt(ids("hi"), "hi", None), params, VOCABULARY, abort=None)
 
 
 def test_a_stop_string_cuts_text_ids_and_logprobs_at_the_token_that_completed_it():
@@ -57,3 +60,16 @@ def test_stop_strings_count_only_after_min_tokens():
     box = mailbox(stop="!", min_tokens=2)
     box.put(Update(0, 0, ids("a!b!c")))
     assert box.get_nowait().outputs[0].text == "a!b"
+
+
+def test_a_request_that_waits_costs_the_same_whatever_its_n():
+    def size(n):
+        params = SamplingParams(n=n, stop=["a", "b"])
+        tracemalloc.start()
+        box = Mailbox("id", Prompt([20] * 100, None, None), params, VOCABULARY, abort=None)
+        held, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert box.unfinished == n
+        return held
+
+    assert size(128) < size(1) + 1000

@@ -13,6 +13,7 @@ from headrace.sampling import Count, SamplingParams, StopString
 from headrace.token_rules import BannedSequences, ModelRules
 
 _LOWEST_TOP_P = 1e-5  # stands for 0, which keeps one token
+_UNSET_MAX_LENGTH = 20  # transformers' own default, which its older versions wrote into every file
 
 # Keys that set a default, with the field of `SamplingParams` that each sets.
 _DEFAULT_FIELDS = {
@@ -120,11 +121,13 @@ def read_generation_config(settings: Mapping[str, Any], config: EngineConfig) ->
     except InvalidRequestError as error:
         remedy = f"""To run without it, give --override-generation-config '{{"{error.param}": null}}'"""
         raise CheckpointError(f"In the model's generation config, {error}. {remedy}") from None
+    if keys.max_new_tokens is not None or keys.max_length == _UNSET_MAX_LENGTH:
+        keys.max_length = None
     is_operators = "max_new_tokens" in override or config.generation_config not in ("auto", "vllm")
     return GenerationConfig(
         defaults=defaults,
         max_tokens_cap=keys.max_new_tokens if is_operators else None,
-        max_length=keys.max_length if keys.max_new_tokens is None else None,
+        max_length=keys.max_length,
         keys=keys,
     )
 
