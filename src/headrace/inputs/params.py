@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.inputs.generation_config import GenerationConfig
 from headrace.sampling import SamplingParams
+from headrace.tenants import current_tenant
 from headrace.token_rules import BannedSequences, ModelRules, TokenRules
 
 if TYPE_CHECKING:
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 _GREEDY_BELOW = 1e-5  # dividing logits by less would overflow
 
 
-@dataclass(frozen=True)
+@dataclass
 class ParamsFitter:
     """Every request passes through it, so what it applies holds on every protocol."""
 
@@ -27,6 +29,9 @@ class ParamsFitter:
     max_logprobs: int
     generation: GenerationConfig
     model_rules: ModelRules | None
+
+    def __post_init__(self) -> None:
+        self._rules_of = lru_cache(maxsize=1)(self._make_rules)  # the prompts of a batch share theirs
 
     def fit(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
         """A checked copy for the engine: limits that fit, the rules on tokens, and one spelling for each "off"."""
@@ -68,9 +73,15 @@ class ParamsFitter:
     def _token_rules(self, params: SamplingParams) -> TokenRules | None:
         if not (params.bad_words or params.allowed_token_ids or self.model_rules):
             return None
+        words = tuple(params.bad_words or ())
+        allowed = tuple(params.allowed_token_ids or ())
+        return self._rules_of(words, allowed, current_tenant.get().name)
+
+    def _make_rules(self, words: Collection[str], allowed: Collection[int], _tenant: str) -> TokenRules:
+        """The tenant only divides the cache, whose timing would tell of another's request."""
         return TokenRules(
-            bad_words=self._spell(params.bad_words) if params.bad_words else None,
-            allowed=self._mask(params.allowed_token_ids) if params.allowed_token_ids else None,
+            bad_words=self._spell(words) if words else None,
+            allowed=self._mask(allowed) if allowed else None,
             model=self.model_rules,
         )
 

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from headrace.limits import MAX_BODY_BYTES
 from headrace.protocols.failures import BodyTooLargeError, Failure, to_failure
+from headrace.protocols.long_json import encode_in_turns
 from headrace.registry import Lease, Model
 
 encode_json = msgspec.json.Encoder().encode
@@ -28,6 +29,10 @@ class StreamFormat(NamedTuple):
 
     def event(self, value: object) -> bytes:
         return self.prefix + encode_json(value) + self.suffix
+
+    async def long_event(self, value: object) -> bytes:
+        """For a value that holds log probabilities."""
+        return b"".join([self.prefix, *await encode_in_turns(value), self.suffix])
 
 
 class Exchange:
@@ -47,12 +52,14 @@ class Exchange:
 
     async def reply(self, value: object = None, status: int = 200, extra: Sequence[tuple[bytes, bytes]] = ()) -> None:
         """Send `value` as JSON, or an empty body for None, with any `extra` headers."""
-        body = b"" if value is None else encode_json(value)
-        headers = [(b"content-length", b"%d" % len(body)), *extra]
-        if body:
+        pieces = [b""] if value is None else await encode_in_turns(value)
+        headers = [(b"content-length", b"%d" % sum(map(len, pieces))), *extra]
+        if value is not None:
             headers.append((b"content-type", b"application/json"))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+        for piece in pieces[:-1]:
+            await self.write(piece)
+        await self._send({"type": "http.response.body", "body": pieces[-1]})
 
     async def start_stream(self, stream: StreamFormat) -> None:
         self.stream = stream

@@ -1,6 +1,6 @@
 """Log probabilities in the shape that OpenAI's chat and Ollama share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -12,14 +12,15 @@ _FLOOR = -9999.0  # JSON has no infinity
 
 def token_entries(
     tokens: Sequence[int], positions: Sequence[PositionLogprobs], top: int, vocabulary: Vocabulary
-) -> list[dict[str, Any]]:
+) -> Iterator[dict[str, Any]]:
+    """For `encode_in_turns`. A token that is part of a character is exact in its `bytes`."""
+
     def entry(token: int, score: Logprob) -> dict[str, Any]:
         return {"token": score.decoded_token, "logprob": finite(score), "bytes": list(vocabulary[token])}
 
-    return [
-        entry(token, scores[token]) | {"top_logprobs": [entry(*other) for other in islice(scores.items(), top)]}
-        for token, scores in zip(tokens, positions, strict=True)
-    ]
+    for token, scores in zip(tokens, positions, strict=True):
+        alternatives = [entry(other, score) for other, score in islice(scores.items(), top)]
+        yield entry(token, scores[token]) | {"top_logprobs": alternatives}
 
 
 def finite(score: Logprob) -> float:

@@ -21,9 +21,12 @@ def prompt_offsets(tokens: Iterable[int], text: str, vocabulary: Vocabulary) -> 
 class AnswerOffsets:
     """Follows the text of one answer, which may come in several parts."""
 
-    def __init__(self, detokenizer: Detokenizer, start: int) -> None:
+    def __init__(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
-        self._offset = start
+        self._offset = 0
+
+    def skip(self, text: str) -> None:
+        self._offset += len(text)
 
     def push(self, token: int) -> int:
         offset = self._offset + 1 if self._detokenizer.breaks_off(token) else self._offset

@@ -60,7 +60,7 @@ class Answer:
                     news.content += unsendable
                 chunk = self._object(news, calls) | self._logprobs(choice)
                 if self.request.stream and (news.content or news.reasoning or calls or choice.logprobs):
-                    await self.exchange.write(LINES.event(chunk))
+                    await self.exchange.write(await LINES.long_event(chunk) if choice.logprobs else LINES.event(chunk))
         ending = self._ending(output, len(tokens)) | closing(tokens)
         if self.request.stream:
             await self.exchange.write(LINES.event(self._object(Reply()) | ending))

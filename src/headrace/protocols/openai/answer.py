@@ -13,6 +13,7 @@ from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt
 from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange, StreamFormat, encode_json
+from headrace.protocols.long_json import encode_in_turns
 from headrace.protocols.openai.batch import add_batch
 from headrace.protocols.openai.requests import GenerationRequest, StreamOptions
 from headrace.registry import Model
@@ -130,7 +131,8 @@ async def _stream(
             if running_usage:
                 closing = b'],"usage":%b}%b' % (encode_json(usage.json()), EVENTS.suffix)
             for choice in form.chunks(position * choices_each + delta.index, output, delta):
-                events += opening + encode_json(choice) + closing
+                encoded = b"".join(await encode_in_turns(choice)) if choice["logprobs"] else encode_json(choice)
+                events += opening + encoded + closing
         if events:
             await exchange.write(events)
     if options.include_usage:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt, PromptBuilder
 from headrace.limits import MAX_CHOICES_IN_ALL, MAX_PROMPT_ENTRIES
-from headrace.outputs import CompletionOutput, PositionLogprobs, RequestOutput
+from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json, answer, check_output_limit
 from headrace.protocols.openai.body import hold_to_generate, read_request
-from headrace.protocols.openai.logprobs import completion_logprobs, prompt_logprobs
+from headrace.protocols.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from headrace.protocols.openai.requests import CompletionRequest
 from headrace.registry import Registry
 from headrace.sampling import SamplingParams
@@ -35,7 +35,8 @@ async def create_completion(registry: Registry, exchange: Exchange) -> None:
     prompts = await _prompts(request, params, model.llm.prompts)
     if request.echo or params.prompt_logprobs is not None:
         _check_repetition(prompts, params, "echo" if request.echo else "prompt_logprobs")
-    await answer(exchange, model, request, prompts, params, CompletionForm(request, model.llm.vocabulary))
+    form = CompletionForm(request, model.llm.vocabulary, params.skip_special_tokens)
+    await answer(exchange, model, request, prompts, params, form)
 
 
 async def _prompts(request: CompletionRequest, params: SamplingParams, builder: PromptBuilder) -> list[Prompt]:
@@ -75,10 +76,12 @@ class CompletionForm:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, request: CompletionRequest, vocabulary: Vocabulary) -> None:
+    def __init__(self, request: CompletionRequest, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
         self._request = request
         self._vocabulary = vocabulary
-        self._offsets: dict[int, int] = {}  # of the next token, for each choice that has begun
+        self._skip_special_tokens = skip_special_tokens
+        self._echoed: set[int] = set()  # the choices whose prompt has been sent
+        self._logprobs: dict[int, CompletionLogprobs] = {}  # by choice
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
         pairs = ((output, completion) for output in outputs for completion in output.outputs)
@@ -91,16 +94,18 @@ class CompletionForm:
         request = self._request
         if request.max_tokens == 0:
             completion = CompletionOutput(index, "", [], finish_reason="length")
-        text, tokens = completion.text, completion.token_ids
-        scores: Sequence[PositionLogprobs | None] = completion.logprobs or ()
-        if request.echo and index not in self._offsets:
-            text, tokens = self._prompt_text(output) + text, output.prompt_token_ids + tokens
-            scores = [*(output.prompt_logprobs or ()), *scores]
-        offset = self._offsets.setdefault(index, 0)
+        text = completion.text
+        echo = None
+        if request.echo and index not in self._echoed:
+            self._echoed.add(index)
+            echo = self._prompt_text(output)
+            text = echo + text
 
         choice: Json = {"index": index, "text": text, "logprobs": None, "finish_reason": completion.finish_reason}
         if request.logprobs is not None or request.logprob_token_ids:
-            choice["logprobs"], self._offsets[index] = completion_logprobs(tokens, scores, offset, self._vocabulary)
+            if index not in self._logprobs:
+                self._logprobs[index] = CompletionLogprobs(output, self._vocabulary, self._skip_special_tokens)
+            choice["logprobs"] = self._logprobs[index].columns(output, completion, echo)
         if request.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(output.prompt_logprobs)
         if completion.finish_reason:
