@@ -71,8 +71,10 @@ KEYS = {  # each from the answer that the model gives without them
 @pytest.mark.parametrize("case", KEYS)
 def test_the_answer_is_that_of_transformers(tiny, case):
     plain = transformers_answer(tiny)
-    expected = transformers_answer(tiny, **KEYS[case](plain, tiny))
-    assert expected not in (plain, plain[:4])
+    keys = KEYS[case](plain, tiny)
+    without = transformers_answer(tiny, eos_token_id=keys.get("eos_token_id", 2))
+    expected = transformers_answer(tiny, **keys)
+    assert expected != without
     with loaded(tiny, dtype="float32", threads=1) as llm:
         (output,) = llm.generate({"prompt_token_ids": PROMPT}, use_tqdm=False)
     assert output.outputs[0].token_ids == expected
