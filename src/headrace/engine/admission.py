@@ -101,7 +101,7 @@ class Admission:
     def _estimate(self, request: Request, is_refusable: bool) -> Unanswered:
         key = key_of(request)
         length = len(request.spec.prompt)
-        others = len(request.unmade)
+        others = request.spec.params.n - 1
         if self._config.enable_prefix_caching:
             known = max(request.match.length, min(self.backlog.shared(key), reusable_tokens(request.spec)))
             tokens = length - known + others  # each further choice computes only the last token
