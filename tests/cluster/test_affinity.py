@@ -1,5 +1,6 @@
 import json
 import random
+import tracemalloc
 
 import pytest
 
@@ -112,3 +113,13 @@ def test_tenants_with_one_prompt_each_spread_over_the_replicas():
     router = Affinity()
     chosen = [router.choose([number], IDLE, tenant=f"key-{number}") for number in range(1, 21)]
     assert 7 <= chosen.count("a") <= 13
+
+
+def test_a_body_of_very_many_values_costs_the_gateway_little_more_than_its_size():
+    body = b'{"messages": [' + b"{}," * 300_000 + b"{}]}"
+    tracemalloc.start()
+    try:
+        assert len(prefix_blocks(body)) == affinity.MOST_BLOCKS
+        assert tracemalloc.get_traced_memory()[1] < 5 * len(body)
+    finally:
+        tracemalloc.stop()

@@ -219,6 +219,7 @@ def test_a_prefix_stays_on_one_replica_until_that_is_overloaded_and_503_means_th
     ask_each_replica(server, "under load")
     with ExitStack() as stack:
         assert open_until(LOAD_SLACK - 2) == [0, LOAD_SLACK - 2]
+        assert json.loads(server.request("GET", "/load", headers=AUTH)[1]) == {"server_load": LOAD_SLACK - 2}
         assert open_until(QUEUE)[0] > 0  # before the queue's bound could have sent it there
         assert open_until(2 * QUEUE) == [QUEUE, QUEUE]
         with endless(server, path, "popular") as refusal:

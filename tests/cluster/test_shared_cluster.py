@@ -70,7 +70,7 @@ def deployed(cluster, tiny_folder, ray_home):
     config["http_options"] = {"host": "127.0.0.1", "port": server.port}
     config["applications"][0] |= {
         "route_prefix": PREFIX,
-        "args": {"model": str(tiny_folder), **replicas.SETTINGS},
+        "args": {"model": str(tiny_folder), "open_worker_routes": True, **replicas.SETTINGS},
         "deployments": [{"name": "Replica", "request_router_config": ROUND_ROBIN}],
     }
     (ray_home / "serve.yaml").write_text(yaml.safe_dump(config))
@@ -96,7 +96,13 @@ def test_the_application_has_keys_and_health(deployed, cluster):
     assert deployed.request("GET", f"{PREFIX}/health")[0] == 200
     assert deployed.request("GET", f"{PREFIX}/api/tags")[0] == 401
     assert deployed.request("GET", f"{PREFIX}/api/tags", headers=AUTH)[0] == 200
+    assert deployed.request("GET", f"{PREFIX}/metrics")[0] == 401
     assert replicas.beyond_loopback(replicas.family(cluster.pid)) == []
+
+
+def test_the_applications_open_routes_are_closed_to_other_sites(deployed):
+    asked = [{}, {"host": "other.example"}, {"origin": "https://other.example"}]
+    assert [deployed.request("POST", f"{PREFIX}/model_details", headers=each)[0] for each in asked] == [200, 403, 403]
 
 
 def test_the_application_streams_and_a_client_that_leaves_aborts_its_request(deployed):

@@ -103,14 +103,14 @@ def test_diagnostics_hold_only_the_callers_own_prompts(keyed):
     others = {key: diagnostics(key) for key in (OPERATOR, BOB)}
     cached_tokens(keyed, ALICE, prompt)
     assert {key: diagnostics(key) for key in others} == others
-    for shared in (0, len(prompt)):
-        length = send(keyed, OPERATOR, "openai completions", prompt)["usage"]["prompt_tokens"]
-        sample = diagnostics(OPERATOR)["prefixes"][-1]
-        assert (sample["length"], sample["shared"]) == (length, min(shared, length))
+    for _ in range(2):
+        cached_tokens(keyed, OPERATOR, prompt)
+    first, again = diagnostics(OPERATOR)["prefixes"][-2:]
+    assert (first["shared"], again["shared"]) == (0, again["length"])
 
 
 def test_metrics_need_the_operators_key(keyed):
-    for path in ("/metrics", "/metrics?a", "/%6detrics"):
+    for path in ("/metrics", "/metrics?a", "/%6detrics", "/load"):
         statuses = [keyed.request("GET", path, headers=bearer(key))[0] for key in (None, "wrong", ALICE, OPERATOR)]
         assert statuses == [401, 401, 403, 200], path
     assert b"--open-metrics" in keyed.request("GET", "/metrics", headers=bearer(ALICE))[1]
@@ -120,7 +120,7 @@ def test_metrics_need_the_operators_key(keyed):
 def test_open_metrics_opens_nothing_else_and_a_key_may_end_in_a_line_end(script, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", f"{ALICE}\n")
     with serve_command(script.folder, "--backend", BACKEND, "--open-metrics") as server:
-        assert [server.request("GET", path)[0] for path in ("/metrics", "/diagnostics", "/load")] == [200, 401, 401]
+        assert [server.request("GET", path)[0] for path in ("/metrics", "/diagnostics", "/v2")] == [200, 401, 401]
         assert server.request("GET", "/diagnostics", headers=bearer(ALICE))[0] == 200
 
 

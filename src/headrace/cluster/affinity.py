@@ -4,7 +4,6 @@ import re
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
-from typing import Any
 from zlib import crc32
 
 import msgspec
@@ -18,19 +17,24 @@ LOAD_RATIO = 1.25
 LOAD_SLACK = 8
 
 # Wherever a protocol has it: at the top of the body, among its options, or in JSON inside a string.
-_SALT = re.compile(rb'cache_salt\\*"\s*:\s*\\*"((?:[^"\\]|\\.){0,1024})', re.IGNORECASE)
+_SALT = re.compile(rb'cache_salt\\*"\s*:\s*\\*"([^"]*)', re.IGNORECASE)
+_NULL = msgspec.Raw(b"null")
+_EMPTY = (b"null", b'""', b"[]")
 
 
 class _Prompt(msgspec.Struct):
-    """The fields that make up a prompt in any protocol, in the order in which the model meets them."""
+    """The fields that make up a prompt in any protocol, in the order in which the model meets them.
 
-    system: Any = None
-    tools: Any = None
-    messages: Any = None
-    context: Any = None
-    prompt: Any = None
-    text_input: Any = None
-    input: Any = None
+    They stay as bytes: no limit has been checked yet, and a body's objects can take many times its size.
+    """
+
+    system: msgspec.Raw = _NULL
+    tools: msgspec.Raw = _NULL
+    messages: msgspec.Raw = _NULL
+    context: msgspec.Raw = _NULL
+    prompt: msgspec.Raw = _NULL
+    text_input: msgspec.Raw = _NULL
+    input: msgspec.Raw = _NULL
 
 
 def prefix_blocks(body: bytes, tenant: str = "") -> list[int]:
@@ -40,9 +44,10 @@ def prefix_blocks(body: bytes, tenant: str = "") -> list[int]:
     """
     try:
         fields = msgspec.structs.astuple(msgspec.json.decode(body, type=_Prompt))
-        text = msgspec.json.encode([field for field in fields if field])  # the same, however a client spaces it
+        unspaced = [msgspec.json.format(bytes(field), indent=-1) for field in fields]
     except (ValueError, RecursionError):  # the replica will say what is wrong
         return []
+    text = b",".join(field for field in unspaced if field not in _EMPTY)
     blocks = []
     so_far = hash((tenant, *_SALT.findall(body)))
     for number in range(min(len(text) // BLOCK_BYTES, MOST_BLOCKS)):

@@ -1,6 +1,7 @@
 """The application for `serve deploy` and KubeRay: `import_path: headrace.cluster.application:build`."""
 
 import json
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -23,6 +24,7 @@ from headrace.inputs.engine_args import engine_config
 from headrace.server.access import Access, keys_from_environment
 from headrace.server.guard import Guard
 from headrace.server.paths import under_root
+from headrace.tenants import current_tenant
 
 _TEXTS = ("model", "revision", "served_model_name", "api_key", "chat_template")  # even where they look like numbers
 
@@ -49,7 +51,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         max_ongoing_requests=MOST_REQUESTS * settings.replicas,
         logging_config=QUIET,
     )(Ingress)
-    return ingress.bind(bind_replicas(settings, share), settings.replicas, access)
+    return ingress.bind(bind_replicas(settings, share), settings.replicas, access, secrets.token_hex(8))
 
 
 def read_settings(args: Mapping[str, Any]) -> tuple[Settings, Access]:
@@ -102,12 +104,20 @@ def _listed(value: str | list[str]) -> list[str]:
 class Ingress:
     """The gateway, behind Ray's HTTP proxy."""
 
-    def __init__(self, replicas: DeploymentHandle[Replica], count: int, access: Access) -> None:
+    def __init__(self, replicas: DeploymentHandle[Replica], count: int, access: Access, build_id: str) -> None:
         keep_to_loopback()
-        self._app = Guard(Gateway(replicas, count), access)
+        self._gateway = Gateway(replicas, count)
+        self._build_id = build_id
+        self._app = Guard(self._pass_on, access)
 
     async def __call__(self, _: Request) -> Response:
         return _Delegated(self._app)
+
+    async def _pass_on(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """During an update, old replicas serve new keys too. A new key must not inherit an old one's cache."""
+        tenant = current_tenant.get()
+        current_tenant.set(tenant._replace(name=f"{tenant.name}@{self._build_id}"))
+        await self._gateway(scope, receive, send)
 
 
 class _Delegated(Response):

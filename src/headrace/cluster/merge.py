@@ -11,7 +11,7 @@ from headrace.cluster.wire import Reply
 from headrace.metrics.prefix_samples import newest_last
 from headrace.metrics.prometheus import DROPPED_LINES, dropped_lines_metric, render
 from headrace.server.log_relay import dropped_lines
-from headrace.server.paths import DIAGNOSTICS, METRICS
+from headrace.server.paths import DIAGNOSTICS, LOAD, METRICS
 
 Merge = Callable[[Sequence[Reply]], bytes]
 
@@ -23,8 +23,8 @@ def merge_for(path: str) -> Merge | None:
         return _metrics
     if path == DIAGNOSTICS:
         return _diagnostics
-    if _TRITON_STATISTICS.fullmatch(path):
-        return _triton_statistics
+    if path == LOAD or _TRITON_STATISTICS.fullmatch(path):
+        return _counts
     return None
 
 
@@ -49,7 +49,7 @@ def _diagnostics(replies: Sequence[Reply]) -> bytes:
     return msgspec.json.encode(merged)
 
 
-def _triton_statistics(replies: Sequence[Reply]) -> bytes:
+def _counts(replies: Sequence[Reply]) -> bytes:
     return msgspec.json.encode(_add_up([msgspec.json.decode(reply.body) for reply in replies]))
 
 
