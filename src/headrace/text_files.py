@@ -8,6 +8,10 @@ class UnreadableFileError(ValueError):
     """Its message names the file and the cause."""
 
 
+class NotTextError(UnreadableFileError):
+    """The file is there, but in none of Unicode's encodings."""
+
+
 def decode_text(data: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32. Every line then ends in a line feed. Raises UnicodeDecodeError.
 
@@ -25,4 +29,4 @@ def read_text_file(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         cause = f"byte 0x{error.object[error.start]:02X} is not {error.encoding.upper()} text"
-        raise UnreadableFileError(f"{path}, line {line}: {cause}; save the file as UTF-8") from None
+        raise NotTextError(f"{path}, line {line}: {cause}; save the file as UTF-8") from None

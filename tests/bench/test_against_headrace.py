@@ -88,12 +88,16 @@ def test_a_timestamp_at_the_top_is_found_with_its_position_and_without_its_text(
     assert all(isinstance(value, int) for sample in json.loads(samples)["prefixes"] for value in sample.values())
 
 
-def test_doctor_says_what_it_could_not_see(bench, script, capsys, monkeypatch):
-    with serve_in_thread(script.config(), api_keys=["key"]) as server:
-        main(["doctor", server.url])
+def test_bench_and_doctor_say_what_they_could_not_see(bench, script, capsys):
+    with serve_in_thread(script.config(), api_keys=["operator", "guest"]) as server:
+        main(["doctor", server.url, "--api-key", "operator"])
         assert "0 requests since the server started are too few" in capsys.readouterr().out
-        bench(server.url, f"{SWEEP} --api-key key")
-        main(["doctor", server.url])
-        assert "needs --api-key" in capsys.readouterr().out
-        main(["doctor", server.url, "--seconds", "0.01"])
+        assert "counters are missing" not in bench(server.url, f"{SWEEP} --api-key operator").words
+        as_guest = bench(server.url, f"{SWEEP} --api-key guest")
+        assert as_guest.status == 0
+        assert "counters are missing" in as_guest.words and "needs the operator's key" in as_guest.words
+        for flags, lack in (([], "no key was sent"), (["--api-key", "guest"], "the key that was sent is not it")):
+            assert main(["doctor", server.url, *flags]) == 1
+            assert f"the server's first --api-key; {lack}" in capsys.readouterr().err
+        main(["doctor", server.url, "--api-key", "operator", "--seconds", "0.01"])
         assert "0 requests in 0.01 s" in capsys.readouterr().out

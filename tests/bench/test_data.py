@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from headrace.bench.data.files import Row, read_rows
+from headrace.bench.data.files import read_rows
+from headrace.bench.data.layouts import Row
 from headrace.bench.data.selection import select
 from headrace.bench.data.shapes import chat_jobs, intent_jobs
 from headrace.bench.data.synthetic import prefix_repetition_jobs, random_jobs

@@ -6,7 +6,7 @@ import pytest
 
 from headrace.bench.figures import details, summarize
 from headrace.bench.job import Outcome
-from headrace.bench.load import Load
+from headrace.bench.traffic import Load
 
 OUTCOMES = [
     Outcome(100.0, 100.75, [100.25, 100.5, 100.75], ["a", "b", "c"], prompt_tokens=10, output_tokens=3),

@@ -4,8 +4,6 @@ import argparse
 import logging
 import os
 import re
-from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 
@@ -21,34 +19,10 @@ from headrace.inputs.engine_args import engine_config
 from headrace.inputs.foreign import plain_name
 from headrace.inputs.vllm_settings import VLLM_SETTINGS
 from tests.support.backends.scripted import BACKEND, ScriptedModel
+from tests.support.vllm.flags import real_flags, shortenings
 
 VALUES = {"0": [], "1": ["7"], "?": ["7"], "+": ["7", "8"]}
 NARGS = {"0": [0], "1": [None], "?": ["?", 0], "+": ["+"]}  # a switch may be followed by true or false
-
-
-class Flag(NamedTuple):
-    names: list[str]
-    since: str
-    count: str
-
-
-def real_flags(command):
-    text = Path(__file__).with_name(f"vllm_{command}_flags.txt").read_text()
-    sections = re.findall(r"^\[(\S+) (\S)\]\n([^[]+)", text, re.MULTILINE)
-    return [Flag(word.split(","), since, count) for since, count, words in sections for word in words.split()]
-
-
-def shortenings(flags):
-    """Each with its flag, as argparse finds them among `flags`."""
-    spellings = {name: flag.names[0] for flag in flags for name in flag.names if name.startswith("--")}
-    opposites = [f"--no-{name[2:]}" for name in spellings if name.startswith("--enable-")]
-    spellings |= {name: name for name in opposites}
-    spellings["--help"] = "--help"
-    meanings = {}
-    for spelling, name in spellings.items():
-        for length in range(3, len(spelling)):
-            meanings.setdefault(spelling[:length], set()).add(name)
-    return {short: names.pop() for short, names in meanings.items() if len(names) == 1 and short not in spellings}
 
 
 SERVE = real_flags("serve")

@@ -99,3 +99,12 @@ def test_preemptions_show_a_small_kv_cache():
 def test_the_knee_is_the_first_level_near_the_best(rates, headline):
     sweep = [Point(clients, rate, 1, clients / rate) for clients, rate in zip((1, 4, 16), rates, strict=True)]
     assert found("knee", sweep=sweep).headline.startswith(headline)
+
+
+def test_a_well_cached_run_is_told_of_its_cold_start_and_not_to_reuse_more():
+    evidence = {"counters": steps(8, 2, cached_tokens=77_600), "prefixes": prefixes(785, 785)}
+    assert "97% of them came from the cache already" in found("bound", **evidence).advice
+    assert "reused" not in found("bound", **evidence).advice
+    assert "about 33% of all the work on prompts" in found("cold-start", **evidence, started_cold=True).detail
+    assert found("cold-start", **evidence) is None
+    assert "let more of each be reused" in found("bound", counters=steps(8, 2, cached_tokens=0)).advice

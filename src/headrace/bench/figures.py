@@ -21,7 +21,8 @@ def summarize(outcomes: Sequence[Outcome], percentiles: Sequence[float], goodput
     done = [outcome for outcome in outcomes if not outcome.error]
     start = min(outcome.sent for outcome in outcomes)
     duration = max(outcome.ended for outcome in outcomes) - start
-    tokens_in, tokens_out = sum(each.prompt_tokens for each in done), sum(each.output_tokens for each in done)
+    tokens_in = sum(outcome.prompt_tokens for outcome in done)
+    tokens_out = sum(outcome.output_tokens for outcome in done)
     cached = [outcome.cached_tokens for outcome in done if outcome.cached_tokens is not None]
     figures: Figures = {
         "duration": duration,

@@ -1,9 +1,14 @@
 """One request to send, and what came of it."""
 
+import json
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from headrace.errors import HeadraceError
+
+Message = dict[str, Any]  # in OpenAI's form, with its content as one string
 
 
 class BenchError(HeadraceError):
@@ -12,8 +17,9 @@ class BenchError(HeadraceError):
 
 @dataclass(frozen=True)
 class Job:
-    messages: list[dict[str, str]]
+    messages: list[Message]
     max_tokens: int
+    tools: Sequence[Any] = ()
 
     @classmethod
     def of(cls, user: str, max_tokens: int, system: str = "") -> "Job":
@@ -22,7 +28,10 @@ class Job:
     @property
     def text(self) -> str:
         """The prompt for a route that has no chat template."""
-        return "\n\n".join(message["content"] for message in self.messages)
+        parts = [message["content"] + _as_json(message.get("tool_calls")) for message in self.messages]
+        if self.tools:
+            parts.insert(1, _as_json(self.tools))  # behind the first message, whose start makes a level cold
+        return "\n\n".join(parts)
 
     def under(self, system: str) -> "Job":
         return replace(self, messages=[{"role": "system", "content": system}, *self.messages]) if system else self
@@ -69,3 +78,7 @@ class Outcome:
     @property
     def tpot(self) -> float | None:
         return (self.e2el - self.ttft) / (self.output_tokens - 1) if self.output_tokens > 1 else None
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value) if value else ""

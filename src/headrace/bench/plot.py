@@ -13,7 +13,9 @@ _PANELS = (  # title, key, and what brings it to the title's unit
     ("Median latency (s)", "median_e2el_ms", 1e-3),
 )
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")  # apart even to the colour-blind
-_PANEL, _HEIGHT, _LEGEND_ROW = 300, 270, 20
+_PANEL = 300
+_HEIGHT = 270
+_LEGEND_ROW = 20
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 284, 40, 222  # of the axes within a panel
 
 Curve = list[tuple[float, float]]
@@ -23,7 +25,8 @@ def plot(levels: Sequence[Figures]) -> str:
     """A line for each label, through the levels in which any request succeeded."""
     served = sorted((level for level in levels if level["completed"]), key=itemgetter("max_concurrent_requests"))
     servers = {level["label"]: [each for each in served if each["label"] == level["label"]] for level in levels}
-    width, height = _PANEL * len(_PANELS), _HEIGHT + _LEGEND_ROW * math.ceil(len(servers) / len(_PANELS)) + 8
+    width = _PANEL * len(_PANELS)
+    height = _HEIGHT + _LEGEND_ROW * math.ceil(len(servers) / len(_PANELS)) + 8
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" role="img" '
         'font-family="sans-serif" font-size="12" fill="#333">',
@@ -35,7 +38,8 @@ def plot(levels: Sequence[Figures]) -> str:
         parts += [f'<g transform="translate({index * _PANEL})">', *_panel(title, curves), "</g>"]
     for index, label in enumerate(servers):
         row, column = divmod(index, len(_PANELS))
-        x, y = column * _PANEL + _LEFT, _HEIGHT + row * _LEGEND_ROW + 8
+        x = column * _PANEL + _LEFT
+        y = _HEIGHT + row * _LEGEND_ROW + 8
         parts.append(f'<path d="M{x} {y}h20" stroke="{_colour(index)}" stroke-width="3"/>')
         parts.append(f'<text x="{x + 26}" y="{y + 4}">{escape(label)}</text>')
     return "\n".join([*parts, "</svg>", ""])

@@ -9,11 +9,17 @@ import aiohttp
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
+from headrace.bench.clients.session import NO_KEY_SENT, open_session
 from headrace.bench.job import BenchError
+from headrace.bench.printable import printable
 from headrace.findings.evidence import Counters
 from headrace.findings.prefixes import PrefixSample
 
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
+
+
+class OperatorKeyError(BenchError):
+    """The server shows its metrics to another key than the one that was sent."""
 
 
 class _Diagnostics(msgspec.Struct):
@@ -33,9 +39,11 @@ class Snapshot:
         """None if no request has finished in between."""
         change = {key: value - earlier.values.get(key, 0) for key, value in self.values.items()}
         total = {name: value for (name, part), value in change.items() if not part}
-        if (requests := total.get("vllm:e2e_request_latency_seconds_count", 0)) <= 0:
+        requests = total.get("vllm:e2e_request_latency_seconds_count", 0)
+        if requests <= 0:
             return None
-        blocks, block_size = self.settings.get("num_gpu_blocks", ""), self.settings.get("block_size", "")
+        blocks = self.settings.get("num_gpu_blocks", "")
+        block_size = self.settings.get("block_size", "")
         return Counters(
             requests=requests,
             prompt_tokens=total.get("vllm:prompt_tokens_total", 0),
@@ -58,18 +66,24 @@ class Snapshot:
         return self.diagnostics.prefixes[-new:] if new > 0 else []
 
 
-async def scrape(url: str, headers: Mapping[str, str]) -> Snapshot:
+async def scrape(url: str, headers: Mapping[str, str], insecure: bool = False) -> Snapshot:
     """Raises BenchError unless the server has metrics under vLLM's names."""
     try:
-        async with aiohttp.ClientSession(headers=headers, timeout=_TIMEOUT) as http:
+        async with open_session(headers, connector=aiohttp.TCPConnector(ssl=not insecure), timeout=_TIMEOUT) as http:
             async with http.get(f"{url}/metrics", raise_for_status=True) as reply:
                 values, settings = _parse(await reply.text())
             async with http.get(f"{url}/diagnostics") as reply:
                 diagnostics = _decode(await reply.read())
     except aiohttp.ClientResponseError as error:
+        if error.status in (401, 403):
+            lack = "the key that was sent is not it" if "authorization" in headers else NO_KEY_SENT
+            raise OperatorKeyError(
+                f"{url}/metrics needs the operator's key, which is the server's first --api-key; {lack}"
+            ) from None
         raise BenchError(f"{url}/metrics answers HTTP {error.status}") from None
     except (aiohttp.ClientError, asyncio.TimeoutError) as error:
-        raise BenchError(f"cannot read {url}/metrics: {str(error) or 'it did not answer in time'}") from None
+        cause = printable(str(error)) or "it did not answer in time"
+        raise BenchError(f"cannot read {url}/metrics: {cause}") from None
     except ValueError:
         raise BenchError(f"{url}/metrics is not in Prometheus's format") from None
     if not any(name.startswith("vllm:") for name, _ in values):

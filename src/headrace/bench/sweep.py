@@ -3,7 +3,6 @@
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from statistics import mean
@@ -13,8 +12,8 @@ from headrace.bench.clients.connect import connect
 from headrace.bench.data.tokens import CHARACTERS_PER_TOKEN, CountTokens, estimate_tokens
 from headrace.bench.figures import Figures, summarize
 from headrace.bench.job import BenchError, Job, Outcome
-from headrace.bench.load import Load, attempt, run_load
-from headrace.bench.scrape import Snapshot, scrape
+from headrace.bench.scrape import OperatorKeyError, Snapshot, scrape
+from headrace.bench.traffic import Load, attempt, run_load
 from headrace.findings.evidence import Counters, Evidence, Point, Probe
 from headrace.findings.prefixes import PrefixSample, PrefixSurvey
 
@@ -38,6 +37,7 @@ class Series:
     target: Target
     levels: list[Level] = field(default_factory=list)
     probe: Probe | None = None
+    unseen: str = ""  # why the server's own counters are missing, if a key would show them
 
     @property
     def served(self) -> list[Level]:
@@ -56,14 +56,15 @@ class Sweep:
     goodput_ms: Mapping[str, float] = field(default_factory=dict)
     count_tokens: CountTokens = estimate_tokens
 
-    async def measure(self, target: Target, load: Load, on_done: Callable[[Outcome], object]) -> Level:
+    async def measure(self, series: Series, load: Load, on_done: Callable[[Outcome], object]) -> Level:
+        target = series.target
         jobs = self.jobs if self.keep_cache else _unseen(self.jobs)
         async with connect(target) as client:
             if self.warmups:
                 await run_load(client, [jobs[0]] * self.warmups, Load(load.max_concurrency), self.seed)
-            before = await _snapshot(target)
+            before = await _snapshot(series)
             outcomes = await run_load(client, jobs, load, self.seed, on_done)
-            after = before and await _snapshot(target)
+            after = before and await _snapshot(series)
         for job, outcome in zip(jobs, outcomes, strict=True):
             self._estimate_missing_counts(job, outcome)
         figures = _settings(target, load, len(jobs)) | summarize(outcomes, self.percentiles, self.goodput_ms)
@@ -73,7 +74,8 @@ class Sweep:
         """Times a few prompts one at a time, with one token of answer."""
         jobs = _unseen([replace(job, max_tokens=1) for job in self.jobs[:_PROBES]])
         async with connect(target) as client:
-            cold, *warm = outcomes = [await attempt(client, job) for job in jobs]
+            outcomes = [await attempt(client, job) for job in jobs]
+        cold, *warm = outcomes
         if not warm or any(outcome.error for outcome in outcomes):
             return None
         return Probe(cold.ttft, mean(outcome.ttft for outcome in warm))
@@ -82,11 +84,20 @@ class Sweep:
         """The server's counters and the prompts are taken from the heaviest level that it served."""
         heaviest = series.served[-1]
         points = {point.clients: point for point in map(_point, series.served)}
-        return Evidence(heaviest.counters, self._survey(heaviest), "character", list(points.values()), series.probe)
+        return Evidence(
+            heaviest.counters,
+            prefixes=self._survey(heaviest),
+            prefix_unit="character",
+            sweep=list(points.values()),
+            probe=series.probe,
+            started_cold=not (self.keep_cache or self.warmups),
+        )
 
     def _survey(self, level: Level) -> list[PrefixSample]:
         """Of the prompts as the user wrote them. Reuse is from each reply, or else from the server's counters."""
-        survey, samples, counters = PrefixSurvey(_SHORTEST_RUN_CHARACTERS), [], level.counters
+        survey = PrefixSurvey(_SHORTEST_RUN_CHARACTERS)
+        samples = []
+        counters = level.counters
         overall = None
         if counters and counters.cached_tokens is not None and counters.prompt_tokens:
             overall = counters.cached_tokens / counters.prompt_tokens
@@ -112,11 +123,17 @@ def _unseen(jobs: Sequence[Job]) -> list[Job]:
     return [job.opening_with(tag) for job in jobs]
 
 
-async def _snapshot(target: Target) -> Snapshot | None:
-    if target.backend != "triton-grpc":
-        with suppress(BenchError):
-            return await scrape(target.url, target.headers)
-    return None
+async def _snapshot(series: Series) -> Snapshot | None:
+    target = series.target
+    if target.backend == "triton-grpc":
+        return None
+    try:
+        return await scrape(target.url, target.headers, target.insecure)
+    except OperatorKeyError as error:
+        series.unseen = str(error)
+        return None
+    except BenchError:
+        return None
 
 
 def _settings(target: Target, load: Load, prompts: int) -> Figures:
@@ -134,5 +151,9 @@ def _settings(target: Target, load: Load, prompts: int) -> Figures:
 
 def _point(level: Level) -> Point:
     figures = level.figures
-    seconds = figures["median_ttft_ms"] / 1000, figures["median_e2el_ms"] / 1000
-    return Point(figures["max_concurrent_requests"], figures["request_throughput"], *seconds)
+    return Point(
+        clients=figures["max_concurrent_requests"],
+        requests_per_second=figures["request_throughput"],
+        first_token_seconds=figures["median_ttft_ms"] / 1000,
+        latency_seconds=figures["median_e2el_ms"] / 1000,
+    )

@@ -80,7 +80,7 @@ def summary_table(levels: Sequence[Figures]) -> str:
 def findings_text(findings: Sequence[Finding]) -> str:
     lines = []
     for finding in findings:
-        lines.append(f"{'PROBLEM: ' * (finding.kind == 'problem')}{finding.headline}")
+        lines.append(f"PROBLEM: {finding.headline}" if finding.kind == "problem" else finding.headline)
         for paragraph in (finding.detail, finding.advice):
             lines += textwrap.wrap(paragraph, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
     if not any(finding.kind == "problem" for finding in findings):
@@ -89,7 +89,9 @@ def findings_text(findings: Sequence[Finding]) -> str:
 
 
 def cell(value: object) -> str:
-    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+    if value is None:
+        return "-"
+    return f"{value:.2f}" if isinstance(value, float) else str(value)
 
 
 def _line(label: str, value: object) -> str:

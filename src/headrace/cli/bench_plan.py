@@ -3,8 +3,10 @@
 import logging
 import math
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 
 from headrace.bench.clients.address import base_url, request_headers
 from headrace.bench.clients.client import Target
@@ -13,11 +15,11 @@ from headrace.bench.data.selection import select
 from headrace.bench.data.shapes import chat_jobs, intent_jobs
 from headrace.bench.data.synthetic import prefix_repetition_jobs, random_jobs
 from headrace.bench.data.text import read_text
-from headrace.bench.data.tokens import CountTokens, estimate_tokens
+from headrace.bench.data.tokens import CountTokens, TokenCounter, estimate_tokens, token_counter
 from headrace.bench.job import BenchError, Job
-from headrace.bench.load import Load
 from headrace.bench.printable import printable
-from headrace.cli.bench_flags import FILE_FORMS, SHAPES
+from headrace.bench.traffic import Load
+from headrace.cli.bench_flags import FILE_FORMS, SAMPLING, SHAPES
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +27,13 @@ _INTENT_LEVELS = (5, 10, 20, 30, 40, 50)
 
 
 def dataset_name(args: Namespace) -> str:
-    lengths = (args.random_input_len, args.random_output_len, args.random_prefix_len, args.random_range_ratio)
+    lengths = (
+        args.input_len,
+        args.random_input_len,
+        args.random_output_len,
+        args.random_prefix_len,
+        args.random_range_ratio,
+    )
     shape = "intent" if all(value is None for value in lengths) else "random"
     name: str = args.dataset_name or ("custom" if args.dataset_path else shape)
     if (name in FILE_FORMS) != bool(args.dataset_path):
@@ -33,9 +41,20 @@ def dataset_name(args: Namespace) -> str:
     return name
 
 
-def jobs(args: Namespace, count_tokens: CountTokens) -> list[Job]:
+def tokenizer_name(args: Namespace) -> str | None:
+    """As in vLLM it defaults to the model, if that is a path or a name on the hub."""
+    name: str | None = args.tokenizer
+    models = set(args.model or ())
+    if name is None and len(models) == 1:
+        (model,) = models
+        if "/" in model or Path(model[:255]).exists():
+            name = model
+    return name
+
+
+def jobs(args: Namespace, tokenizer: TokenCounter | None) -> list[Job]:
     system = read_text(args.system_prompt).strip() if args.system_prompt else ""
-    made = _from_file(args, count_tokens) if args.dataset_path else _from_shape(args)
+    made = _from_file(args, tokenizer) if args.dataset_path else _from_shape(args)
     return [replace(job.under(system), max_tokens=args.output_len or job.max_tokens) for job in made]
 
 
@@ -52,25 +71,45 @@ def targets(args: Namespace) -> list[Target]:
     def each(flag: str, values: list[str] | None) -> list[str]:
         if values and len(values) not in (1, len(urls)):
             raise BenchError(f"{flag} has {len(values)} values for {len(urls)} servers: give one, or one for each")
-        return (values or [""]) * (len(urls) // len(values or [""]))
+        values = values or [""]
+        return values * len(urls) if len(values) == 1 else values
 
-    built_in = dataset_name(args) in SHAPES
-    sampling: dict[str, float] = {"ignore_eos": True} if args.ignore_eos or built_in else {}
-    if args.temperature is not None or built_in:
-        sampling["temperature"] = args.temperature or 0
-    headers = request_headers(args.api_key, args.header)
-
-    columns = each("--backend", args.backend), each("--endpoint", args.endpoint), each("--label", args.label)
+    backends = each("--backend", args.backend)
+    endpoints = each("--endpoint", args.endpoint)
+    labels = each("--label", args.label)
     models = each("--model", args.served_model_name or args.model)
+    keys = each("--api-key", args.api_key)
     made: list[Target] = []
-    for url, backend, endpoint, label, model in zip(urls, *columns, models, strict=True):
+    for url, backend, endpoint, label, model, key in zip(urls, backends, endpoints, labels, models, keys, strict=True):
         label = printable(label or url.partition("://")[2])
         if any(label == other.label for other in made):
             label += f" ({len(made) + 1})"
-        backend = backend or _default_backend(args, endpoint)
-        path = endpoint and f"/{endpoint.lstrip('/')}"
-        made.append(Target(url, backend, model, label, path, headers, sampling, args.extra_body, args.timeout))
+        if args.insecure and backend == "triton-grpc":
+            raise BenchError("--insecure is not supported with triton-grpc: gRPC always checks the certificate")
+        target = Target(
+            url,
+            backend=backend or _default_backend(args, endpoint),
+            model=model,
+            label=label,
+            endpoint=endpoint and f"/{endpoint.lstrip('/')}",
+            headers=request_headers(url, key, args.header),
+            sampling=_sampling(args),
+            extra_body=args.extra_body,
+            timeout=args.timeout,
+            insecure=args.insecure,
+        )
+        made.append(target)
     return made
+
+
+def _sampling(args: Namespace) -> dict[str, float]:
+    """Greedy, as `benchmark_serving.py` is, unless a flag says how to sample."""
+    sampling = {name: getattr(args, name) for name in SAMPLING if getattr(args, name) is not None}
+    if not sampling.keys() & {"temperature", "top_p", "top_k", "min_p"}:
+        sampling["temperature"] = 0
+    if args.ignore_eos or dataset_name(args) in SHAPES:
+        sampling["ignore_eos"] = True
+    return sampling
 
 
 def _default_backend(args: Namespace, endpoint: str) -> str:
@@ -78,18 +117,43 @@ def _default_backend(args: Namespace, endpoint: str) -> str:
     return "openai-chat" if chat else "openai"
 
 
-def _from_file(args: Namespace, count_tokens: CountTokens) -> list[Job]:
+def _from_file(args: Namespace, tokenizer: TokenCounter | None) -> list[Job]:
     rows = read_rows(args.dataset_path, dataset_name(args), args.dataset_column)
-    if count_tokens is estimate_tokens and any(row.answer for row in rows):
-        logger.warning("Without --tokenizer, the lengths of the file's turns are estimated from their characters.")
-    return select(rows, args.num_prompts, args.seed, count_tokens, args.output_len, not args.no_oversample)
+    output_len = args.output_len or args.sharegpt_output_len
+    count_tokens: CountTokens = estimate_tokens
+    if any(row.answers for row in rows):
+        count_tokens = _turn_counter(args, tokenizer)
+    elif not output_len and args.custom_output_len != -1:
+        output_len = args.custom_output_len
+    seed = None if args.disable_shuffle else args.seed
+    return select(rows, args.num_prompts, seed, count_tokens, output_len, not args.no_oversample)
+
+
+def _turn_counter(args: Namespace, tokenizer: TokenCounter | None) -> CountTokens:
+    name = tokenizer_name(args)
+    if tokenizer is None and name:
+        with suppress(BenchError):  # a server may call its model anything
+            tokenizer = token_counter(name)
+    if tokenizer:
+        return tokenizer.with_special_tokens
+    logger.warning("Without --tokenizer, the lengths of the file's turns are estimated from their characters.")
+    return estimate_tokens
 
 
 def _from_shape(args: Namespace) -> list[Job]:
-    name, count, seed = dataset_name(args), args.num_prompts, args.seed
+    name = dataset_name(args)
+    count = args.num_prompts
+    seed = args.seed
     if name == "random":
-        lengths = args.random_input_len or 1024, args.random_output_len or 128, args.random_prefix_len or 0
-        return random_jobs(count, seed, *lengths, args.random_range_ratio or 0)
+        ratio = args.random_range_ratio or 0
+        return random_jobs(
+            count,
+            seed,
+            input_len=args.input_len or args.random_input_len or 1024,
+            output_len=args.random_output_len or 128,
+            prefix_len=args.random_prefix_len or 0,
+            ratio=0 if ratio == 1 else ratio,  # 1 is how the old script says "exactly", and the new one refuses it
+        )
     if name == "prefix_repetition":
         parts = ("prefix_len", "suffix_len", "num_prefixes", "output_len")
         return prefix_repetition_jobs(count, seed, *(getattr(args, f"prefix_repetition_{part}") for part in parts))

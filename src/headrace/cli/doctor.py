@@ -16,12 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("url", nargs="?", default="http://127.0.0.1:8000", metavar="URL", help="default: %(default)s")
     add("--seconds", type=float, metavar="S", help="judge the next S seconds, and not all since the server's start")
-    add("--api-key", metavar="KEY", help="default: $OPENAI_API_KEY")
+    add("--api-key", metavar="KEY", help="the operator's (default: $OPENAI_API_KEY, if URL is $OPENAI_BASE_URL)")
 
 
 def run(args: argparse.Namespace) -> None:
-    headers = request_headers(args.api_key)
-    before, after = asyncio.run(_watch(base_url(args.url), headers, args.seconds))
+    url = base_url(args.url)
+    before, after = asyncio.run(_watch(url, request_headers(url, args.api_key), args.seconds))
     counters = after.counters_since(before)
     period = f"in {args.seconds:g} s" if args.seconds else "since the server started"
     if not counters or counters.requests < _FEWEST_REQUESTS:
@@ -36,9 +36,11 @@ def run(args: argparse.Namespace) -> None:
     prefixes = after.prefixes_since(before)
     print(findings_text(diagnose(Evidence(counters, prefixes))))
     if after.diagnostics is None:
-        print("Prefixes were not examined: only headrace samples them, and one that has a key needs --api-key.")
+        print("Prefixes were not examined: only headrace samples them.")
     elif len(prefixes) < _FEWEST_REQUESTS:
-        print("Too few prompts were sampled to judge their prefixes; those with a cache_salt never are.")
+        print(
+            "Too few prompts were sampled to judge their prefixes. Only this key's count, and none with a cache_salt."
+        )
 
 
 async def _watch(url: str, headers: dict[str, str], seconds: float | None) -> tuple[Snapshot, Snapshot]:

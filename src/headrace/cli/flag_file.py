@@ -34,7 +34,7 @@ def read_flags(path: str, names: FlagNames) -> list[str]:
         raise ConfigError(f"--config: {path} is nested more than {MAX_JSON_DEPTH} deep") from None
     if root is None:
         return []
-    if root.id != "mapping" or any(key.id != "scalar" for key, _ in root.value):
+    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key.value, str) for key, _ in root.value):
         raise ConfigError(f"--config: {path} must have a line such as `port: 8000` for each flag")
     _check_size(root, path)
 
@@ -65,10 +65,10 @@ def _check_size(root: "Node", path: str) -> None:
     pending = [(root, 0)]
     while pending:
         node, depth = pending.pop()
-        if node.id == "scalar":
+        if isinstance(node.value, str):
             characters += len(node.value)
         else:
-            children = node.value if node.id == "sequence" else [part for pair in node.value for part in pair]
+            children = [part for item in node.value for part in (item if isinstance(item, tuple) else [item])]
             values += len(children)
             pending += [(child, depth + 1) for child in children]
         if depth > MAX_JSON_DEPTH:
@@ -88,6 +88,6 @@ def _words(flag: str, node: "Node", loader: "SafeLoader") -> list[str]:
         return [f"{flag}={json.dumps(loader.construct_document(node), default=str)}"]
     if kind == "bool":
         return [flag if loader.construct_document(node) else FlagNames.opposite(flag)]
-    if kind not in ("str", "int", "float", "timestamp") or node.id != "scalar":
+    if kind not in ("str", "int", "float", "timestamp") or not isinstance(node.value, str):
         raise ValueError(node.tag)
     return [f"{flag}={node.value}"]

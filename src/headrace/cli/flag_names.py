@@ -1,6 +1,7 @@
 """Which of a command's flags a word means, by vLLM's rules."""
 
 import argparse
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -56,18 +57,23 @@ class FlagNames:
 
     def _lengthenings(self, word: str) -> list[str]:
         """A flag that vLLM has just gained, or has dropped, does not spoil a shortening of an established one."""
-        established, newest, retired = set(), set(), set()
+        matches: defaultdict[tuple[int, bool], set[str]] = defaultdict(set)
         for spelling, flag in self._meanings.items():
             if not spelling.startswith(word):
                 continue
-            name = plain_name(self._actions[flag].option_strings[0])
-            if name in self._dialect.retired:
-                retired.add(flag)
-            elif name in self._dialect.newest or spelling in self._inverses:
-                newest.add(flag)
-            elif name in self._dialect.current:
-                established.add(flag)
-        return sorted(established or newest or retired)
+            plain_flag = self._long_form(self._actions[flag].option_strings[0])
+            rank = self._rank(spelling, plain_name(plain_flag))
+            is_opposite = word.startswith("--no-") and flag != plain_flag  # so that `--no-s` is `--no-stream`
+            if rank is not None:
+                matches[rank, is_opposite].add(flag)
+        return sorted(matches[min(matches)]) if matches else []
+
+    def _rank(self, spelling: str, name: str) -> int | None:
+        if name in self._dialect.retired or plain_name(spelling) in self._dialect.retired:
+            return 2
+        if name in self._dialect.newest or spelling in self._inverses:
+            return 1
+        return 0 if name in self._dialect.current else None
 
     def _find_inverses(self) -> dict[str, str]:
         """`--disable-x` is `--no-enable-x`, and `--enable-x` is `--no-disable-x`."""

@@ -7,10 +7,13 @@ _LONG_QUEUE = 0.25  # of a request's latency
 _MANY_PREEMPTIONS = 0.05  # for each request
 _NEAR_BEST = 0.85  # of the best throughput; repeated runs differ by about this much
 _FALLEN = 0.75
+_WELL_CACHED = 0.8  # of the prompts
+_COSTLY_START = 0.2  # of the work on prompts
 
 
 def bound(evidence: Evidence) -> Finding:
-    share, counters = evidence.prompt_share, evidence.counters
+    share = evidence.prompt_share
+    counters = evidence.counters
     if share is None:
         detail = "The server does not say where its time goes, and no prompt was timed alone."
         advice = "A sweep with `headrace bench` measures it."
@@ -32,16 +35,33 @@ def bound(evidence: Evidence) -> Finding:
             advice = "Sweep --max-concurrency until throughput stops growing."
             return Finding("doubt", "bound", "It is not clear whether prompts or generation bound it.", detail, advice)
     if share >= _MOST:
-        advice = "Shorten the prompts, let more of each be reused, or add compute."
-        return Finding("fact", "bound", "It is bound by prompts.", detail, advice)
+        return Finding("fact", "bound", "It is bound by prompts.", detail, _advice_on_prompts(evidence))
     if share <= 1 - _MOST:
         advice = "Shorten the answers, use smaller weights, or add compute."
         return Finding("fact", "bound", "It is bound by generation.", detail, advice)
     return Finding("fact", "bound", "Prompts and generation take about equal time.", detail)
 
 
+def _advice_on_prompts(evidence: Evidence) -> str:
+    if evidence.cached_share < _WELL_CACHED:
+        return "Shorten the prompts, let more of each be reused, or add compute."
+    return f"{evidence.cached_share:.0%} of them came from the cache already. Shorten the rest, or add compute."
+
+
+def cold_start(evidence: Evidence) -> Finding | None:
+    if evidence.cached_share < _WELL_CACHED or evidence.cold_start_share < _COSTLY_START:
+        return None
+    detail = (
+        f"Each level begins with a prefix that the server has never seen, and its first requests wait for it. That was "
+        f"about {evidence.cold_start_share:.0%} of all the work on prompts; a running server pays it only once."
+    )
+    advice = "Add --num-warmups 1 to measure a warm server."
+    return Finding("fact", "cold-start", "Part of the wait is this benchmark's own cold start.", detail, advice)
+
+
 def kv_cache(evidence: Evidence) -> Finding | None:
-    if not (counters := evidence.counters):
+    counters = evidence.counters
+    if not counters:
         return None
     short = _shortage(evidence) == "kv_cache"
     if not short and counters.preemptions < _MANY_PREEMPTIONS * counters.requests:
@@ -58,7 +78,9 @@ def kv_cache(evidence: Evidence) -> Finding | None:
 
 
 def queue(evidence: Evidence) -> Finding | None:
-    if not (counters := evidence.counters) or (cause := _shortage(evidence)) in (None, "kv_cache"):
+    counters = evidence.counters
+    cause = _shortage(evidence)
+    if not counters or cause in (None, "kv_cache"):
         return None
     detail = (
         f"A request waits {counters.queue_seconds / counters.requests:.2f} s of its "
@@ -75,9 +97,11 @@ def queue(evidence: Evidence) -> Finding | None:
 
 
 def knee(evidence: Evidence) -> Finding | None:
-    if len(sweep := evidence.sweep) < 2:
+    sweep = evidence.sweep
+    if len(sweep) < 2:
         return None
-    first, last, best = sweep[0], sweep[-1], max(point.requests_per_second for point in sweep)
+    first, *_, last = sweep
+    best = max(point.requests_per_second for point in sweep)
     turn = next(point for point in sweep if point.requests_per_second >= _NEAR_BEST * best)
     since = first if turn is last else turn
     detail = (

@@ -3,7 +3,15 @@
 from headrace.findings import capacity, reuse
 from headrace.findings.evidence import Evidence, Finding
 
-_RULES = (reuse.unreused_prefix, reuse.spoiled_prefix, capacity.kv_cache, capacity.queue, capacity.bound, capacity.knee)
+_RULES = (
+    reuse.unreused_prefix,
+    reuse.spoiled_prefix,
+    capacity.kv_cache,
+    capacity.queue,
+    capacity.cold_start,
+    capacity.bound,
+    capacity.knee,
+)
 
 
 def diagnose(evidence: Evidence) -> list[Finding]:

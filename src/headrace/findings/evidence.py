@@ -1,6 +1,7 @@
 """What is known about a server under load. Whatever could not be measured is None or empty."""
 
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Literal, NamedTuple
 
 from headrace.findings.prefixes import PrefixSample
@@ -47,11 +48,30 @@ class Evidence:
     prefix_unit: Literal["token", "character"] = "token"
     sweep: list[Point] = field(default_factory=list)  # ascending
     probe: Probe | None = None
+    started_cold: bool = False  # the benchmark saw to it that the server had none of the prompts cached
+
+    @property
+    def cached_share(self) -> float:
+        """Of the prompts, or 0 if that is not known."""
+        if self.counters and self.counters.cached_tokens is not None and self.counters.prompt_tokens:
+            return self.counters.cached_tokens / self.counters.prompt_tokens
+        length = sum(sample.length for sample in self.prefixes)
+        return sum(sample.reused or 0 for sample in self.prefixes) / (length or 1)
+
+    @property
+    def cold_start_share(self) -> float:
+        """How much of the computed prompts was their shared prefix, which a warm server would have had."""
+        if not (self.started_cold and self.prefixes and 0 < self.cached_share < 1):
+            return 0.0
+        prefix_share = median(sample.shared / sample.length for sample in self.prefixes)
+        requests = self.counters.requests if self.counters else len(self.prefixes)
+        return min(1.0, prefix_share / (requests * (1 - self.cached_share)))
 
     @property
     def prompt_share(self) -> float | None:
         """How much of a busy server's time goes to prompts."""
-        if self.counters and (steps := self.counters.step_seconds).get("prompt"):
+        steps = self.counters.step_seconds if self.counters else {}
+        if steps.get("prompt"):
             return steps["prompt"] / (steps["prompt"] + steps["generation"])
         if self.probe and self.sweep:  # batching makes generation cheaper, but hardly prompts
             return min(1.0, self.probe.warm * max(point.requests_per_second for point in self.sweep))

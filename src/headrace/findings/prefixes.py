@@ -49,7 +49,9 @@ class PrefixSurvey:
     def _longest_run(self, prompt: str, other: str, start: int) -> range:
         # Looks for blocks of the prompt in the other, ever further apart: about twenty searches, whatever the
         # prompts hold, and a run can slip between them only if it is short beside what comes before it.
-        block, best, position = self._shortest_run // 2, range(0), start
+        block = self._shortest_run // 2
+        best = range(0)
+        position = start
         while position + block <= len(prompt):
             found = other.find(prompt[position : position + block])
             if found >= 0:

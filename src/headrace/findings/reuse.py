@@ -10,9 +10,11 @@ _SHORTEST_PREFIX = {"token": 64, "character": 256}  # below this it is the chat 
 
 
 def unreused_prefix(evidence: Evidence) -> Finding | None:
-    samples, unit = evidence.prefixes, evidence.prefix_unit
+    samples = evidence.prefixes
+    unit = evidence.prefix_unit
     sharing = [sample for sample in samples if sample.shared >= _SHORTEST_PREFIX[unit]]
-    total, shared = sum(sample.length for sample in samples), sum(sample.shared for sample in sharing)
+    total = sum(sample.length for sample in samples)
+    shared = sum(sample.shared for sample in sharing)
     if len(samples) < _FEWEST_SAMPLES or shared < _WORTH_TELLING * total:
         return None
     detail = (
@@ -21,7 +23,8 @@ def unreused_prefix(evidence: Evidence) -> Finding | None:
     )
     if any(sample.reused is None for sample in samples):
         return _judged_by_time(evidence, detail, shared / total)
-    wasted, reused = sum(sample.unreused for sample in sharing), sum(sample.reused or 0 for sample in samples)
+    wasted = sum(sample.unreused for sample in sharing)
+    reused = sum(sample.reused or 0 for sample in samples)
     if wasted < _WORTH_TELLING * total:
         return None
     detail += (
@@ -31,9 +34,11 @@ def unreused_prefix(evidence: Evidence) -> Finding | None:
 
 
 def spoiled_prefix(evidence: Evidence) -> Finding | None:
-    samples, unit = evidence.prefixes, evidence.prefix_unit
+    samples = evidence.prefixes
+    unit = evidence.prefix_unit
     spoiled = [sample for sample in samples if sample.stranded]
-    total, stranded = sum(sample.length for sample in samples), sum(sample.stranded for sample in spoiled)
+    total = sum(sample.length for sample in samples)
+    stranded = sum(sample.stranded for sample in spoiled)
     if len(spoiled) < _FEWEST_SAMPLES or stranded < _WORTH_TELLING * total:
         return None
     start = median_low(sample.shared for sample in spoiled) + 1

@@ -35,10 +35,15 @@ class Mock:
     def __init__(self, script, pages):
         self.script, self.pages = script, {"/v1/models": json.dumps({"data": [{"id": "mock"}]}), **pages}
         self.bodies, self.headers = [], []
+        self.get_headers = []
         self.open = self.most_open = 0
 
     async def get(self, request):
-        return web.Response(text=self.pages[request.path]) if request.path in self.pages else web.Response(status=404)
+        self.get_headers.append(request.headers)
+        page = self.pages.get(request.path)
+        if page is None:
+            return web.Response(status=404)
+        return page() if callable(page) else web.Response(text=page)
 
     async def post(self, request):
         self.bodies.append(await request.json())

@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 from aiohttp.http import HttpProcessingError
 
+from headrace.bench.clients.session import NO_KEY_SENT, open_session
 from headrace.bench.job import Job, Outcome
 from headrace.bench.printable import printable
 
@@ -37,6 +38,7 @@ class Target:
     sampling: Mapping[str, Any] = field(default_factory=dict)  # under vLLM's names
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     timeout: float = 600.0  # seconds of silence
+    insecure: bool = False  # whether any TLS certificate will do
 
 
 class Client(ABC):
@@ -62,10 +64,10 @@ class HttpClient(Client):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         # No limit, or the pool would cap the concurrency. No reuse, since a server may close a connection as we send.
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        self._session = open_session(
+            target.headers,
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=not target.insecure),
             timeout=aiohttp.ClientTimeout(sock_connect=target.timeout, sock_read=target.timeout),
-            headers=target.headers,
             read_bufsize=_LONGEST_LINE_BYTES,
         )
 
@@ -83,7 +85,7 @@ class HttpClient(Client):
         try:
             async with self._session.request(method, self.target.url + path, json=body) as reply:
                 if reply.status != 200:
-                    raise ReplyError(f"HTTP {reply.status}: {_brief(await reply.read()) or reply.reason}")
+                    raise self._refusal(reply, await reply.read())
                 async for line in reply.content:
                     yield line
         except aiohttp.ServerTimeoutError:
@@ -92,6 +94,13 @@ class HttpClient(Client):
             raise ReplyError("the connection broke before the reply was complete") from None
         except (aiohttp.ClientError, HttpProcessingError) as error:
             raise ReplyError(_brief(str(error).encode()) or type(error).__name__) from None
+
+    def _refusal(self, reply: aiohttp.ClientResponse, body: bytes) -> ReplyError:
+        key = self.target.headers.get("authorization", "").rpartition(" ")[2]
+        if key and reply.status in (401, 403):  # some servers quote the key that they refuse, and errors are saved
+            body = body.replace(key.encode(), b"[key]")
+        message = f"HTTP {reply.status}: {_brief(body) or reply.reason}"
+        return ReplyError(f"{message} ({NO_KEY_SENT})" if reply.status == 401 and not key else message)
 
 
 def decode(data: bytes) -> Any:

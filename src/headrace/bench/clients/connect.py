@@ -1,5 +1,7 @@
 """From a back end's name to its client."""
 
+import asyncio
+import time
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
@@ -9,6 +11,8 @@ from headrace.bench.clients.ollama import OllamaClient
 from headrace.bench.clients.openai import ChatClient, CompletionsClient
 from headrace.bench.clients.triton import TritonHttpClient
 from headrace.bench.job import BenchError
+
+_READY_POLL_SECONDS = 0.5
 
 
 def _triton_grpc(target: Target) -> Client:
@@ -29,6 +33,23 @@ BACKENDS: dict[str, Callable[[Target], Client]] = {
 
 def connect(target: Target) -> "aclosing[Client]":
     return aclosing(BACKENDS[target.backend](target))
+
+
+async def wait_until_ready(target: Target, seconds: float) -> None:
+    """Until the server lists its models."""
+    deadline = time.monotonic() + seconds
+    async with connect(replace(target, timeout=min(target.timeout, seconds))) as client:
+        while True:
+            try:
+                await client.models()
+            except ReplyError as error:
+                if time.monotonic() >= deadline:
+                    raise BenchError(f"{target.url} was not ready within {seconds:g} s: {error}") from None
+                await asyncio.sleep(_READY_POLL_SECONDS)
+                continue
+            except (LookupError, TypeError):  # it answers, if not with a list
+                pass
+            return
 
 
 async def with_model(target: Target) -> Target:

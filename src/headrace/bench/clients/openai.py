@@ -1,5 +1,6 @@
 """OpenAI's completions and chat, as server-sent events."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from headrace.bench.clients.client import HttpClient, ReplyError, decode
@@ -19,7 +20,7 @@ class CompletionsClient(HttpClient):
             "max_tokens": job.max_tokens,
             "stream": True,
             "stream_options": {"include_usage": True},
-            **self.target.sampling,
+            **self._sampling(),
             **self.target.extra_body,
         }
         complete = False
@@ -43,6 +44,9 @@ class CompletionsClient(HttpClient):
     def _prompt(self, job: Job) -> dict[str, Any]:
         return {"prompt": job.text}
 
+    def _sampling(self) -> Mapping[str, Any]:
+        return self.target.sampling
+
     def _text(self, choice: dict[str, Any]) -> str | None:
         return choice.get("text")
 
@@ -51,8 +55,17 @@ class ChatClient(CompletionsClient):
     default_endpoint = "/v1/chat/completions"
 
     def _prompt(self, job: Job) -> dict[str, Any]:
-        return {"messages": job.messages}
+        return {"messages": job.messages, "tools": job.tools} if job.tools else {"messages": job.messages}
+
+    def _sampling(self) -> Mapping[str, Any]:
+        sampling = dict(self.target.sampling)
+        if "logprobs" in sampling:
+            sampling |= {"logprobs": True, "top_logprobs": sampling["logprobs"]}
+        return sampling
 
     def _text(self, choice: dict[str, Any]) -> str | None:
-        delta: dict[str, str] = choice.get("delta") or {}
+        delta: dict[str, Any] = choice.get("delta") or {}
+        if calls := delta.get("tool_calls"):
+            functions = [call.get("function") or {} for call in calls]
+            return "".join((each.get("name") or "") + (each.get("arguments") or "") for each in functions)
         return delta.get("content") or delta.get("reasoning") or delta.get("reasoning_content")

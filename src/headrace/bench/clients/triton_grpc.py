@@ -55,9 +55,12 @@ class TritonGrpcClient(Client):
         request = ModelInferRequest(model_name=self.target.model)
         for name, value in input_tensors(self.target, job).items():
             if isinstance(value, bool):
-                datatype, raw = "BOOL", bytes([value])
+                datatype = "BOOL"
+                raw = bytes([value])
             else:
-                datatype, raw = "BYTES", len(data := value.encode()).to_bytes(_LENGTH_BYTES, "little") + data
+                datatype = "BYTES"
+                data = value.encode()
+                raw = len(data).to_bytes(_LENGTH_BYTES, "little") + data
             request.inputs.add(name=name, datatype=datatype, shape=[1])
             request.raw_input_contents.append(raw)
         return request

@@ -6,28 +6,38 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from headrace.bench.data.files import Row
+from headrace.bench.data.layouts import Row
 from headrace.bench.data.tokens import CountTokens
 from headrace.bench.job import BenchError, Job
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_OUTPUT_TOKENS = 256
-_SHORTEST, _LONGEST_PROMPT, _LONGEST_TOTAL = 4, 1024, 2048  # vLLM's limits for ShareGPT, so that figures compare
+
+# vLLM's limits for ShareGPT, so that figures compare.
+_SHORTEST = 4
+_LONGEST_PROMPT = 1024
+_LONGEST_TOTAL = 2048
 
 
 def select(
-    rows: Sequence[Row], count: int, seed: int, count_tokens: CountTokens, output_tokens: int | None, oversample: bool
+    rows: Sequence[Row],
+    count: int,
+    seed: int | None,
+    count_tokens: CountTokens,
+    output_tokens: int | None,
+    oversample: bool,
 ) -> list[Job]:
-    """Takes rows in a shuffled order until there are enough, and says what it drops and repeats."""
-    shuffled = list(rows)
-    random.Random(seed).shuffle(shuffled)
+    """Takes rows until there are enough, and says what it drops and repeats. Without a seed they keep their order."""
+    candidates = [row for row in rows if row.answers != []]  # before shuffling, so that a seed picks vLLM's rows
+    dropped = +Counter({"fewer than two turns": len(rows) - len(candidates)})
+    if seed is not None:
+        random.Random(seed).shuffle(candidates)
     jobs: list[Job] = []
-    dropped: Counter[str] = Counter()
-    for row in shuffled:
-        own_length = count_tokens(row.answer) if row.answer else row.max_tokens or DEFAULT_OUTPUT_TOKENS
-        job = Job(row.messages, output_tokens or own_length)
-        if fault := _fault(row, job, count_tokens, fixed_length=bool(output_tokens)):
+    for row in candidates:
+        job = Job(row.messages, output_tokens or _own_length(row, count_tokens), row.tools)
+        fault = _fault(row, job, count_tokens, fixed_length=bool(output_tokens))
+        if fault:
             dropped[fault] += 1
             continue
         jobs.append(job)
@@ -49,14 +59,19 @@ def select(
     return jobs
 
 
+def _own_length(row: Row, count_tokens: CountTokens) -> int:
+    if row.answers:
+        return count_tokens(row.answers[0])
+    return row.max_tokens or DEFAULT_OUTPUT_TOKENS
+
+
 def _fault(row: Row, job: Job, count_tokens: CountTokens, fixed_length: bool) -> str | None:
-    if not job.text.strip():
+    if not (row.messages and job.text.strip()):
         return "no prompt"
-    if row.answer is None:
+    if not row.answers:
         return None
     prompt = count_tokens(job.text)
     faults = {
-        "fewer than two turns": not row.answer,
         f"a prompt under {_SHORTEST} tokens": prompt < _SHORTEST,
         f"a prompt over {_LONGEST_PROMPT} tokens": prompt > _LONGEST_PROMPT,
         f"an answer under {_SHORTEST} tokens": job.max_tokens < _SHORTEST and not fixed_length,

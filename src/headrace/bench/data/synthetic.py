@@ -37,6 +37,8 @@ def prefix_repetition_jobs(
 ) -> list[Job]:
     draws = random.Random(seed)
     prefixes = [words(draws, prefix_len) for _ in range(num_prefixes)]
-    jobs = [Job.of(f"{prefixes[i % num_prefixes]} {words(draws, suffix_len)}", output_len) for i in range(count)]
+    jobs = [
+        Job.of(f"{prefixes[i % num_prefixes]} {words(draws, suffix_len)}".strip(), output_len) for i in range(count)
+    ]
     draws.shuffle(jobs)
     return jobs

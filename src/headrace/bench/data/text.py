@@ -1,27 +1,23 @@
-"""A text file, however it was saved."""
+"""A file of prompts, as text."""
 
-import json
+import re
 from pathlib import Path
 
 from headrace.bench.job import BenchError
+from headrace.text_files import NotTextError, UnreadableFileError, read_text_file
+
+_OTHER_FORMS = "save a workbook, an archive or a Parquet file as CSV or JSONL"
 
 
 def read_text(path: Path) -> str:
     """Without any byte order mark, and with every line ending in a line feed alone."""
     try:
-        data = path.expanduser().read_bytes()
-    except OSError as error:
-        raise BenchError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"PAR1")):
-        raise BenchError(f"{path} is an archive, a workbook or a Parquet file: save it as CSV or JSONL")
-    encoding = json.detect_encoding(data)  # goes by the mark or the zero bytes, which serves for any text
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, errors="ignore").count("\n") + 1
-        cause = f"byte 0x{data[error.start]:02X} is not {encoding.removesuffix('-sig').upper()}"
-        raise BenchError(f"{path}, line {line}: {cause}; save the file as UTF-8") from None
-    # Files that were joined keep a mark at the start of each.
-    return (
-        text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
-    )
+        text = read_text_file(path)
+    except NotTextError as error:
+        raise BenchError(f"{error}, and {_OTHER_FORMS}") from None
+    except UnreadableFileError as error:
+        raise BenchError(str(error)) from None
+    if re.search(r"[\x00-\x04]", text):
+        raise BenchError(f"{path} holds bytes that no text does: {_OTHER_FORMS}")
+    # Files that were joined keep a mark at the start of each, and `copy` on Windows ends them with Ctrl-Z.
+    return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")

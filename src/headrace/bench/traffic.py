@@ -44,10 +44,12 @@ async def run_load(
         on_done(outcome)
         return outcome
 
-    tasks, due = [], time.perf_counter()
+    tasks = []
+    due = time.perf_counter()
     try:
         for job, pause in zip(jobs, load.pauses(seed), strict=False):
-            if (early := due - time.perf_counter()) > 0:
+            early = due - time.perf_counter()
+            if early > 0:
                 await asyncio.sleep(early)
             tasks.append(asyncio.create_task(in_turn(job)))
             due += pause  # by the plan and not the clock, so that lateness does not add up
