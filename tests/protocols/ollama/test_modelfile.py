@@ -27,12 +27,17 @@ OPENED = chatml(("system", "Say arr."), *STORED_TURNS, ("user", "hi"))
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     """A GGUF file with a ChatML template, and one with none."""
+    from gguf import GGUFValueType
+
     from tests.support.models.gguf_models import write_gguf
     from tests.support.models.tiny_models import tiny_model
 
     folder = tmp_path_factory.mktemp("gguf")
     model = tiny_model()
-    chat = write_gguf(folder / "chat.gguf", model, metadata={"general.file_type": 0})
+    type_of = GGUFValueType.get_type
+    with pytest.MonkeyPatch.context() as patch:  # Ollama loads only files whose integers are unsigned
+        patch.setattr(GGUFValueType, "get_type", lambda v: GGUFValueType.UINT32 if type(v) is int else type_of(v))
+        chat = write_gguf(folder / "chat.gguf", model, metadata={"general.file_type": 0})
     bare = write_gguf(folder / "bare.gguf", model, metadata={"tokenizer.chat_template": None})
     return {"chat": chat, "bare": bare, "parameters": model.num_parameters()}
 
@@ -161,6 +166,7 @@ def test_replicas_keep_the_modelfile_too(pirate):
 
 
 @pytest.mark.full
+@pytest.mark.ollama
 def test_our_prompts_are_those_of_ollamas_own_server(tmp_path, monkeypatch, files, submitted):
     modelfile = f'FROM {files["chat"]}\nTEMPLATE """{CHATML}"""\nSYSTEM Say arr.\nPARAMETER num_predict 1\n'
     modelfile += "MESSAGE user Gold?\nMESSAGE assistant Aye.\n"
