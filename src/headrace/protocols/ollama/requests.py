@@ -13,7 +13,7 @@ from headrace.protocols.ollama.model import OllamaModel
 from headrace.protocols.parsing import Unsupported
 from headrace.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-_OLLAMAS_DEFAULTS = {
+_OLLAMAS_DEFAULTS: dict[str, Any] = {
     "temperature": 0.8,
     "top_k": 40,
     "top_p": 0.9,

@@ -96,7 +96,8 @@ class GenerationRequest(SamplingFields, kw_only=True):
         fields["logit_bias"] = self.logit_bias and {token: _clamp(bias) for token, bias in self.logit_bias.items()}
         fields["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         given = {name: value for name, value in (fields | own).items() if value is not None}
-        defaults = {"max_tokens": default_max_tokens} | llm.sampling_defaults | llm.modelfile.sampling_defaults
+        defaults: dict[str, Any] = {"max_tokens": default_max_tokens}
+        defaults |= llm.sampling_defaults | llm.modelfile.sampling_defaults
         return SamplingParams(**defaults | given)
 
 
