@@ -28,6 +28,8 @@ def check_fields(settings: msgspec.Struct, prefix: str = "") -> None:
     """Hold the fields to their annotations, as msgspec does when it decodes. `prefix` goes before a field's name."""
     try:
         msgspec.convert(settings, _twin(type(settings)), from_attributes=True)
+    except UnicodeEncodeError as error:  # in a key of a mapping, and msgspec does not say of which
+        raise InvalidRequestError(f"a key holds a lone surrogate, {error.object[error.start]!r}") from None
     except msgspec.ValidationError as error:
         place = _FIELD_IN_ERROR.search(str(error))
         assert place is not None

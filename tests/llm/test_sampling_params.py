@@ -38,6 +38,11 @@ def test_a_wrong_value_is_refused_by_its_fields_name(field):
         assert caught.value.param == field
 
 
+def test_a_lone_surrogate_in_a_key_is_refused():
+    with pytest.raises(InvalidRequestError, match="lone surrogate"):
+        SamplingParams(logit_bias={"\ud800": 1})
+
+
 def test_a_value_assigned_later_is_checked_too():
     params = SamplingParams()
     params.top_p = 0

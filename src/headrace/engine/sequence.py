@@ -54,7 +54,10 @@ class Sequence:
 
     @property
     def reusable(self) -> int:
-        """How many leading tokens may come from the cache: those whose logits nobody is waiting for."""
+        """How many leading tokens may come from the cache: those whose logits nobody is waiting for.
+
+        The cache holds no scores, so a prompt that is to be scored takes none from it.
+        """
         return self._next_draw - 1
 
     def next_chunk(self, count: int) -> Chunk:
@@ -95,7 +98,9 @@ class Sequence:
         return None
 
     def _append(self, token: int) -> Update:
-        request, tokens, grammar = self.request, self.tokens, self._grammar
+        request = self.request
+        tokens = self.tokens
+        grammar = self._grammar
         if grammar is not None and grammar.error:
             return self.fail(grammar.error, grammar.source.field)
         tokens.append(token)
@@ -119,13 +124,15 @@ class Sequence:
         if self._restricting_field():  # each token has to be drawn, so that a forbidden one is not written
             return
         room = self.request.max_length - len(self.tokens) - 1
-        known, ends = self.request.vocabulary_size, self._stop_ids
         ahead = grammar.forced_tokens()[:room]
-        forced = list(takewhile(lambda token: token < known and token not in ends, ahead))
+        forced = list(takewhile(self._needs_no_draw, ahead))
         grammar.consume(forced)
         if self._params.logprobs is None and self._next_draw == len(self.tokens):
             self._next_draw += len(forced)
         self.tokens += forced
+
+    def _needs_no_draw(self, forced_token: int) -> bool:
+        return forced_token < self.request.vocabulary_size and forced_token not in self._stop_ids
 
     def _draw(self, position: int) -> Draw:
         params = self._params

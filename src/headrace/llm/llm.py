@@ -150,7 +150,8 @@ class LLM:
 def _serve(loop: asyncio.AbstractEventLoop, llm: AsyncLLM) -> None:
     loop.run_forever()
     llm.shutdown()
-    if calls := asyncio.all_tasks(loop):  # from other threads; they fail now
+    calls = asyncio.all_tasks(loop)  # from other threads; they fail now
+    if calls:
         loop.run_until_complete(asyncio.wait(calls))
     loop.close()
 

@@ -18,7 +18,8 @@ class Detokenizer:
         self._skipped = vocabulary.special_ids if skip_special_tokens else frozenset()
         self._drop_space = vocabulary.drops_first_space and self._skipped.issuperset(prompt)
         ending = b"".join(vocabulary[token] for token in prompt[-_LONGEST_TAIL:])
-        self._tail = ending[utf_8_decode(ending, "replace", False)[1] :]
+        _, used = utf_8_decode(ending, "replace", False)
+        self._tail = ending[used:]  # the bytes of a character that is not finished yet
 
     def push(self, token: int) -> str:
         """The characters that this token completes."""
@@ -26,7 +27,8 @@ class Detokenizer:
             return ""
         data = self._tail + self._vocabulary[token]
         if self._drop_space:
-            data, self._drop_space = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._drop_space = False
         text, used = utf_8_decode(data, "replace", False)
         self._tail = data[used:]
         return text

@@ -30,7 +30,7 @@ class CpuBackend:
         instruction_set = kernels.select()
         threads = config.threads or usable_cores()
         step_tokens = config.max_num_batched_tokens or max(DEFAULT_STEP_TOKENS, config.max_num_seqs)
-        model = load_model(Path(model_path))
+        model = load_model(Path(model_path), config.load_format)
         weights = Weights(model.matrices, config.keeps_floats)
 
         kv_shape = (len(model.attentions), model.attentions[0].kv_heads, model.attentions[0].head_size)
@@ -68,9 +68,8 @@ class CpuBackend:
             some = draws[first : first + LOGIT_ROWS]
             logits = self._timed("logits", self.program.logits, self.pool, first, len(some))
             native = [to_native(draw, self._vocabulary) for draw in some]
-            drawn += map(
-                from_native, some, self._timed("sample", kernels.sample, self.pool, logits, self._vocabulary, native)
-            )
+            results = self._timed("sample", kernels.sample, self.pool, logits, self._vocabulary, native)
+            drawn += map(from_native, some, results)
         return drawn
 
     def seconds_by_op(self) -> dict[str, float]:

@@ -40,8 +40,12 @@ def split_heavy_units(model: Model, weights: Weights) -> dict[GatedMlp, GatedMlp
     """Takes them out of the loaded `weights`. Each MLP that had some is then the sum of itself and its entry here."""
     parts = {}
     for block in model.blocks:
-        if isinstance(block, GatedMlp) and len(units := _heavy_units(block, weights)):
-            gate, up = (_take_rows(linear.weight, units, weights) for linear in (block.gate, block.up))
+        if not isinstance(block, GatedMlp):
+            continue
+        units = _heavy_units(block, weights)
+        if len(units):
+            gate = _take_rows(block.gate.weight, units, weights)
+            up = _take_rows(block.up.weight, units, weights)
             down = _take_columns(block.down.weight, units, weights)
             weights.load_exact([gate, up, down])
             parts[block] = GatedMlp(block.norm, Linear(gate), Linear(up), Linear(down))
@@ -59,7 +63,8 @@ def _heavy_units(block: GatedMlp, weights: Weights) -> NDArray[np.intp]:
 def _take_rows(matrix: Matrix, units: NDArray[np.intp], weights: Weights) -> Matrix:
     rows = []
     for unit in units.tolist():
-        rows.append(row := cast(FloatRows, matrix.read(unit, unit + 1)))
+        row = cast(FloatRows, matrix.read(unit, unit + 1))
+        rows.append(row)
         weights[matrix].native.write_floats(unit, np.zeros_like(row))
     return _Excerpt(np.concatenate(rows), matrix.form)
 

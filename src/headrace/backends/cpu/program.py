@@ -61,8 +61,10 @@ class ModelProgram:
         return totals
 
     def _add_attention(self, block: Attention, layer: int, is_last: bool) -> None:
-        queries, mixed = (self._buffer(role, block.heads * block.head_size) for role in ("queries", "mixed"))
-        keys, values = (self._buffer(role, block.kv_heads * block.head_size) for role in ("keys", "values"))
+        queries = self._buffer("queries", block.heads * block.head_size)
+        mixed = self._buffer("mixed", block.heads * block.head_size)
+        keys = self._buffer("keys", block.kv_heads * block.head_size)
+        values = self._buffer("values", block.kv_heads * block.head_size)
         angles = self._angles_of(block.rope)
 
         targets = [(block.query, queries), (block.key, keys), (block.value, values)]
@@ -79,7 +81,8 @@ class ModelProgram:
         """Side by side: all read the residual stream before any adds to it. Their widths differ."""
         downs = []
         for block in blocks:
-            gate, up = (self._buffer(role, block.up.weight.shape[0]) for role in ("gate", "up"))
+            gate = self._buffer("gate", block.up.weight.shape[0])
+            up = self._buffer("up", block.up.weight.shape[0])
             targets = [(block.gate, gate), (block.up, up)]
             self._ops += [("gate_up", op) for op in self._linears(self._hidden, targets, norm=block.norm)]
             downs += [("down", op) for op in self._linears(up, [(block.down, self._hidden)], gate=gate)]

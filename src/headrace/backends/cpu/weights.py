@@ -1,5 +1,6 @@
 """Streams a checkpoint's matrices into the layout that the kernels read."""
 
+import math
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -58,7 +59,8 @@ class Weights:
         with ThreadPoolExecutor(min(threads, MAX_LOAD_THREADS)) as executor:
             reported = -1
             for done, _ in enumerate(executor.map(lambda run: _pack_rows(*run), runs), 1):
-                if (percent := 100 * done // len(runs)) > reported:
+                percent = 100 * done // len(runs)
+                if percent > reported:
                     reported = percent
                     progress(self.bytes * percent // 100, self.bytes)
 
@@ -76,16 +78,20 @@ def row_runs(matrix: Matrix) -> list[tuple[int, int]]:
 
 
 def _plan(matrix: Matrix, keep_floats: bool) -> PackedMatrix:
-    (outputs, inputs), form = matrix.shape, matrix.form
+    outputs, inputs = matrix.shape
+    form = matrix.form
     if not isinstance(form, QuantizedForm):
         if keep_floats:
             return PackedMatrix(kernels.MatrixLayout(outputs, inputs, kernels.Storage[form]), f"exact {form}")
         return PackedMatrix(kernels.MatrixLayout(outputs, inputs, kernels.Storage.rotated8), f"int8 (from {form})")
 
-    group_size, order, groups = form.group_size, None, matrix.group_index()
+    group_size = form.group_size
+    groups = matrix.group_index()
+    order = None
     if groups is not None or group_size % GROUP_MULTIPLE:
-        group_count = -(-inputs // group_size)
-        group_size, order = _regroup(np.arange(inputs) // group_size if groups is None else groups, group_count)
+        if groups is None:
+            groups = np.arange(inputs) // group_size
+        group_size, order = _regroup(groups, group_count=math.ceil(inputs / group_size))
         inputs = len(order)
     offset = None if form.offset is None else _factor_layout(form.offset)
     layout = kernels.MatrixLayout(outputs, inputs, form.bits, form.zero, group_size, _factor_layout(form.scale), offset)
@@ -95,7 +101,7 @@ def _plan(matrix: Matrix, keep_floats: bool) -> PackedMatrix:
 def _regroup(groups: NDArray[np.integer], group_count: int) -> tuple[int, NDArray[np.int32]]:
     """Order the inputs so that each group is one run, padded to a size that the kernels take."""
     sizes = np.bincount(groups, minlength=group_count)
-    group_size = -(-int(sizes.max()) // GROUP_MULTIPLE) * GROUP_MULTIPLE
+    group_size = math.ceil(int(sizes.max()) / GROUP_MULTIPLE) * GROUP_MULTIPLE
     order = np.full((group_count, group_size), -1, np.int32)
     order[np.arange(group_size) < sizes[:, None]] = np.argsort(groups, kind="stable")
     return group_size, order.ravel()
