@@ -14,7 +14,7 @@ from pathlib import Path
 
 from openai import AsyncOpenAI
 
-from headrace.classify.classifier import Question
+from headrace.classify.question import Question
 
 INSTRUCTIONS = "Classify the intent of the bank customer's message."
 MAX_TOKENS = 16  # more than the longest label takes

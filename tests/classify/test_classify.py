@@ -1,7 +1,7 @@
 import pytest
 
 from headrace import LLM, InvalidRequestError
-from headrace.classify.classifier import Question
+from headrace.classify.question import Question
 from tests.support.backends.scripted import ScriptedModel
 from tests.support.models.toy_tokenizers import sentencepiece
 

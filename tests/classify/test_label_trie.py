@@ -43,8 +43,21 @@ def test_the_chosen_label_is_the_exact_best_and_the_total_is_one(paths, seed):
     assert sum(probabilities) == pytest.approx(1) and max(probabilities) == probabilities[best] >= confidence > 0
 
 
-def test_only_forks_that_could_hold_the_best_are_asked_and_the_others_share_their_mass():
-    paths = [(1, 5, 5, 1), (1, 5, 5, 2, 9, 9), (2, 1), (2, 3), (2, 4)]
-    (best, probabilities, confidence), asked = rank(paths, lambda path, token: math.log({1: 0.4, 2: 0.1}[token]))
+@given(label_paths, st.integers(0, 1000))
+def test_every_probability_is_within_a_hundredth_of_a_full_expansion(paths, seed):
+    (_, probabilities, _), _ = rank(paths, lambda path, token: logprob(seed, path, token))
+    assert probabilities == pytest.approx([probability(seed, paths, label) for label in paths], abs=0.01)
+
+
+def test_a_fork_that_holds_under_a_hundredth_stays_closed_and_its_labels_share_its_mass():
+    paths = [(1, 5, 5, 1), (1, 5, 5, 2, 9, 9), (3, 1), (3, 3), (3, 4)]
+    chances = {1: 0.4, 2: 0.1, 3: 0.4 * 0.009 / 0.991}
+    (best, probabilities, confidence), asked = rank(paths, lambda path, token: math.log(chances[token]))
     assert asked == [[], [1, 5, 5]] and best == 0 and confidence == pytest.approx(0.16)
-    assert probabilities == pytest.approx([0.64, 0.16, *[0.2 / 3] * 3])
+    assert probabilities == pytest.approx([0.991 * 0.8, 0.991 * 0.2, 0.003, 0.003, 0.003])
+
+
+def test_the_best_label_is_exact_even_if_no_branch_holds_a_hundredth():
+    paths = [(first, second) for first in range(120) for second in (0, 1)]
+    (best, _, _), _ = rank(paths, lambda path, token: -9.0 if (path, token) == ([77], 0) else -1.0)
+    assert paths[best] == (77, 1)

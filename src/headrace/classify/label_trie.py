@@ -1,19 +1,21 @@
-"""Finds the most probable of some labels, asking the model only where their tokens part.
+"""Finds the probabilities of some labels, asking the model only where their tokens part.
 
 At each such fork, the tokens that lead on to a label are normalised to sum to 1. A label's probability is the
 product along its way: the chance that sampling, if it could write nothing but labels, would write this one.
 """
 
-import heapq
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, NamedTuple
+
+from headrace.classify.together import together
 
 END = -1  # stands for the model's end tokens, and closes every label
+TOLERANCE = 0.01  # a fork that holds more is opened, so no probability is further than this from exact
 
 # Given the tokens so far and some that may follow, the model's log probability of each.
-Score = Callable[[list[int], list[int]], Awaitable[list[float]]]
+Score = Callable[[list[int], list[int]], Coroutine[Any, Any, list[float]]]
 
 
 class Node(NamedTuple):
@@ -22,6 +24,18 @@ class Node(NamedTuple):
     path: list[int]
     labels: list[int]  # the indexes of those below
     children: dict[int, "Node"]
+
+    def deepest_fork(self) -> int:
+        """The length of the longest path at which the model may be asked."""
+        if not self.children:
+            return 0
+        return max(len(self.path), *(child.deepest_fork() for child in self.children.values()))
+
+
+class _Branch(NamedTuple):
+    node: Node
+    log_mass: float
+    unscaled: float  # the log of its mass before normalising
 
 
 class Ranking(NamedTuple):
@@ -48,23 +62,38 @@ def build_trie(paths: Sequence[list[int]]) -> Node:
 
 
 async def rank_labels(root: Node, score: Score) -> Ranking:
-    """Expand the heaviest node until that is a leaf: no label below a lighter one can beat it.
+    """The best label is exact. Those below a fork that was left closed share its mass equally."""
+    frontier = [_Branch(root, 0.0, 0.0)]
+    while True:
+        # No label below a fork can beat a leaf that is heavier. The first label wins a tie.
+        heaviest = max(frontier, key=lambda branch: (branch.log_mass, -branch.node.labels[0]))
+        to_open = []
+        closed = []
+        for branch in frontier:
+            matters = branch is heaviest or math.exp(branch.log_mass) > TOLERANCE
+            if branch.node.children and matters:
+                to_open.append(branch)
+            else:
+                closed.append(branch)
+        if not to_open:
+            break
+        opened = await together([_open(branch, score) for branch in to_open])
+        frontier = closed + [child for children in opened for child in children]
 
-    The labels below a node that was left unexpanded share its mass equally.
-    """
-    frontier = [(0.0, 0, 0.0, root)]  # -log mass, first label (to break ties), log mass before normalising, node
-    while frontier[0][-1].children:
-        cost, _, raw, node = heapq.heappop(frontier)
-        logprobs = await score(node.path, list(node.children))
-        total = log_sum_exp(logprobs)
-        for child, logprob in zip(node.children.values(), logprobs, strict=True):
-            heapq.heappush(frontier, (cost + (total - logprob), child.labels[0], raw + logprob, child))
     probabilities = [0.0] * len(root.labels)
-    for cost, _, _, node in frontier:
+    for node, log_mass, _ in frontier:
         for label in node.labels:
-            probabilities[label] = math.exp(-cost) / len(node.labels)
-    _, best, raw, _ = frontier[0]
-    return Ranking(best, probabilities, min(1.0, math.exp(raw)))
+            probabilities[label] = math.exp(log_mass) / len(node.labels)
+    return Ranking(heaviest.node.labels[0], probabilities, min(1.0, math.exp(heaviest.unscaled)))
+
+
+async def _open(fork: _Branch, score: Score) -> list[_Branch]:
+    logprobs = await score(fork.node.path, list(fork.node.children))
+    total = log_sum_exp(logprobs)
+    return [
+        _Branch(child, fork.log_mass + (logprob - total), fork.unscaled + logprob)
+        for child, logprob in zip(fork.node.children.values(), logprobs, strict=True)
+    ]
 
 
 def log_sum_exp(values: Sequence[float]) -> float:

@@ -10,7 +10,8 @@ from headrace.config import EngineConfig
 from headrace.errors import CheckpointError, InvalidRequestError
 from headrace.inputs.ollama_options import sampling_fields
 from headrace.sampling import SamplingParams
-from headrace.text.chat_format import MARK, ChatFormat
+from headrace.text.chat_format import ChatFormat
+from headrace.text.samples import MARK
 
 # The options that generation_config.json calls by another name.
 _GENERATION_CONFIG_KEYS = {

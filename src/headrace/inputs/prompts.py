@@ -1,26 +1,31 @@
 """From text, ids or chat messages to a prompt that the engine can take."""
 
-import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, TypeVar
 
 from headrace.checks import check_integer, check_text
 from headrace.errors import ContextOverflowError, InvalidRequestError
+from headrace.inputs.truncation import Truncation, encode_end
+from headrace.inputs.workers import INLINE_SIZE, MEDIUM_SIZE, Workers, size_of
 from headrace.limits import MAX_SALT_LENGTH, MAX_TEMPLATE_SECONDS, max_characters
 from headrace.text.chat_format import ChatFormat
 from headrace.text.chat_template import SlowTemplateError
-from headrace.text.conversation import normalize_messages
-from headrace.text.encoder import Encoder
+from headrace.text.chat_writer import Chat
+from headrace.text.conversation import normalize_messages, parts_of
+from headrace.text.encoder import Encoder, TooManyTokensError
+from headrace.text.marked_text import MarkedText
 from headrace.text.reply_format import PLAIN, ReplyFormat
 from headrace.text.sandbox import Budget
 from headrace.text.tools import read_tools
 
-# More work than this goes to a thread, so that it stalls no stream.
-_INLINE_CHARACTERS = 8192  # about 2 ms of tokenising
-_INLINE_MESSAGES = 32
-_INLINE_SECONDS = 0.005
+T = TypeVar("T")
+
+# A template is tried at the least size that its input allows, and moves up if it needs more time.
+_TEMPLATE_SECONDS = {INLINE_SIZE: 0.005, MEDIUM_SIZE: 0.1}
+_COUNTED_EXCESS = 8192  # tokens past the context, up to which a refusal gives the exact count
 
 
 @dataclass(slots=True, frozen=True)
@@ -34,21 +39,16 @@ class Prompt:
     reply: ReplyFormat = PLAIN
 
 
-class Truncation(NamedTuple):
-    keep: int  # -1 keeps what fits
-    side: str = "left"  # the one that is cut
-    room: int = 1  # for the answer, with -1
-
-
 PromptLike = str | Mapping[str, Any] | Prompt
 
 
-@dataclass(frozen=True)
 class PromptBuilder:
-    encoder: Encoder
-    chat: ChatFormat | None
-    vocabulary_size: int
-    max_model_len: int
+    def __init__(self, encoder: Encoder, chat: ChatFormat | None, vocabulary_size: int, max_model_len: int) -> None:
+        self.encoder = encoder
+        self.chat = chat
+        self.vocabulary_size = vocabulary_size
+        self.max_model_len = max_model_len
+        self.workers = Workers()
 
     async def build(self, prompt: PromptLike) -> Prompt:
         """From a prompt in any form that the Python API takes."""
@@ -57,7 +57,8 @@ class PromptBuilder:
         if isinstance(prompt, str):
             return await self.from_text(prompt)
         if isinstance(prompt, Mapping):
-            if unknown := prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
+            unknown = prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}
+            if unknown:
                 raise InvalidRequestError(f"a prompt's {unknown.pop()!r} is not supported", "prompt")
             if "prompt_token_ids" in prompt:
                 return self.from_ids(prompt["prompt_token_ids"], cache_salt=prompt.get("cache_salt"))
@@ -83,9 +84,10 @@ class PromptBuilder:
         context: list[int] | None = None,
         field: str = "prompt",
     ) -> Prompt:
-        """`context` is the ids of earlier turns, which go in front."""
-        ids = await self.encode(text, add_special_tokens, cache_salt, field)
-        return self._fit(self._after(context, Prompt(ids, text, cache_salt)), truncation, field)
+        """A raw prompt, whose markers all count. `context` is the ids of earlier turns, which go in front."""
+        check_text(field, text)
+        prompt = await self._tokenize(text, None, add_special_tokens, cache_salt, truncation, field)
+        return self._fit(self._after(context, prompt), truncation, field)
 
     async def from_chat(
         self,
@@ -98,25 +100,41 @@ class PromptBuilder:
         field: str = "messages",
         **options: Any,
     ) -> Prompt:
-        """`options` are those of `render`."""
-        text, reply = await self.render(messages, **options)
-        ids = await self.encode(text, add_special_tokens, cache_salt, field)
-        return self._fit(self._after(context, Prompt(ids, text, cache_salt, reply=reply)), truncation, field)
+        """`options` are those of `_render`."""
+        marked, reply = await self._render(messages, **options)
+        prompt = await self._tokenize(marked.text, marked.masked, add_special_tokens, cache_salt, truncation, field)
+        return self._fit(self._after(context, replace(prompt, reply=reply)), truncation, field)
 
-    async def encode_chat(self, messages: object, *, add_special_tokens: bool = False, **options: Any) -> list[int]:
+    async def from_marked(self, marked: MarkedText, cache_salt: str | None, field: str) -> Prompt:
+        """From what a function given to `with_template` wrote."""
+        prompt = await self._tokenize(marked.text, marked.masked, False, cache_salt, None, field)
+        return self._fit(prompt, None, field)
+
+    async def encode(self, text: str, add_special_tokens: bool, cache_salt: str | None, field: str) -> list[int]:
+        """All of a raw text's ids, even if they pass the context."""
+        check_text(field, text)
+        return await self._encode_whole(text, None, add_special_tokens, cache_salt, field)
+
+    async def encode_chat(
+        self, messages: object, *, add_special_tokens: bool = False, cache_salt: str | None = None, **options: Any
+    ) -> list[int]:
         """All of a chat's ids, even if they pass the context."""
-        text, _ = await self.render(messages, **options)
-        return await self.encode(text, add_special_tokens, None, "messages")
+        marked, _ = await self._render(messages, **options)
+        return await self._encode_whole(marked.text, marked.masked, add_special_tokens, cache_salt, "messages")
 
-    def _after(self, context: list[int] | None, prompt: Prompt) -> Prompt:
-        if not context:
-            return prompt
-        self.check_ids(context, "context")
-        bos = self.encoder.encode("")
-        ids = prompt.token_ids
-        return replace(prompt, token_ids=context + (ids[len(bos) :] if ids[: len(bos)] == bos else ids), text=None)
+    async def with_template(self, write: Callable[[ChatFormat, Budget], T], inputs: object) -> T:
+        """Call `write` where it holds up nothing smaller than the `inputs` that it gives to the template."""
+        if self.chat is None:
+            raise InvalidRequestError("this model has no chat template: give it one with --chat-template", "messages")
+        characters = max_characters(self.max_model_len)
+        size = size_of(inputs)
+        for largest, seconds in _TEMPLATE_SECONDS.items():
+            if size <= largest:
+                with suppress(SlowTemplateError):
+                    return await self.workers.run(partial(write, self.chat, Budget(seconds, characters)), largest)
+        return await self.workers.run(partial(write, self.chat, Budget(MAX_TEMPLATE_SECONDS, characters)), characters)
 
-    async def render(
+    async def _render(
         self,
         messages: object,
         *,
@@ -127,66 +145,99 @@ class PromptBuilder:
         tool_choice: object = None,
         parallel_tool_calls: bool = True,
         skip_thinking: bool = False,
-    ) -> tuple[str, ReplyFormat]:
+    ) -> tuple[MarkedText, ReplyFormat]:
         """A conversation as text, and what to look for in the reply. Tools are in OpenAI's form."""
-        if (chat := self.chat) is None:
-            raise InvalidRequestError("this model has no chat template: give it one with --chat-template", "messages")
 
-        def work(seconds: float) -> tuple[str, ReplyFormat]:
-            turns, use = normalize_messages(messages), read_tools(tools, tool_choice, parallel_tool_calls)
-            self._check_characters(sum(len(turn["content"]) for turn in turns), "messages")
-            budget, variables = Budget(seconds, max_characters(self.max_model_len)), chat_template_kwargs
-            text = chat.render(turns, add_generation_prompt, continue_final_message, variables, use.tools, budget)
+        def write(chat_format: ChatFormat, budget: Budget) -> tuple[MarkedText, ReplyFormat]:
+            turns = normalize_messages(messages)
+            self.check_characters(sum(len(part) for turn in turns for part in parts_of(turn["content"])), "messages")
+            use = read_tools(tools, tool_choice, parallel_tool_calls)
+            variables = dict(chat_template_kwargs or {})
+            if use.tools:
+                variables["tools"] = use.tools
+            chat = Chat(turns, variables, add_generation_prompt, continue_final_message)
+            marked = chat_format.write(chat, budget)
             if skip_thinking and add_generation_prompt:
-                text += chat.end_of_thinking(text)
-            return text, chat.reply_format(text, use, variables)
+                marked = chat_format.without_thinking(marked)
+            return marked, chat_format.reply_format(chat, marked, use)
 
-        if not tools and _is_short_and_plain(messages):
-            with suppress(SlowTemplateError):
-                return work(_INLINE_SECONDS)
-        return await asyncio.to_thread(work, MAX_TEMPLATE_SECONDS)
+        return await self.with_template(write, (messages, chat_template_kwargs, tools))
 
-    async def encode(self, text: str, add_special_tokens: bool, cache_salt: str | None, field: str) -> list[int]:
-        check_text(field, text)
+    async def _tokenize(
+        self,
+        text: str,
+        masked: str | None,
+        add_special_tokens: bool,
+        cache_salt: str | None,
+        truncation: Truncation | None,
+        field: str,
+    ) -> Prompt:
+        """Its cost is bounded by the context, however long the text is. The prompt has yet to be fitted."""
         _check_salt(cache_salt)
-        self._check_characters(len(text), field)
-        if len(text) <= _INLINE_CHARACTERS:
-            return self.encoder.encode(text, add_special_tokens, cache_salt)
-        return await asyncio.to_thread(self.encoder.encode, text, add_special_tokens, cache_salt)
+        self.check_characters(len(text), field)
 
-    def _check_characters(self, count: int, field: str) -> None:
-        """Tokenising takes a hundred times the text's memory, so what is far too long is not counted."""
-        if count > (limit := max_characters(self.max_model_len)):
-            raise ContextOverflowError(
-                f"this model's maximum context length is {self.max_model_len} tokens, and the {count:,} characters "
-                f"of the {field} are past the limit of {limit:,}",
-                field,
-            )
+        def encode(start: int, end: int, limit: int | None = None) -> list[int]:
+            part_masked = masked and masked[start:end]
+            return self.encoder.encode(text[start:end], add_special_tokens, cache_salt, part_masked, limit)
+
+        def work() -> tuple[list[int], int]:
+            if truncation:
+                return encode_end(encode, len(text), truncation.kept_tokens(self.max_model_len), truncation.side)
+            return encode(0, len(text), self.max_model_len + _COUNTED_EXCESS), 0
+
+        try:
+            ids, skipped = await self.workers.run(work, len(text))
+        except TooManyTokensError:
+            raise self._overflow(f"the {len(text):,} characters of the {field} make far more", field) from None
+        return Prompt(ids, text, cache_salt, truncated=skipped)
+
+    async def _encode_whole(
+        self, text: str, masked: str | None, add_special_tokens: bool, cache_salt: str | None, field: str
+    ) -> list[int]:
+        _check_salt(cache_salt)
+        self.check_characters(len(text), field)
+        work = partial(self.encoder.encode, text, add_special_tokens, cache_salt, masked)
+        return await self.workers.run(work, len(text), unbounded=True)
+
+    def _after(self, context: list[int] | None, prompt: Prompt) -> Prompt:
+        if not context:
+            return prompt
+        self.check_ids(context, "context")
+        ids = prompt.token_ids
+        bos = self.encoder.opening
+        if ids[: len(bos)] == bos:
+            ids = ids[len(bos) :]
+        return replace(prompt, token_ids=context + ids, text=None)
+
+    def _fit(self, prompt: Prompt, truncation: Truncation | None, field: str) -> Prompt:
+        if truncation:
+            ids = prompt.token_ids
+            keep = truncation.kept_tokens(self.max_model_len)
+            if len(ids) > keep:
+                kept = ids[-keep:] if truncation.side == "left" else ids[:keep]
+                prompt = replace(prompt, token_ids=kept, text=None, truncated=prompt.truncated + len(ids) - keep)
+        self.check_length(len(prompt.token_ids), field)
+        return prompt
 
     def check_ids(self, ids: list[int], field: str) -> None:
         if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= self.vocabulary_size:
             for position, token in enumerate(ids):
                 check_integer(f"{field}[{position}]", token, 0, self.vocabulary_size - 1)
 
-    def _fit(self, prompt: Prompt, truncation: Truncation | None, field: str) -> Prompt:
-        if truncation:
-            keep = max(1, self.max_model_len - truncation.room) if truncation.keep == -1 else truncation.keep
-            check_integer("truncate_prompt_tokens", keep, 1, self.max_model_len - 1)
-            if len(ids := prompt.token_ids) > keep:
-                kept = ids[-keep:] if truncation.side == "left" else ids[:keep]
-                prompt = replace(prompt, token_ids=kept, text=None, truncated=len(ids) - keep)
-        self.check_length(len(prompt.token_ids), field)
-        return prompt
+    def check_characters(self, count: int, field: str) -> None:
+        limit = max_characters(self.max_model_len)
+        if count > limit:
+            raise self._overflow(f"the {count:,} characters of the {field} are past the limit of {limit:,}", field)
 
     def check_length(self, length: int, field: str) -> None:
         if length == 0:
             raise InvalidRequestError(f"{field} must hold at least one token", field)
         if length >= self.max_model_len:
-            raise ContextOverflowError(
-                f"this model's maximum context length is {self.max_model_len} tokens, and the {length} tokens "
-                f"of the {field} leave no room for an answer",
-                field,
-            )
+            raise self._overflow(f"the {length} tokens of the {field} leave no room for an answer", field)
+
+    def _overflow(self, cause: str, field: str) -> ContextOverflowError:
+        limit = f"this model's maximum context length is {self.max_model_len} tokens"
+        return ContextOverflowError(f"{limit}, and {cause}", field)
 
 
 def _check_salt(salt: str | None) -> None:
@@ -194,10 +245,3 @@ def _check_salt(salt: str | None) -> None:
         check_text("cache_salt", salt)
         if not 0 < len(salt) <= MAX_SALT_LENGTH:
             raise InvalidRequestError(f"cache_salt must be 1 to {MAX_SALT_LENGTH} characters long", "cache_salt")
-
-
-def _is_short_and_plain(messages: object) -> bool:
-    """Whether normalising them is sure to be quick."""
-    if not isinstance(messages, list) or len(messages) > _INLINE_MESSAGES:
-        return False
-    return all(isinstance(m, dict) and isinstance(m.get("content"), str) and not m.get("tool_calls") for m in messages)

@@ -1,6 +1,5 @@
 """The engine as seen from an event loop."""
 
-import sys
 import time
 import weakref
 from collections.abc import AsyncGenerator, Iterable
@@ -15,25 +14,21 @@ from headrace.delivery.dispatcher import Dispatcher
 from headrace.delivery.holdback import Holdback
 from headrace.delivery.mailbox import Mailbox
 from headrace.engine.grammars.parser import TokenizerSpec
-from headrace.engine.messages import Add, Start, Stats, UseTokenizer
-from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError
-from headrace.inputs.generation_config import read_generation_config
-from headrace.inputs.params import ParamsFitter
-from headrace.inputs.prompts import PromptBuilder, PromptLike
+from headrace.engine.messages import Add, Stats, UseTokenizer
+from headrace.errors import ConfigError, EngineDeadError
+from headrace.inputs.prompts import PromptLike
 from headrace.metrics.recorder import Recorder
 from headrace.outputs import RequestOutput
 from headrace.process.engine_process import EngineProcess
-from headrace.process.progress import progress_bar
 from headrace.process.supervisor import Supervisor
 from headrace.sampling import SamplingParams
 from headrace.tenants import CacheScope, current_tenant
-from headrace.text.chat_format import ChatFormat
 from headrace.text.constraints import grammar_source
-from headrace.text.encoder import Encoder
-from headrace.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
+
+    from headrace.llm.loading import LoadedModel
 
 AsyncEngineArgs = EngineConfig
 
@@ -46,11 +41,19 @@ class AsyncLLM:
         self._supervisor = Supervisor()
         weakref.finalize(self, self._supervisor.stop)  # also runs when the interpreter exits
         try:
-            self._load(chat_template)
+            self._model = self._load(chat_template)
         except BaseException:
             self._supervisor.stop()
             self._process.close()
             raise
+        self.model_path = self._model.path
+        self.info = self._model.info
+        self.vocabulary = self._model.vocabulary
+        self.special_tokens = self._model.assets.special_tokens
+        self.eos_ids = self._model.eos_ids
+        self.sampling_defaults = self._model.generation.defaults
+        self.modelfile = self._model.modelfile
+        self.prompts = self._model.prompts
         self.metrics = Recorder(self.config, self.info)
         self._dispatcher = Dispatcher(self._supervisor, self.metrics)
         self._holdback = Holdback()
@@ -59,46 +62,10 @@ class AsyncLLM:
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
         return cls(engine_args)
 
-    def _load(self, chat_template: str | None) -> None:
-        # Imported late, so that the engine's process is starting meanwhile.
-        from headrace.inputs.model_path import locate_model
-        from headrace.inputs.model_text import load_model_text
-        from headrace.inputs.modelfile import Modelfile
+    def _load(self, chat_template: str | None) -> "LoadedModel":
+        from headrace.llm.loading import load_model  # late, so that the engine's process is starting meanwhile
 
-        path = locate_model(self.config)
-        assets = load_model_text(path, self.config, chat_template)
-        self._tokenizer = assets.tokenizer
-        self.vocabulary = Vocabulary(assets.tokenizer)
-        generation = read_generation_config(assets.generation_defaults, self.config)
-        self.sampling_defaults = generation.defaults
-        encoder, templates = Encoder(assets.tokenizer), assets.chat_templates
-        self.special_tokens = assets.special_tokens
-        chat = ChatFormat(templates, assets.special_tokens, self.config) if templates.get("default") else None
-        if chat and chat_template:
-            chat.template.check()
-        self.model_path = path
-        self.modelfile = Modelfile(self.config, path)
-        if chat and not chat_template:
-            self.modelfile.check_template(chat, assets.special_tokens)
-        pinned = [
-            encoder.encode(chat.system_prefix(text), add_special_tokens=False) if chat else encoder.encode(text)
-            for text in self.config.pin_prompt or ()
-        ]
-
-        with progress_bar("Loading", shown=sys.stderr is not None and sys.stderr.isatty()) as progress:
-            start = Start(self.config, str(path), self.vocabulary.size, [ids for ids in pinned if ids])
-            self.info = self._supervisor.load(start, progress)
-        self._known_ids = min(self.vocabulary.size, self.info.vocabulary_size or self.vocabulary.size)
-        self.eos_ids = sorted(token for token in assets.eos_token_ids if 0 <= token < self._known_ids)
-        self._params = ParamsFitter(
-            assets.tokenizer,
-            self._known_ids,
-            self.info.max_model_len,
-            self.config.max_logprobs,
-            generation,
-            generation.rules(self.eos_ids, self._known_ids),
-        )
-        self.prompts = PromptBuilder(encoder, chat, self.vocabulary.size, self.info.max_model_len)
+        return load_model(self.config, chat_template, self._supervisor)
 
     @property
     def stats(self) -> Stats:
@@ -110,7 +77,7 @@ class AsyncLLM:
         return self._supervisor.process
 
     def get_tokenizer(self) -> "Tokenizer":
-        return self._tokenizer
+        return self._model.assets.tokenizer
 
     def check_admission(self, priority: int = 0) -> None:
         """Raise OverloadedError while the engine is refusing such requests. This saves tokenising one in vain."""
@@ -131,10 +98,8 @@ class AsyncLLM:
         if refusable:
             self.check_admission(priority)
         prompt = await self.prompts.build(prompt)
-        if self._known_ids < self.vocabulary.size and (token := max(prompt.token_ids)) >= self._known_ids:
-            cause = f"the prompt holds token {token}, {self.vocabulary.text(token)!r}, which the model lacks"
-            raise InvalidRequestError(f"{cause}: it has only {self._known_ids} of the tokenizer's ids", "prompt")
-        fitted = self._params.fit(params, len(prompt.token_ids))
+        self._model.check_known(prompt.token_ids)
+        fitted = self._model.params.fit(params, len(prompt.token_ids))
         grammar = grammar_source(params.structured_outputs, prompt.reply)
         if grammar:
             self._send_tokenizer()
@@ -143,6 +108,7 @@ class AsyncLLM:
         ends = () if fitted.ignore_eos and not grammar else self.eos_ids  # nothing can follow a grammar's end
         stop_ids = sorted({*(fitted.stop_token_ids or ()), *ends})
         dispatcher = self._dispatcher
+        self._model.pins.renew(dispatcher.pin)
         number = dispatcher.next_number()
         scope = CacheScope(current_tenant.get().name, prompt.cache_salt or "")
         message = Add(number, prompt.token_ids, fitted, stop_ids, scope, priority, grammar, bool(refusable), arrived)
@@ -155,9 +121,8 @@ class AsyncLLM:
         link = self._dispatcher.connect()
         if not link.has_tokenizer:
             added_ids = dict(self.vocabulary.added_ids)
-            link.send(
-                UseTokenizer(TokenizerSpec(self._tokenizer.to_str(), self.vocabulary.size, self.eos_ids, added_ids))
-            )
+            tokenizer = TokenizerSpec(self.get_tokenizer().to_str(), self.vocabulary.size, self.eos_ids, added_ids)
+            link.send(UseTokenizer(tokenizer))
             link.has_tokenizer = True
 
     async def generate(

@@ -11,7 +11,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from headrace.classify.classifier import Classification, Classifier, Question
+from headrace.classify.classifier import Classification, Classifier, jobs_for_texts
+from headrace.classify.question import Question
 from headrace.errors import EngineDeadError, InvalidRequestError
 from headrace.inputs.engine_args import engine_config
 from headrace.inputs.prompts import Prompt, PromptLike
@@ -90,7 +91,7 @@ class LLM:
         described = list(labels.items()) if isinstance(labels, Mapping) else [(label, None) for label in labels]
         question = Question.checked(instructions, described, "labels")
         batch = [texts] if isinstance(texts, str) else texts
-        jobs = [(question, [{"role": "user", "content": text}]) for text in batch]
+        jobs = jobs_for_texts(question, batch)
         with progress_bar("Classifying", use_tqdm) as progress:
             return self._wait(lambda: self._classifier.classify_all(jobs, progress=progress))
 

@@ -1,7 +1,7 @@
 """A model's Jinja chat template, run in a sandbox with the helpers that transformers gives it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -14,7 +14,10 @@ import jinja2.parser
 from headrace.errors import ConfigError, InvalidRequestError
 from headrace.limits import MAX_TEMPLATE_SECONDS, max_characters
 from headrace.text import sandbox
-from headrace.text.conversation import Message
+from headrace.text.content_forms import ContentForms
+from headrace.text.conversation import Message, parts_of, without_developer_role
+from headrace.text.samples import Sampler
+from headrace.text.template_source import TemplateWords, read_words
 
 DEFAULT_BUDGET = sandbox.Budget(MAX_TEMPLATE_SECONDS, max_characters(0))
 
@@ -26,10 +29,12 @@ class SlowTemplateError(InvalidRequestError):
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, defaults: Mapping[str, Any]) -> None:
+        """`defaults` are the variables that every chat gets, such as `bos_token`."""
         self._source = source
-        self._special_tokens = special_tokens
+        self._defaults = {"tools": None, "documents": None, **defaults}
         self._knows_developer = "'developer'" in source or '"developer"' in source
+        self._forms = ContentForms()
 
     def check(self) -> None:
         """Compile now. Otherwise that waits for the first chat, so a model with a broken template still completes."""
@@ -37,6 +42,13 @@ class ChatTemplate:
             _ = self._template
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(f"the chat template is wrong at line {error.lineno}: {error.message}") from None
+
+    @cached_property
+    def words(self) -> TemplateWords:
+        try:
+            return read_words(_environment().parse(self._source))
+        except jinja2.TemplateSyntaxError as error:
+            raise _failure(error) from None
 
     def render(
         self,
@@ -46,7 +58,7 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         budget: sandbox.Budget = DEFAULT_BUDGET,
     ) -> str:
-        """The prompt for messages that `normalize_messages` gave."""
+        """The text for messages that `normalize_messages` gave."""
         variables = {**(variables or {}), "add_generation_prompt": add_generation_prompt}
         if not continue_final_message:
             return self._render(messages, variables, budget)
@@ -54,29 +66,56 @@ class ChatTemplate:
         if add_generation_prompt:
             raise InvalidRequestError(f"{field} needs add_generation_prompt to be false", field)
         # Cut the text where the final message ends. The space shows whether the template trims messages.
-        marked = messages[-1] | {"content": f"{messages[-1]['content']}{_END_MARK} "}
+        *earlier_parts, last_part = parts_of(messages[-1]["content"])
+        marked = messages[-1] | {"content": [*earlier_parts, f"{last_part}{_END_MARK} "]}
         text, mark, rest = self._render([*messages[:-1], marked], variables, budget).rpartition(_END_MARK)
         if not mark:
             raise InvalidRequestError(f"{field} cannot work: the chat template leaves the final message out", field)
         return text if rest.startswith(" ") else text.rstrip()
 
+    def sampler(self, budget: sandbox.Budget) -> Sampler:
+        return _sampler(self._render, budget)
+
     def _render(self, messages: list[Message], variables: Mapping[str, Any], budget: sandbox.Budget) -> str:
-        if not self._knows_developer:  # OpenAI's newer name for the system role
-            messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-        context = {"tools": None, "documents": None, **self._special_tokens, **variables, "messages": messages}
+        if not self._knows_developer:
+            messages = without_developer_role(messages)
+        sample = _sampler(self._run, budget)
+        return self._run([self._forms.adapt(message, sample) for message in messages], variables, budget)
+
+    def _run(self, messages: list[Message], variables: Mapping[str, Any], budget: sandbox.Budget) -> str:
         try:
-            return sandbox.run(self._template, context, budget)
+            return sandbox.run(self._template, {**self._defaults, **variables, "messages": messages}, budget)
         except Exception as error:  # a template is a program, and can fail in any way
-            kind = SlowTemplateError if isinstance(error, sandbox.OutOfTimeError) else InvalidRequestError
-            raise kind(f"the chat template failed on these messages: {error}", "messages") from None
+            raise _failure(error) from None
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        environment = sandbox.Sandbox(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        return environment.load(self._source, {"raise_exception": _raise, "strftime_now": _strftime_now})
+        return _environment().load(self._source, {"raise_exception": _raise, "strftime_now": _strftime_now})
+
+
+def _sampler(render: Callable[[list[Message], dict[str, Any], sandbox.Budget], str], budget: sandbox.Budget) -> Sampler:
+    def sample(messages: list[Message], **variables: Any) -> str:
+        try:
+            return render(messages, {"add_generation_prompt": False, **variables}, budget)
+        except SlowTemplateError:  # which says nothing about these messages
+            raise
+        except InvalidRequestError:
+            return ""
+
+    return sample
+
+
+def _failure(error: Exception) -> InvalidRequestError:
+    kind = SlowTemplateError if isinstance(error, sandbox.OutOfTimeError) else InvalidRequestError
+    cause = str(error).encode(errors="replace").decode()  # it may quote a stand-in
+    return kind(f"the chat template failed on these messages: {cause}", "messages")
+
+
+def _environment() -> sandbox.Sandbox:
+    extensions = [jinja2.ext.loopcontrols, _GenerationTag]
+    environment = sandbox.Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters["tojson"] = _to_json
+    return environment
 
 
 class _GenerationTag(jinja2.ext.Extension):

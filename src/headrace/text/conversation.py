@@ -1,5 +1,6 @@
 """Chat messages as clients send them, brought to the one form that templates expect."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -11,9 +12,11 @@ from headrace.text.bounded_json import load_json
 
 Message = dict[str, Any]
 
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
 
 def normalize_messages(messages: object, field: str = "messages") -> list[Message]:
-    """Each message gets a string as its `content`, and loses its empty fields: templates test for their presence."""
+    """Each message's `content` becomes a string or a list of them. Empty fields go: templates test for them."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InvalidRequestError(f"{field} must be a list of at least one message", field)
     check_count(field, messages, MAX_MESSAGES)
@@ -32,12 +35,14 @@ def _normalize(message: object, field: str) -> Message:
     if "content" not in given and given["role"] != "assistant":
         raise InvalidRequestError(f"{field}.content is missing", f"{field}.content")
     if "tool_calls" in given:
-        if not isinstance(calls := given["tool_calls"], list):
+        calls = given["tool_calls"]
+        if not isinstance(calls, list):
             raise InvalidRequestError(f"{field}.tool_calls must be a list", f"{field}.tool_calls")
         given["tool_calls"] = [_tool_call(call, f"{field}.tool_calls[{index}]") for index, call in enumerate(calls)]
-    if reasoning := given.get("reasoning") or given.get("reasoning_content"):  # templates read either name
+    reasoning = given.get("reasoning") or given.get("reasoning_content")
+    if reasoning:  # templates read either name
         given["reasoning"] = given["reasoning_content"] = reasoning
-    return given | {"content": content_text(given.get("content", ""), f"{field}.content")}
+    return given | {"content": _content(given.get("content", ""), f"{field}.content")}
 
 
 def _tool_call(call: Any, field: str) -> dict[str, Any]:
@@ -52,11 +57,35 @@ def _tool_call(call: Any, field: str) -> dict[str, Any]:
 
 
 def content_text(content: object, field: str) -> str:
+    return joined(_content(content, field))
+
+
+def joined(content: str | list[str]) -> str:
+    return content if isinstance(content, str) else "\n".join(content)
+
+
+def parts_of(content: str | list[str]) -> list[str]:
+    return [content] if isinstance(content, str) else content
+
+
+def without_developer_role(messages: list[Message]) -> list[Message]:
+    """It is OpenAI's newer name for the system role. Beside another such message it joins that one."""
+    kept: list[Message] = []
+    for instructs, group in itertools.groupby(messages, lambda message: message["role"] in ("system", "developer")):
+        run = list(group)
+        if instructs and any(message["role"] == "developer" for message in run):
+            content = "\n\n".join(joined(message["content"]) for message in run)
+            run = [run[0] | {"role": "system", "content": content}]
+        kept += run
+    return kept
+
+
+def _content(content: object, field: str) -> str | list[str]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise InvalidRequestError(f"{field} must be a string or a list of text parts", field)
-    return "\n".join(_part_text(part, f"{field}[{index}]") for index, part in enumerate(content))
+    return [_part_text(part, f"{field}[{index}]") for index, part in enumerate(content)]
 
 
 def _part_text(part: object, field: str) -> str:

@@ -1,18 +1,37 @@
 """Text to token ids, without tokenising a shared system prompt twice."""
 
-import itertools
-import re
 import threading
 from array import array
-from collections import OrderedDict
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+from cachetools import LRUCache
+
+from headrace.tenants import CacheScope, current_tenant
+from headrace.text.marked_text import MarkedText
+from headrace.text.patterns import any_of
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+    from headrace.text.quoting import QuotingEncoder
+
 _CACHE_CHARACTERS = 2_000_000
 _ENTRY_OVERHEAD = 200  # charged to each entry, so that many short ones are bounded too
-_CACHED_WORDS = 1000  # in the library; its default of 10,000 comes to 40 MB if the words are long
+
+_COUNTED_CHARACTERS = 8192  # at a time
+_TOKENS_OF_A_CUT = 32  # more than cutting a text in two can add
+_BYTES_OF_A_TOKEN = 5  # prose has fewer, so what fits is seldom counted first
+
+
+class TooManyTokensError(Exception):
+    """Tokenising was given up."""
+
+
+class _Entry(NamedTuple):
+    ids: "array[int]"
+    size: int
 
 
 class Encoder:
@@ -21,58 +40,104 @@ class Encoder:
     A tokenizer first cuts its input at added tokens, and then treats each part alone. So a text that is cut just
     before special tokens encodes to the same ids, segment by segment. Each segment keeps its opening token, since
     some tokenizers treat the very start of their input differently.
+
+    Timing tells a hit, so tenants and salts share no segments.
     """
 
     def __init__(self, tokenizer: "Tokenizer", capacity: int = _CACHE_CHARACTERS) -> None:
         self._tokenizer = tokenizer
-        if resize := getattr(tokenizer.model, "_resize_cache", None):
-            resize(_CACHED_WORDS)
-        self._opening, self._closing = _frame(tokenizer)
+        if hasattr(tokenizer.model, "_resize_cache"):
+            tokenizer.model._resize_cache(0)  # the library's own cache of words would be shared
+        self.opening, self._closing = _frame(tokenizer)
 
-        added = [token for token in tokenizer.get_added_tokens_decoder().values() if not token.normalized]
-        longest_first = sorted((token.content for token in added), key=len, reverse=True)
-        self._added_token = re.compile("|".join(map(re.escape, longest_first)))
+        every = tokenizer.get_added_tokens_decoder().values()
+        self._normalizes_tokens = tokenizer.normalizer is not None and any(token.normalized for token in every)
+        added = [token for token in every if not token.normalized]
+        self._added_token = any_of(token.content for token in added)
         # No cut where a token would look across it: `lstrip` and `rstrip` take spaces, `single_word` checks letters.
         self._cut_before = {t.content for t in added if t.special and not t.lstrip and not t.content[0].isspace()}
         if any(token.single_word for token in added):
             self._cut_before.clear()
 
-        self._cache: OrderedDict[tuple[str | None, str], array[int]] = OrderedDict()
-        self._room = capacity
-        self._largest = capacity // 4
+        self._cache: LRUCache[tuple[CacheScope, str, str | None], _Entry] = LRUCache(capacity, lambda entry: entry.size)
+        self._largest_entry = capacity // 4
         self._lock = threading.Lock()
 
-    def encode(self, text: str, add_special_tokens: bool = True, cache_salt: str | None = None) -> list[int]:
-        """A text that opens with BOS gets no second one. Salts share nothing, so timing tells nothing of another."""
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        cache_salt: str | None = None,
+        masked: str | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
+        """A text that opens with BOS gets no second one. `masked` comes with a chat: see `MarkedText`.
+
+        Once it is sure that there are more than `limit` tokens, it may raise TooManyTokensError.
+        """
+        scope = CacheScope(current_tenant.get().name, cache_salt or "")
         ids: list[int] = []
-        for segment in self._segments(text):
-            ids += self._encode_segment(segment, cache_salt)
+        for start, end in self._segments(masked or text):
+            room = None if limit is None else limit - len(ids)
+            if room is not None and room < 0:
+                raise TooManyTokensError
+            ids += self._remembered(scope, text[start:end], masked and masked[start:end], room)
         if not add_special_tokens:
             return ids
-        opened = ids[: len(self._opening)] == self._opening
-        return (ids if opened else self._opening + ids) + self._closing
+        opened = ids[: len(self.opening)] == self.opening
+        return (ids if opened else self.opening + ids) + self._closing
 
-    def _segments(self, text: str) -> list[str]:
-        matches = self._added_token.finditer(text) if self._cut_before else ()
-        cuts = [0, *(match.start() for match in matches if match[0] in self._cut_before), len(text)]
-        return [text[start:end] for start, end in itertools.pairwise(cuts) if start < end]
+    def _segments(self, text: str) -> Iterator[tuple[int, int]]:
+        start = 0
+        for match in self._added_token.finditer(text):
+            if match[0] in self._cut_before and match.start() > start:
+                yield start, match.start()
+                start = match.start()
+        if text:
+            yield start, len(text)
 
-    def _encode_segment(self, segment: str, salt: str | None) -> "array[int]":
-        key = (salt, segment)
+    def _remembered(self, scope: CacheScope, segment: str, masked: str | None, room: int | None) -> "array[int]":
+        if masked == segment:
+            masked = segment  # one string to hash and to keep
+        key = (scope, segment, masked)
         with self._lock:
-            if key in self._cache:
-                self._cache.move_to_end(key)
-                return self._cache[key]
-        # Unlike `encode`, the batch call releases the GIL and works out no offsets.
-        ids = array("I", self._tokenizer.encode_batch_fast([segment], add_special_tokens=False)[0].ids)
-        with self._lock:
-            if len(segment) <= self._largest and key not in self._cache:
-                self._cache[key] = ids
-                self._room -= len(segment) + _ENTRY_OVERHEAD
-                while self._room < 0:
-                    (_, oldest), _ = self._cache.popitem(last=False)
-                    self._room += len(oldest) + _ENTRY_OVERHEAD
+            entry = self._cache.get(key)
+        if entry is None:
+            if room is not None:
+                self._check_count(segment, room)
+            entry = _Entry(array("I", self._encode_segment(segment, masked)), len(segment) + _ENTRY_OVERHEAD)
+            if entry.size <= self._largest_entry:
+                with self._lock:
+                    self._cache[key] = entry
+        return entry.ids
+
+    def _encode_segment(self, segment: str, masked: str | None) -> list[int]:
+        if masked is None:
+            return self._tokenize(segment)
+        if masked != segment or (self._normalizes_tokens and self._quoting.has_disguised(segment)):
+            return self._quoting.encode(MarkedText(segment, masked))
+        return self._tokenize(segment)
+
+    def _check_count(self, text: str, room: int) -> None:
+        """Tokenising takes a hundred times the text's memory, so one that seems too long is counted in pieces."""
+        if len(text) <= _COUNTED_CHARACTERS or len(text.encode()) <= room * _BYTES_OF_A_TOKEN:
+            return
+        count = 0
+        for start in range(0, len(text), _COUNTED_CHARACTERS):
+            count += len(self._tokenize(text[start : start + _COUNTED_CHARACTERS])) - _TOKENS_OF_A_CUT
+            if count > room:
+                raise TooManyTokensError
+
+    def _tokenize(self, text: str) -> list[int]:
+        """Unlike `encode`, the batch call releases the GIL and works out no offsets."""
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
+
+    @cached_property
+    def _quoting(self) -> "QuotingEncoder":
+        from headrace.text.quoting import QuotingEncoder
+
+        return QuotingEncoder(self._tokenizer)
 
 
 def _frame(tokenizer: "Tokenizer") -> tuple[list[int], list[int]]:

@@ -22,6 +22,8 @@ class JsonScanner:
             self.position = match.end()
             if match[0] == '"':
                 self._in_string = not self._in_string
-            elif not self._in_string:
-                self._depth += (match[0] == "{") - (match[0] == "}")
+            elif match[0] == "{" and not self._in_string:
+                self._depth += 1
+            elif match[0] == "}" and not self._in_string:
+                self._depth -= 1
         return True

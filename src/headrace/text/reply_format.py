@@ -41,7 +41,7 @@ THINK_TAGS = {
 class Thinking(enum.Enum):
     POSSIBLE = enum.auto()  # the model may open with reasoning, unless its output is constrained
     WANTED = enum.auto()  # it may even then
-    BEGUN = enum.auto()  # the prompt ends with the opening tag
+    BEGUN = enum.auto()  # the prompt ends inside a think block
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +54,7 @@ class ReplyFormat:
     tool_names: frozenset[str] = frozenset()
     single_call: bool = False  # calls after the first are dropped
     call_grammar: str | None = None  # set if the reply has to be a call
+    continues_thought: bool = False  # the block has text already, so space at the reply's start belongs to it
 
     @property
     def markers(self) -> tuple[str, ...]:

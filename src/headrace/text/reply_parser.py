@@ -58,7 +58,8 @@ class ReplyParser:
         self._text += text
         self._ended = last
         next(self._steps, None)
-        news, self._news = self._news, Reply()
+        news = self._news
+        self._news = Reply()
         if self._format.single_call:
             news.calls = [call for call in news.calls if call.index == 0]
         return news
@@ -66,7 +67,8 @@ class ReplyParser:
     def _parse(self) -> Waits[None]:
         if self._format.think_tags:
             yield from self._reasoning(self._format.think_tags)
-        if form := self._format.calls:
+        form = self._format.calls
+        if form:
             if form.unmarked:
                 yield from self._calls(form)
             while (yield from self._pass_until(form.opening, "content")):
@@ -77,11 +79,14 @@ class ReplyParser:
             yield
 
     def _reasoning(self, tags: ThinkTags) -> Waits[None]:
-        if (yield from self._take(tags.opening)) or self._format.thinking is Thinking.BEGUN:
+        if not self._format.continues_thought:
+            opened = yield from self._take(tags.opening)
+            if not opened and self._format.thinking is not Thinking.BEGUN:
+                return
             yield from self._skip_space()
-            yield from self._pass_until(tags.closing, "reasoning")
-            yield from self._take(tags.closing)
-            yield from self._skip_space()
+        yield from self._pass_until(tags.closing, "reasoning")
+        yield from self._take(tags.closing)
+        yield from self._skip_space()
 
     def _calls(self, form: CallFormat) -> Waits[bool]:
         """Read all the calls that come next. False if there is none."""
@@ -104,7 +109,10 @@ class ReplyParser:
 
     def _json_call(self, form: CallFormat, marked: bool) -> Waits[bool]:
         whole = JsonScanner(self._at)
-        while not ((head := _JSON_HEAD.match(self._text, self._at)) or whole.scan(self._text) or self._ended):
+        while True:
+            head = _JSON_HEAD.match(self._text, self._at)
+            if head or whole.scan(self._text) or self._ended:
+                break
             yield
         name, arguments = (head[1], "") if head else _read_call(self._text[self._at : whole.position])
         if not name or not (marked or name in self._format.tool_names):
@@ -120,7 +128,8 @@ class ReplyParser:
     def _name_first_call(self, form: CallFormat) -> Waits[bool]:
         while self._text.find("{", self._at) < 0 and not self._ended:
             yield
-        if head := _NAME_HEAD.match(self._text, self._at):
+        head = _NAME_HEAD.match(self._text, self._at)
+        if head:
             self._begin_call(form, head[1], "")
             yield from self._arguments(head.end())
         return head is not None
@@ -131,10 +140,12 @@ class ReplyParser:
         self.called = True
 
     def _arguments(self, start: int) -> Waits[None]:
-        scanner, self._at = JsonScanner(start), start
+        scanner = JsonScanner(start)
+        self._at = start
         while True:
             self.called = scanner.scan(self._text)
-            if piece := self._text[self._at : scanner.position]:
+            piece = self._text[self._at : scanner.position]
+            if piece:
                 if not self._news.calls:
                     self._news.calls.append(ToolCall(self._call_count - 1))
                 self._news.calls[-1].arguments += piece
@@ -162,12 +173,14 @@ class ReplyParser:
 
     def _take(self, expected: str) -> Waits[bool]:
         """Step over `expected` and the space before it, if that comes next."""
-        while not self._text.startswith(expected, start := self._after_space()):
+        while True:
+            start = self._after_space()
+            if self._text.startswith(expected, start):
+                self._at = start + len(expected)
+                return True
             if self._ended or not expected.startswith(self._text[start:]):
                 return False
             yield
-        self._at = start + len(expected)
-        return True
 
     def _skip_space(self) -> Waits[None]:
         while self._after_space() == len(self._text) and not self._ended:

@@ -50,10 +50,13 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def concat(self, pieces: Iterable[str]) -> str:
         """Jinja joins what a template, a macro or a block writes with this."""
-        kept, size, limit = [], 0, _running.get()[0].characters
+        kept = []
+        size = 0
+        limit = _running.get()[0].characters
         for piece in pieces:
             kept.append(piece)
-            if (size := size + len(piece)) > limit:
+            size += len(piece)
+            if size > limit:
                 _check_size(size)
         return "".join(kept)
 
@@ -102,5 +105,6 @@ def _within_size(context: Context, value: T) -> T:
 
 
 def _check_size(size: int) -> None:
-    if size > (limit := _running.get()[0].characters):
+    limit = _running.get()[0].characters
+    if size > limit:
         raise jinja2.TemplateRuntimeError(f"it writes more than the limit of {limit:,} characters")

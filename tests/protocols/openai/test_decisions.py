@@ -37,7 +37,7 @@ def test_booleans_and_strings_that_read_alike_stay_apart(server):
         ("text", [choice(map(str, range(256)))], "2 to 255"),
         ("text", [choice(["a", "a"])], "twice"),
         ("text", [choice(["a", " "])], "empty"),
-        ("text", [choice(["a", "a</s>b"])], "end token"),
+        ([{"role": "banana", "content": "text"}], [choice(["a", "b"])], r"input\[0\].role must be one of"),
         ("text", [{"type": "ranking", "instructions": ""}], "ranking"),
         ("x" * 9000, [choice(["a", "b"])], "maximum context length"),
         ([], [choice(["a", "b"])], "input must"),

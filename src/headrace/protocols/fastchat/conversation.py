@@ -12,7 +12,7 @@ from typing import Any
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import PromptBuilder
 from headrace.limits import MAX_MESSAGES
-from headrace.text.chat_format import MARK
+from headrace.text.samples import MARK
 
 Message = dict[str, str]
 

@@ -68,7 +68,7 @@ async def count_tokens(registry: Registry, exchange: Exchange) -> None:
     builder = exchange.hold(await registry.lease()).llm.prompts
     chat = await read_chat(request.prompt, builder)
     if chat:
-        ids = await builder.encode_chat(**chat)
+        ids = await builder.encode_chat(**chat, cache_salt=request.cache_salt)
     else:
         ids = await builder.encode(request.prompt, True, request.cache_salt, "prompt")
     await exchange.reply({"count": len(ids), "error_code": 0})

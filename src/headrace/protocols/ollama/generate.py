@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from headrace.errors import ContextOverflowError, InvalidRequestError
 from headrace.inputs.ollama_options import integer_option
-from headrace.inputs.prompts import Prompt, Truncation
+from headrace.inputs.prompts import Prompt
+from headrace.inputs.truncation import Truncation
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Answer, Json
 from headrace.protocols.ollama.body import read_request

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 
 from headrace.errors import InvalidRequestError
-from headrace.inputs.prompts import Truncation
+from headrace.inputs.truncation import Truncation
 from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols.openai.constraints import ConstrainedRequest
 from headrace.protocols.parsing import Unsupported

@@ -22,6 +22,7 @@ class TokenizeRequest(ModelRequest, kw_only=True):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     tools: list[Any] | None = None
+    cache_salt: str | None = None
 
 
 class DetokenizeRequest(ModelRequest, kw_only=True):
@@ -34,17 +35,20 @@ async def tokenize(registry: Registry, exchange: Exchange) -> None:
     prompts = model.llm.prompts
     if (request.prompt is None) == (request.messages is None):
         raise InvalidRequestError("give either prompt or messages", "prompt")
-    if (text := request.prompt) is None:
-        text, _ = await prompts.render(
-            request.messages,
+    if request.prompt is not None:
+        add_special_tokens = request.add_special_tokens is not False
+        ids = await prompts.encode(request.prompt, add_special_tokens, request.cache_salt, "prompt")
+    else:
+        ids = await prompts.encode_chat(
+            model.llm.modelfile.opened(request.messages or []),
+            add_special_tokens=bool(request.add_special_tokens),
+            cache_salt=request.cache_salt,
             add_generation_prompt=request.add_generation_prompt,
             continue_final_message=request.continue_final_message,
             chat_template_kwargs=request.chat_template_kwargs,
             tools=request.tools,
             tool_choice="none",
         )
-    special = request.messages is None if request.add_special_tokens is None else request.add_special_tokens
-    ids = await prompts.encode(text, special, None, "prompt")
     pieces = None
     if request.return_token_strs:
         pieces = await asyncio.to_thread(lambda: [model.llm.get_tokenizer().id_to_token(token) for token in ids])

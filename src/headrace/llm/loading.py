@@ -1,0 +1,75 @@
+"""Reads a model's text files, and has the engine load its weights."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from headrace.checkpoints.text_assets import TextAssets
+from headrace.config import EngineConfig
+from headrace.engine.messages import Ready, Start
+from headrace.errors import InvalidRequestError
+from headrace.inputs.generation_config import GenerationConfig, read_generation_config
+from headrace.inputs.model_path import locate_model
+from headrace.inputs.model_text import load_model_text
+from headrace.inputs.modelfile import Modelfile
+from headrace.inputs.params import ParamsFitter
+from headrace.inputs.prompts import PromptBuilder
+from headrace.llm.pins import Pins
+from headrace.process.progress import progress_bar
+from headrace.process.supervisor import Supervisor
+from headrace.text.chat_format import ChatFormat
+from headrace.text.encoder import Encoder
+from headrace.text.markers import AddedTokens
+from headrace.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    path: Path
+    info: Ready
+    assets: TextAssets
+    vocabulary: Vocabulary
+    known_ids: int  # the tokenizer's ids from here up have no row in the model
+    eos_ids: list[int]
+    generation: GenerationConfig
+    modelfile: Modelfile
+    prompts: PromptBuilder
+    params: ParamsFitter
+    pins: Pins
+
+    def check_known(self, prompt: list[int]) -> None:
+        if self.known_ids == self.vocabulary.size:
+            return
+        token = max(prompt)
+        if token >= self.known_ids:
+            cause = f"the prompt holds token {token}, {self.vocabulary.text(token)!r}, which the model lacks"
+            raise InvalidRequestError(f"{cause}: it has only {self.known_ids} of the tokenizer's ids", "prompt")
+
+
+def load_model(config: EngineConfig, chat_template: str | None, supervisor: Supervisor) -> LoadedModel:
+    """All that can be refused without the weights is checked before they are loaded."""
+    path = locate_model(config)
+    assets = load_model_text(path, config, chat_template)
+    vocabulary = Vocabulary(assets.tokenizer)
+    generation = read_generation_config(assets.generation_defaults, config)
+    modelfile = Modelfile(config, path)
+    encoder = Encoder(assets.tokenizer)
+    chat_format = None
+    if assets.chat_templates.get("default"):
+        tokens = AddedTokens.of(assets.tokenizer, assets.eos_token_ids)
+        chat_format = ChatFormat(assets.chat_templates, assets.special_tokens, config, tokens)
+        if chat_template:
+            chat_format.template.check()
+        else:
+            modelfile.check_template(chat_format, assets.special_tokens)
+    pins = Pins(config.pin_prompt or (), encoder, chat_format)
+
+    with progress_bar("Loading", shown=sys.stderr is not None and sys.stderr.isatty()) as progress:
+        info = supervisor.load(Start(config, str(path), vocabulary.size, pins.prefixes), progress)
+
+    known_ids = min(vocabulary.size, info.vocabulary_size or vocabulary.size)
+    eos_ids = sorted(token for token in assets.eos_token_ids if 0 <= token < known_ids)
+    rules = generation.rules(eos_ids, known_ids)
+    params = ParamsFitter(assets.tokenizer, known_ids, info.max_model_len, config.max_logprobs, generation, rules)
+    prompts = PromptBuilder(encoder, chat_format, vocabulary.size, info.max_model_len)
+    return LoadedModel(path, info, assets, vocabulary, known_ids, eos_ids, generation, modelfile, prompts, params, pins)
