@@ -2,16 +2,18 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 GPU_PYTHON ?= 3.12
 BIN := $(CURDIR)/.venv/bin
-CXX_SOURCES := $(shell find csrc benchmarks tests -name '*.cpp' -o -name '*.h')
+CXX_SOURCES := $(shell find cmake csrc benchmarks tests -name '*.cpp' -o -name '*.h')
 INSTALL := $(BIN)/pip install --quiet
+# Serving needs one instruction set. The tests need them all, and once they are built they stay.
+SERVED_KERNELS := $(if $(wildcard .venv/kernels-all),all,$(or $(HEADRACE_ISA),native))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint format test-full gpu-wheels test-gpu soak
+.PHONY: serve test lint format test-full test-lowest gpu-wheels test-gpu soak
 
 # On a machine with a GPU, these would otherwise run on it.
-test test-full soak: export CUDA_VISIBLE_DEVICES :=
+test test-full test-lowest soak: export CUDA_VISIBLE_DEVICES :=
 
-serve: .venv/built
+serve: .venv/kernels-$(SERVED_KERNELS)
 	$(BIN)/headrace serve $(MODEL) $(ARGS)
 
 test: .venv/test-tools
@@ -34,7 +36,11 @@ test-full: test
 	tools/test_kernels.sh address
 	tools/test_kernels.sh thread
 	tools/test_kernels.sh wide
+	tools/test_kernels.sh clang
 	tools/test_kernels.sh neon
+
+test-lowest: .venv/test-tools
+	$(BIN)/python -m tests.lowest $(ARGS)
 
 soak: .venv/test-tools
 	$(BIN)/python -m tests.soak $(ARGS)
@@ -47,17 +53,22 @@ gpu-wheels:
 test-gpu:
 	$(PYTHON) -m benchmarks.gpu.pytest_offline $(ARGS)
 
+# PYTHON counts only here: to change it, remove .venv.
 .venv/build-tools:
+	@$(PYTHON) tools/check_toolchain.py
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --upgrade pip scikit-build-core nanobind cmake ninja
 	touch $@
 
-# Without isolation, the build folder stays valid and only what changed is compiled again.
-.venv/built: .venv/build-tools pyproject.toml CMakeLists.txt $(filter csrc/%,$(CXX_SOURCES))
-	@echo "Compiling the kernels and installing headrace into .venv; the first time takes a few minutes."
-	$(INSTALL) --no-build-isolation --editable .
+# The stamp names the kernels that are installed. Without isolation the build folder stays valid, so only what has
+# changed, or was not built before, is compiled.
+.venv/kernels-%: .venv/build-tools pyproject.toml CMakeLists.txt $(filter cmake/% csrc/%,$(CXX_SOURCES))
+	@$(BIN)/python tools/check_toolchain.py
+	@echo "Compiling the kernels ($*) and installing headrace into .venv; the first time takes a minute or more."
+	@rm -f .venv/kernels-*
+	$(INSTALL) --no-build-isolation --editable . --config-settings cmake.define.HEADRACE_KERNELS=$*
 	touch $@
 
-.venv/test-tools: pyproject.toml | .venv/built
+.venv/test-tools: pyproject.toml | .venv/kernels-all
 	$(INSTALL) --no-build-isolation --editable '.[test,lint]'
 	touch $@

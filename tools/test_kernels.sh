@@ -3,6 +3,7 @@
 #   address   with ASan and UBSan
 #   thread    with TSan
 #   wide      in the shape of AVX-512, in plain C++, for CPUs that lack it
+#   clang     with Clang, which must give no warning; needs clang++
 #   neon      cross-compiled and emulated; needs aarch64-linux-gnu-g++, qemu-aarch64 and micromamba
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -28,6 +29,9 @@ wide)
   sets=portable
   export HEADRACE_ISA=portable
   ;;
+clang)
+  options+=(-DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS=-Werror)
+  ;;
 neon)
   sets="neon portable"
   version=$("$bin/python" -c "import sysconfig; print(sysconfig.get_python_version())")
@@ -39,7 +43,7 @@ neon)
     -DPython_INCLUDE_DIR="$work/python/include/python$version" -DNB_SUFFIX=.so)
   python=(qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$work/python/bin/python$version")
   ;;
-*) echo "usage: $0 address|thread|wide|neon" >&2 && exit 2 ;;
+*) echo "usage: $0 address|thread|wide|clang|neon" >&2 && exit 2 ;;
 esac
 
 rm -rf "$work/site" && mkdir -p "$work/site" && cp -r src/headrace "$work/site"

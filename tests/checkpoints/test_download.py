@@ -116,6 +116,7 @@ def test_only_the_files_needed_are_downloaded_and_only_once(hub, weights):
         {"lists": {"main"}, "commit_of": {"chat_template.jinja": OTHER_COMMIT, "tokenizer.json": OTHER_COMMIT}},
         {"lists": set()},
         {"lists": set(), "absent_status": 403},
+        {"absent_status": 500},
         {"serves_ranges": False},
         {"break_after": 300_000},
     ],

@@ -8,8 +8,8 @@ from headrace.checkpoints.gguf.checkpoint import GgufCheckpoint
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.errors import CheckpointError
 from headrace.models.load import load_model
-from tests.support.models.checkpoint_tools import assert_holds_weights_of, dequantize, peer_file
-from tests.support.models.gguf_models import write_gguf
+from tests.support.models.checkpoint_tools import assert_holds_weights_of, dequantize
+from tests.support.models.gguf_models import smollm2_gguf, write_gguf
 from tests.support.models.tiny_models import tiny_model
 
 KINDS = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
@@ -119,7 +119,7 @@ def test_a_damaged_header_raises_nothing_but_checkpoint_errors(small):
 @pytest.mark.full
 @pytest.mark.parametrize("kind", ["bf16", "Q8_0", "Q4_0", "Q4_K_M"])
 def test_files_from_llama_quantize_equal_what_the_gguf_library_unpacks(kind):
-    path = peer_file(f"135M-{kind}.gguf")
+    path = smollm2_gguf(kind)
     checkpoint = GgufCheckpoint(path)
     matrices = [tensor for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2]
     assert len(matrices) == 211

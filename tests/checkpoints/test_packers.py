@@ -1,7 +1,6 @@
 """AutoGPTQ and AutoAWQ pack the same bytes as the writers that the other tests use."""
 
 import importlib
-import os
 import sys
 from types import ModuleType
 
@@ -9,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.models.quantized_models import pack_awq, pack_gptq, round_to_groups
+from tests.support.servers.peers import packers_environment, site_packages
 
 pytestmark = pytest.mark.full
 
@@ -18,14 +18,13 @@ OUTPUTS, INPUTS = 96, 256
 @pytest.fixture
 def import_packer(monkeypatch):
     """Imports one module of a library without the library's `__init__`, which needs an older transformers."""
-    if "HEADRACE_PACKERS" not in os.environ:
-        pytest.skip("HEADRACE_PACKERS is not set; see docs/models.md")
+    packages = site_packages(packers_environment())
 
     def load(name):
         parts = name.split(".")
         for depth in range(1, len(parts)):
             package = ModuleType(".".join(parts[:depth]))
-            package.__path__ = ["/".join([os.environ["HEADRACE_PACKERS"], *parts[:depth]])]
+            package.__path__ = [str(packages.joinpath(*parts[:depth]))]
             monkeypatch.setitem(sys.modules, package.__name__, package)
         with monkeypatch.context() as patch:
             patch.setitem(sys.modules, "accelerate", ModuleType("accelerate"))  # imported, but not used for packing

@@ -10,8 +10,8 @@ import transformers
 from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.errors import CheckpointError
-from tests.support.models.checkpoint_tools import edit_json, peer_file
-from tests.support.models.gguf_models import write_gguf
+from tests.support.models.checkpoint_tools import edit_json
+from tests.support.models.gguf_models import smollm2_gguf, write_gguf
 from tests.support.models.tiny_models import (
     BOS,
     CHAT_TEMPLATE,
@@ -21,6 +21,7 @@ from tests.support.models.tiny_models import (
     tiny_tokenizer,
     write_tiny_model,
 )
+from tests.support.servers.peers import llama_cpp_source
 
 TEXTS = [
     "The river's mill turned 12,345.678 times; it'll turn again.  Won't it?\n\n",
@@ -193,7 +194,7 @@ def test_each_process_imports_only_what_it_needs(modules, heavy):
 
 @pytest.mark.full
 def test_smollm2_in_gguf_tokenises_as_on_the_hub():
-    ours = load_text_assets(peer_file("135M-Q4_0.gguf"))
+    ours = load_text_assets(smollm2_gguf("Q4_0"))
     # AutoTokenizer would rebuild the published tokenizer as GPT-2's, without its splitting of digits.
     reference = transformers.PreTrainedTokenizerFast.from_pretrained(locate("HuggingFaceTB/SmolLM2-135M-Instruct"))
     assert ours.chat_templates == {"default": reference.chat_template}
@@ -205,9 +206,10 @@ def test_smollm2_in_gguf_tokenises_as_on_the_hub():
 @pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "gpt-2"])
 def test_real_gguf_vocabularies_give_the_ids_that_llama_cpp_expects(name):
     """llama.cpp's source carries the vocabularies of Llama 2, Llama 3, Qwen2 and GPT-2, with texts and their ids."""
-    tokenizer = load_text_assets(peer_file(f"ggml-vocab-{name}.gguf")).tokenizer
-    texts = peer_file(f"ggml-vocab-{name}.gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    lines = peer_file(f"ggml-vocab-{name}.gguf.out").read_text().splitlines()
+    path = llama_cpp_source() / f"models/ggml-vocab-{name}.gguf"
+    tokenizer = load_text_assets(path).tokenizer
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = path.with_suffix(".gguf.out").read_text().splitlines()
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
         ids = tokenizer.encode(text, add_special_tokens=False).ids

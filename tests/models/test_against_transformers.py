@@ -1,7 +1,5 @@
 """Whole models, from their files to their logits, against transformers."""
 
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
@@ -11,8 +9,8 @@ import transformers
 
 from headrace.checkpoints.locate import locate
 from tests.support.backends.native import model_logits
-from tests.support.models.checkpoint_tools import peer_file, relative_error
-from tests.support.models.gguf_models import write_gguf
+from tests.support.models.checkpoint_tools import relative_error
+from tests.support.models.gguf_models import convert_with_llama_cpp, write_gguf
 from tests.support.models.quantized_models import write_awq, write_compressed_tensors, write_gptq
 from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 
@@ -126,18 +124,22 @@ def test_gguf_matches(tmp_path, architecture, kind):
         assert error_of(path, reference, quantization="none") < FLOAT_TOLERANCE
 
 
+def test_a_gguf_file_s_sliding_window_matches(tmp_path):
+    reference = tiny_model("mistral", sliding_window=37)
+    path = write_gguf(tmp_path / "model.gguf", reference, metadata={"llama.attention.sliding_window": 37})
+    assert error_of(path, reference, quantization="none") < FLOAT_TOLERANCE
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("variant", ["biases", "linear", "llama3", "yarn", "qwen3"])
 def test_files_from_llama_cpp_s_converter_match(tmp_path, variant):
-    converter = peer_file("convert_hf_to_gguf.py")
     architecture, config = VARIANTS[variant]
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(locate(SMOLLM2))  # one that the converter knows
     reference = tiny_model(architecture, **config, vocab_size=len(tokenizer))
     reference.save_pretrained(tmp_path)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (tmp_path / name).symlink_to(locate(SMOLLM2) / name)
-    options = ["--outtype=f32", "--split-max-tensors=16", f"--outfile={tmp_path / 'model.gguf'}"]
-    subprocess.run([sys.executable, converter, tmp_path, *options], check=True)
+    convert_with_llama_cpp(tmp_path, tmp_path / "model.gguf", "--outtype=f32", "--split-max-tensors=16")
     assert error_of(min(tmp_path.glob("*.gguf")), reference, quantization="none") < FLOAT_TOLERANCE
 
 

@@ -7,9 +7,9 @@ from msgspec import Meta, Struct
 from headrace.checkpoints.checkpoint import Checkpoint
 from headrace.checkpoints.files import refuse_settings, validate
 from headrace.errors import CheckpointError
+from headrace.models.number_types import Count, Positive
 from headrace.models.ops import Attention, GatedMlp, Linear, Model, RmsNorm
 from headrace.models.rope import read_rope
-from headrace.models.settings import Count, Positive
 
 # Keys that make transformers or vLLM compute what we do not, each with the values at which it changes nothing.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from headrace.checkpoints.checkpoint import Checkpoint
 from headrace.checkpoints.files import refuse_settings, validate
 from headrace.errors import CheckpointError
+from headrace.models.number_types import Count, Positive
 from headrace.models.ops import Rope
-from headrace.models.settings import Count, Positive
 
 _Frequencies = NDArray[np.floating[Any]]
 
@@ -81,10 +81,10 @@ def _read_settings(checkpoint: Checkpoint, head_size: int, positions: int) -> _S
         parameters = {key: parameters.get(key) for key in _TOP_LEVEL_KEYS}
     top_level = {key: config.get(key) for key in _TOP_LEVEL_KEYS}
     original_length = {"original_max_position_embeddings": config.get("original_max_position_embeddings")}
-    given = {}
+    given: dict[str, Any] = {}
     for part in (top_level, parameters, scaling):
         given |= _without_nulls(part)
-    if given.get("rope_type", given.get("type")) in ("llama3", "yarn"):
+    if given.get("rope_type", given.get("type", "default")) in ("llama3", "yarn"):
         given |= _without_nulls(original_length)  # in transformers the top level wins for this key
     refuse_settings(given, _NEUTRAL_VALUES, source)
 

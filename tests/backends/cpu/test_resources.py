@@ -1,4 +1,7 @@
 import os
+import platform
+import subprocess
+from types import SimpleNamespace
 
 import pytest
 
@@ -54,13 +57,15 @@ def test_threads_are_the_physical_cores_within_the_quota(machine, files, cores):
     [
         ({"@memory.max": "max"}, 60),
         ({"@memory.max": 8 * GIB, "@memory.current": 7 * GIB, "@memory.stat": f"anon 1\ninactive_file {6 * GIB}"}, 7),
+        ({"@memory.max": 8 * GIB, "@memory.current": 7 * GIB, "@memory.stat": f"anon 1\nactive_file {6 * GIB}"}, 7),
+        ({"@memory.max": "max", "@memory.high": 4 * GIB, "@memory.current": GIB}, 3),
         ({"@memory.max": 100 * GIB, "@memory.current": GIB}, 60),
         (
             {
                 "proc/self/cgroup": "4:memory:/job",
                 "@memory/job/memory.limit_in_bytes": 4 * GIB,
                 "@memory/job/memory.usage_in_bytes": 2 * GIB,
-                "@memory/job/memory.stat": f"total_inactive_file {GIB}",
+                "@memory/job/memory.stat": f"total_inactive_file {GIB // 2}\ntotal_active_file {GIB // 2}",
             },
             3,
         ),
@@ -68,6 +73,15 @@ def test_threads_are_the_physical_cores_within_the_quota(machine, files, cores):
 )
 def test_free_memory_respects_the_limit_and_counts_page_cache_as_free(machine, files, gibibytes):
     assert free_memory(machine(files)) == gibibytes * GIB
+
+
+@pytest.mark.parametrize(("levels", "cores"), [({"hw.perflevel0.physicalcpu": "8\n"}, 8), ({}, 12)])
+def test_a_mac_counts_its_performance_cores_and_the_memory_that_is_not_in_use(tmp_path, monkeypatch, levels, cores):
+    answers = {"hw.physicalcpu": "12\n", "kern.memorystatus_level": "25\n"} | levels
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": MIB, "SC_PAGE_SIZE": 16384}.get)
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: SimpleNamespace(stdout=answers.get(command[-1], "")))
+    assert (usable_cores(tmp_path), free_memory(tmp_path)) == (cores, 4 * GIB)
 
 
 def pages(free, sequence_pages=100, **settings):

@@ -1,11 +1,8 @@
 """Looking into checkpoints and tampering with them."""
 
 import json
-import os
-from pathlib import Path
 
 import numpy as np
-import pytest
 from safetensors.torch import load_file, save_file
 
 from headrace.checkpoints.weights import QuantizedRows, to_float32
@@ -73,12 +70,3 @@ def edit_tensors(folder, changes):
     tensors = load_file(folder / "model.safetensors") | changes
     kept = {name: tensor.contiguous().clone() for name, tensor in tensors.items() if tensor is not None}
     save_file(kept, folder / "model.safetensors", metadata={"format": "pt"})
-
-
-def peer_file(name):
-    """A file below $HEADRACE_PEERS, which holds llama.cpp's source and binaries, and SmolLM2 as GGUF."""
-    if "HEADRACE_PEERS" not in os.environ:
-        pytest.skip("HEADRACE_PEERS is not set; see docs/models.md")
-    found = next(Path(os.environ["HEADRACE_PEERS"]).rglob(name), None)
-    assert found, f"{name} is not below HEADRACE_PEERS"
-    return found

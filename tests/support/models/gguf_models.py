@@ -1,12 +1,16 @@
 """Small GGUF files, written and quantised by the gguf library."""
 
 import json
+import subprocess
+import sys
 
 import gguf
 import numpy as np
 import torch
 
+from headrace.checkpoints.locate import locate
 from tests.support.models.tiny_models import CHAT_TEMPLATE, SPECIAL_TOKENS, tiny_tokenizer
+from tests.support.servers.peers import llama_cpp_source, llama_quantize_program, made_once
 
 # The library cannot make K-quants, so these get random blocks: (where the float16 factors lie, their size).
 _RANDOM_BLOCKS = {
@@ -44,6 +48,25 @@ def write_gguf(path, model, kind="F32", *, metadata=None, **writer_options):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def convert_with_llama_cpp(folder, path, *options):
+    converter = llama_cpp_source() / "convert_hf_to_gguf.py"
+    subprocess.run([sys.executable, converter, folder, f"--outfile={path}", *options], check=True)
+
+
+def smollm2_gguf(kind):
+    """SmolLM2-135M-Instruct, converted and quantised by llama.cpp."""
+
+    def make(folder):
+        folder.mkdir()
+        if kind == "bf16":
+            convert_with_llama_cpp(locate(name), folder / "model.gguf", "--outtype=bf16")
+        else:
+            subprocess.run([llama_quantize_program(), smollm2_gguf("bf16"), folder / "model.gguf", kind], check=True)
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    return made_once(f"smollm2-{kind}", name, make) / "model.gguf"
 
 
 def _quantize(values, kind, random):

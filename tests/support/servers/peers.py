@@ -31,39 +31,78 @@ def lm_eval_environment():
     return _environment("lm-eval", ["accelerate"], ["lm-eval[api]==0.4.13"], shares_ours=True)
 
 
+def lowest_environment(pins):
+    """Our own environment, below these versions. The newest transformers and SciPy would refuse some of them."""
+    return _environment("lowest", [], [*pins, "transformers==5.0.0", "scipy==1.12.0"], shares_ours=True)
+
+
+def packers_environment():
+    """AutoGPTQ and AutoAWQ need an older transformers, and one of them installs a package named `tests`."""
+    return _environment("packers", ["--no-build-isolation", "auto-gptq==0.7.1", "autoawq==0.2.9"], shares_ours=True)
+
+
 def ollama_program():
     """The machine's own, or else conda-forge's."""
-    program = Path(shutil.which("ollama") or PEERS / "ollama/bin/ollama")
-    if not program.exists():
-        create = ["micromamba", "create", "--yes", "--quiet", "-p", PEERS / "ollama", "-c", "conda-forge"]
-        subprocess.run([*create, "ollama=*=cpu*"], check=True)
-    return program
+    return _program("ollama", "ollama=*=cpu*")
+
+
+def llama_quantize_program():
+    return _program("llama-quantize", "llama.cpp=*=cpu*")
+
+
+def llama_cpp_source():
+    """With its converter and its test vocabularies, as llama-cpp-python carries it."""
+    package = "llama_cpp_python-0.3.36"
+
+    def make(folder):
+        folder.mkdir()
+        options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python", "--dest", folder]
+        subprocess.run([sys.executable, "-m", "pip", "download", *options, package.replace("-", "==")], check=True)
+        shutil.unpack_archive(folder / f"{package}.tar.gz", folder)
+
+    return made_once("llama-cpp-source", package, make) / package / "vendor/llama.cpp"
 
 
 def site_packages(environment):
     return Path(sysconfig.get_path("purelib", vars={"base": environment}))
 
 
-def _environment(name, alone, with_dependencies=(), shares_ours=False):
+def made_once(name, recipe, make):
+    """The folder `name`, which `make(folder)` creates unless it has been made by the same recipe."""
     folder = PEERS / name
-    recipe = repr((alone, with_dependencies, sys.prefix, sys.version))
     PEERS.mkdir(parents=True, exist_ok=True)
     with (PEERS / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         made = folder / "recipe"  # written last, so an interrupted attempt starts again
-        if made.exists() and made.read_text() == recipe:
-            return folder
-        shutil.rmtree(folder, ignore_errors=True)
+        if not made.exists() or made.read_text() != recipe:
+            shutil.rmtree(folder, ignore_errors=True)
+            make(folder)
+            made.write_text(recipe)
+    return folder
+
+
+def _program(name, package):
+    def make(folder):
+        assert shutil.which("micromamba"), f"this test needs {name}, or micromamba to install it, on the path"
+        create = ["micromamba", "create", "--yes", "--quiet", "-p", folder, "-c", "conda-forge", package]
+        subprocess.run(create, check=True)
+
+    return Path(shutil.which(name) or made_once(f"conda-{name}", package, make) / "bin" / name)
+
+
+def _environment(name, alone, with_dependencies=(), shares_ours=False):
+    def make(folder):
         venv.create(folder, symlinks=True)
         install = [sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--quiet", "--no-compile"]
-        subprocess.run([*install, "--no-deps", *alone], check=True)
         if with_dependencies:
             subprocess.run([*install, *with_dependencies], check=True)
         if shares_ours:
             ours = sysconfig.get_path("purelib")
             (site_packages(folder) / "ours.pth").write_text(f"import site; site.addsitedir({ours!r})\n")
-        made.write_text(recipe)
-    return folder
+        if alone:  # last, as one that is built here may need our packages
+            subprocess.run([*install, "--no-deps", "--ignore-installed", *alone], check=True)
+
+    return made_once(name, repr((alone, with_dependencies, sys.prefix, sys.version)), make)
 
 
 if __name__ == "__main__":

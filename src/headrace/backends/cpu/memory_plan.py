@@ -20,8 +20,9 @@ def plan_kv_pages(config: EngineConfig, weight_bytes: int, page_bytes: int, sequ
     wanted = config.kv_cache_memory_bytes
     if wanted is None:
         pages = min(max(DEFAULT_KV_BYTES // page_bytes, sequence_pages), spare // 2 // page_bytes)
-        # A length that was asked for may take more than half.
-        return max(pages, min(sequence_pages, spare // page_bytes)) if config.max_model_len else pages
+        if config.max_model_len:  # a length that was asked for may take more than half
+            pages = max(pages, min(sequence_pages, spare // page_bytes))
+        return pages
     if wanted > spare:
         raise ConfigError(
             f"kv_cache_memory_bytes is {size_text(wanted)}, but only {size_text(spare)} is free beside the weights"

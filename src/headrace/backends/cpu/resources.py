@@ -1,43 +1,71 @@
 """The cores and memory that this process may really use, in a container or out of one."""
 
-import math
 import os
+import platform
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 _ROOT = Path("/")
 
-# (limit, usage, the key in memory.stat of the page cache that can be reclaimed), for cgroup v2 and v1
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+
+class _MemoryFiles(NamedTuple):
+    limits: tuple[str, ...]
+    usage: str
+    page_cache: tuple[str, ...]  # keys in memory.stat
+
+
+_CGROUP_VERSIONS = (
+    # Above memory.high a process is not killed, but it is slowed until it is of no use.
+    _MemoryFiles(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
+    _MemoryFiles(("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
 
 
 def usable_cores(root: Path = _ROOT) -> int:
     """The physical cores that we may run on, within the CPU quota; at least 1."""
+    if platform.system() == "Darwin":  # a step would wait for a task on an efficiency core
+        return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 1
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     topology = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
     cores = len({_read(root / topology.format(cpu)) or cpu for cpu in cpus})
     for folder in _cgroups(root, "cpu"):
-        words = _read(folder / "cpu.max").split()
-        quota, period = words or (_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us"))
+        version_2 = _read(folder / "cpu.max").split()
+        quota, period = version_2 or (_read(folder / "cpu.cfs_quota_us"), _read(folder / "cpu.cfs_period_us"))
         if quota.isdigit() and period.isdigit():
-            cores = min(cores, math.floor(int(quota) / int(period)))
+            cores = min(cores, int(quota) // int(period))
     return max(cores, 1)
 
 
 def free_memory(root: Path = _ROOT) -> int:
     """The bytes that we can still take, counting page cache as free."""
-    kibibytes = _table(root / "proc/meminfo").get("MemAvailable:")
-    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if kibibytes is None else kibibytes * 1024
+    free = _free_on_host(root)
     for folder in _cgroups(root, "memory"):
-        for limit_file, usage_file, cache_key in _MEMORY_FILES:
-            limit = _read(folder / limit_file)
-            if limit.isdigit():
-                used = int(_read(folder / usage_file) or 0) - _table(folder / "memory.stat").get(cache_key, 0)
-                free = min(free, int(limit) - used)
+        statistics = _table(folder / "memory.stat")
+        for files in _CGROUP_VERSIONS:
+            page_cache = sum(statistics.get(key, 0) for key in files.page_cache)
+            used = int(_read(folder / files.usage) or 0) - page_cache
+            for name in files.limits:
+                limit = _read(folder / name)
+                if limit.isdigit():
+                    free = min(free, int(limit) - max(used, 0))
     return max(free, 0)
+
+
+def _free_on_host(root: Path) -> int:
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if platform.system() == "Darwin":
+        percent_free = _sysctl("kern.memorystatus_level")  # what `memory_pressure` reports
+        return total if percent_free is None else total * percent_free // 100
+    kibibytes = _table(root / "proc/meminfo").get("MemAvailable:")
+    return total if kibibytes is None else kibibytes * 1024
+
+
+def _sysctl(name: str) -> int | None:
+    """None for a name that this Mac lacks, as those with Intel's CPUs lack performance levels."""
+    value = subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+    return int(value) if value.isdigit() else None
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -46,10 +74,12 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     yield mount
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            group = Path(path.lstrip("/"))
-            for ancestor in (group, *group.parents):
-                yield (mount / controller if controllers else mount) / ancestor
+        if controllers and controller not in controllers.split(","):
+            continue
+        hierarchy = mount / controller if controllers else mount  # version 2 has one, which names no controller
+        group = Path(path.lstrip("/"))
+        for ancestor in (group, *group.parents):
+            yield hierarchy / ancestor
 
 
 def _read(path: Path) -> str:

@@ -140,7 +140,12 @@ class _Download:
 
     def _find_one(self, name: str) -> RemoteFile | None:
         is_listed = name in self._listed
-        file = self._remote.find(name, is_expected=is_listed)
+        try:
+            file = self._remote.find(name, is_expected=is_listed)
+        except HubError:
+            if is_listed or self._remote.listing is None:
+                raise
+            return None  # however the server says so, its listing agrees
         if file is None and is_listed:
             self._is_whole = False  # so the next start asks again
         return file

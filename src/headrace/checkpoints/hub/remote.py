@@ -120,7 +120,8 @@ class Remote:
         headers = build_hf_headers() | {"Accept-Encoding": "identity"}
         if not _may_see_token(current.url):
             headers.pop("authorization", None)
-        if file.size is not None:  # the hub serves its largest files only by ranges
+        # The hub serves its largest files only by ranges.
+        if file.size and (start or limit or file.size > constants.MAX_HTTP_DOWNLOAD_SIZE):
             headers["Range"] = f"bytes={start}-{min(file.size, limit or file.size) - 1}"
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with get_session().stream("GET", current.url, headers=headers, timeout=timeout) as response:

@@ -68,7 +68,8 @@ class Transfers:
         shown = bool(announced_as and lacking)
         if shown:
             logger.info("Downloading %s: %s MB to go", announced_as, f"{(total - done) / 1e6:,.0f}")
-        with tqdm(total=total, initial=done, unit="B", unit_scale=True, disable=None if shown else True) as bar:
+        hidden = None if shown else True  # None hides the bar unless there is a terminal
+        with tqdm(total=total, initial=done, unit="B", unit_scale=True, disable=hidden) as bar:
             return in_parallel(lambda file: self._fetch(file, bar.update), files)
 
     def fetch_gguf_headers(self, parts: list[RemoteFile]) -> list[Path]:
