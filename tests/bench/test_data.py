@@ -22,6 +22,7 @@ FILES = {
     "one column.csv": f"prompt\n{PROMPTS[0]}\n{PROMPTS[1]}\n",
     "lines.txt": f"{PROMPTS[0]}  \n\n{PROMPTS[1]}",
     "lines.jsonl": f"{json.dumps({'Prompt': PROMPTS[0]})}\n\n{json.dumps({'text': PROMPTS[1]})}\n",
+    "objects.txt": "\n".join(json.dumps({"prompt": prompt}) for prompt in PROMPTS),
     "list.json": json.dumps(PROMPTS, indent=2, ensure_ascii=False),
     "no suffix": "\n".join(json.dumps({"messages": [{"role": "User", "content": prompt}]}) for prompt in PROMPTS),
 }

@@ -3,7 +3,7 @@
 import logging
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 
 import uvloop
@@ -20,6 +20,7 @@ from headrace.cli import bench_plan as plan
 from headrace.cli.bench_dialect import VLLM_BENCH_FLAGS
 from headrace.cli.bench_flags import add_arguments
 from headrace.findings.diagnose import diagnose
+from headrace.findings.evidence import Finding
 from headrace.inputs.foreign import pass_over
 from headrace.process.progress import progress_bar
 from headrace.server.listener import raise_file_limit
@@ -48,23 +49,14 @@ def run(args: Namespace) -> int:
     )
     servers = [Series(uvloop.run(_reach(target, args.ready_check_timeout_sec))) for target in targets]
 
+    findings: dict[str, list[Finding]] = {}
     try:
-        _measure(args, sweep, servers)
-        status = 0 if all(len(series.served) == len(series.levels) for series in servers) else 1
-    except KeyboardInterrupt:
-        logger.warning("Interrupted. The finished levels are kept.")
-        status = 130
-
-    diagnosed = [] if args.no_findings else [series for series in servers if series.served]
-    findings = {series.target.label: diagnose(sweep.evidence(series)) for series in diagnosed}
-    levels = [level for series in servers for level in series.levels]
-    try:
-        if len(levels) > 1:
-            print(f"{summary_table([level.figures for level in levels])}\n")
-        for series in diagnosed:
-            print(f"Findings for {series.target.label}\n{findings_text(findings[series.target.label])}")
-            print(f"The server's own counters are missing: {series.unseen}.\n" if series.unseen else "", flush=True)
-    finally:  # a closed pipe must not cost the files
+        status = _measure(args, sweep, servers)
+        if not args.no_findings:
+            findings = {series.target.label: diagnose(sweep.evidence(series)) for series in servers if series.served}
+        _print_summary(servers, findings)
+    finally:  # a closed pipe must not cost the finished levels
+        levels = [level for series in servers for level in series.levels]
         if levels:
             outputs.save(args, levels, findings)
     return status
@@ -76,15 +68,21 @@ async def _reach(target: Target, ready_seconds: float) -> Target:
     return await with_model(target)
 
 
-def _measure(args: Namespace, sweep: Sweep, servers: Sequence[Series]) -> None:
-    # Servers take turns at each level, so that a machine's drift falls on them alike.
-    for load in plan.loads(args):
+def _measure(args: Namespace, sweep: Sweep, servers: Sequence[Series]) -> int:
+    """Returns the exit status."""
+    try:
+        # Servers take turns at each level, so that a machine's drift falls on them alike.
+        for load in plan.loads(args):
+            for series in servers:
+                if not series.levels or series.served:  # one that has never answered is not asked again
+                    _measure_level(args, sweep, series, load)
         for series in servers:
-            if not series.levels or series.served:  # one that has never answered is not asked again
-                _measure_level(args, sweep, series, load)
-    for series in servers:
-        if not args.no_findings and series.served and sweep.evidence(series).prompt_share is None:
-            series.probe = uvloop.run(sweep.probe(series.target))
+            if not args.no_findings and series.served and sweep.evidence(series).prompt_share is None:
+                series.probe = uvloop.run(sweep.probe(series.target))
+    except KeyboardInterrupt:
+        logger.warning("Interrupted. The finished levels are kept.")
+        return 130
+    return 0 if all(len(series.served) == len(series.levels) for series in servers) else 1
 
 
 def _measure_level(args: Namespace, sweep: Sweep, series: Series, load: Load) -> None:
@@ -94,3 +92,16 @@ def _measure_level(args: Namespace, sweep: Sweep, series: Series, load: Load) ->
         level = uvloop.run(sweep.measure(series, load, lambda _: progress(next(done), len(sweep.jobs))))
     series.levels.append(level)
     print(f"{title}\n{result_table(level.figures, args.percentile_metrics, args.metric_percentiles)}\n", flush=True)
+
+
+def _print_summary(servers: Sequence[Series], findings: Mapping[str, Sequence[Finding]]) -> None:
+    figures = [level.figures for series in servers for level in series.levels]
+    if len(figures) > 1:
+        print(f"{summary_table(figures)}\n")
+    for series in servers:
+        label = series.target.label
+        if label in findings:
+            print(f"Findings for {label}\n{findings_text(findings[label])}")
+            if series.unseen:
+                print(f"The server's own counters are missing: {series.unseen}.")
+            print(flush=True)

@@ -2,8 +2,10 @@
 
 import argparse
 import asyncio
+import math
 
 from headrace.bench.clients.address import base_url, request_headers
+from headrace.bench.job import BenchError
 from headrace.bench.scrape import Snapshot, scrape
 from headrace.bench.tables import findings_text
 from headrace.findings.diagnose import diagnose
@@ -20,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.seconds is not None and not 0 <= args.seconds < math.inf:
+        raise BenchError(f"--seconds must be a number of seconds, not {args.seconds}")
     url = base_url(args.url)
     before, after = asyncio.run(_watch(url, request_headers(url, args.api_key), args.seconds))
     counters = after.counters_since(before)

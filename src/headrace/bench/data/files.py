@@ -14,19 +14,20 @@ from headrace.bench.printable import printable
 
 logger = logging.getLogger(__name__)
 
-_FORMATS = {".json": "jsonl", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv", ".txt": "text"}
+_FORMATS = {".json": "jsonl", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')  # and not a prompt such as "[INST] ..."
 _FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # as copied from a chat or a ticket
 
 
 def read_rows(path: Path, form: str = "custom", column: str | None = None) -> list[Row]:
-    """`form` is jsonl, sharegpt, csv or text; custom goes by the file's name, or else by its first character."""
+    """`form` is jsonl, sharegpt, csv or text; custom goes by the file's name, or else by its first characters."""
     text = read_text(path)
     if not text.strip():
         raise BenchError(f"{path} is empty")
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1]
     if form == "custom":
-        form = _FORMATS.get(path.suffix.lower()) or ("jsonl" if re.match(r"\s*[\[{]", text) else "text")
+        form = _FORMATS.get(path.suffix.lower()) or ("jsonl" if _JSON_START.match(text) else "text")
     column = column and plain_key(column)
     try:
         records = _records(text, form, column)

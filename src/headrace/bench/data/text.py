@@ -17,7 +17,7 @@ def read_text(path: Path) -> str:
         raise BenchError(f"{error}, and {_OTHER_FORMS}") from None
     except UnreadableFileError as error:
         raise BenchError(str(error)) from None
-    if re.search(r"[\x00-\x04]", text):
+    if re.search(r"[\x01-\x04]", text):
         raise BenchError(f"{path} holds bytes that no text does: {_OTHER_FORMS}")
     # Files that were joined keep a mark at the start of each, and `copy` on Windows ends them with Ctrl-Z.
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
