@@ -5,7 +5,10 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from headrace.config import EngineConfig
+from headrace.engine.messages import Ready, Stats
 from headrace.metrics.prometheus import EngineCollector
+from headrace.metrics.recorder import Recorder
 from tests.support.servers.server import is_idle, wait_until
 
 
@@ -86,3 +89,10 @@ def test_a_models_name_stays_one_label(server):
     page = generate_latest(EngineCollector(server.llm.metrics, name + "\udcff")).decode()
     samples = [sample for family in text_string_to_metric_families(page) for sample in family.samples]
     assert {(sample.labels["model_name"], sample.labels["engine"]) for sample in samples} == {(name + r"\udcff", "0")}
+
+
+def test_rejected_steps_are_counted():
+    recorder = Recorder(EngineConfig(model="any"), Ready(100, 1000, ""))
+    recorder.step(Stats(rejected_steps=3), tokens=0, streams=0, arrived=0)
+    page = generate_latest(EngineCollector(recorder, "m"))
+    assert b'headrace:rejected_steps_total{engine="0",model_name="m"} 3.0' in page

@@ -110,7 +110,7 @@ def test_diagnostics_hold_only_the_callers_own_prompts(keyed):
 
 
 def test_metrics_need_the_operators_key(keyed):
-    for path in ("/metrics", "/metrics?a", "/%6detrics", "/load"):
+    for path in ("/metrics", "/metrics?a", "/%6detrics"):
         statuses = [keyed.request("GET", path, headers=bearer(key))[0] for key in (None, "wrong", ALICE, OPERATOR)]
         assert statuses == [401, 401, 403, 200], path
     assert b"--open-metrics" in keyed.request("GET", "/metrics", headers=bearer(ALICE))[1]

@@ -11,11 +11,11 @@ from headrace.cluster.wire import Reply
 from headrace.metrics.prefix_samples import newest_last
 from headrace.metrics.prometheus import DROPPED_LINES, dropped_lines_metric, render
 from headrace.server.log_relay import dropped_lines
-from headrace.server.paths import DIAGNOSTICS, LOAD, METRICS
+from headrace.server.paths import DIAGNOSTICS, METRICS
 
 Merge = Callable[[Sequence[Reply]], bytes]
 
-_TRITON_STATISTICS = re.compile(r"/v2/models/(.+/)?stats")
+_COUNTS = re.compile(r"/load|/v2/models/(.+/)?stats")
 
 
 def merge_for(path: str) -> Merge | None:
@@ -23,7 +23,7 @@ def merge_for(path: str) -> Merge | None:
         return _metrics
     if path == DIAGNOSTICS:
         return _diagnostics
-    if path == LOAD or _TRITON_STATISTICS.fullmatch(path):
+    if _COUNTS.fullmatch(path):
         return _counts
     return None
 

@@ -82,6 +82,8 @@ class EngineCollector(Collector):
         refused = {reason: totals.refused[reason] for reason in _REFUSAL_REASONS}
         yield self._counters_by("reason", "vllm:admission_rejections", "Requests refused for overload.", refused)
         yield self._counter("headrace:engine_restarts", "Times the engine was started again.", totals.engine_restarts)
+        rejected = "Steps that the back end rejected, and that were run again a sequence at a time."
+        yield self._counter("headrace:rejected_steps", rejected, stats.rejected_steps)
         parts = {
             "prompt": totals.prompt_seconds,
             "generation": totals.generation_seconds,

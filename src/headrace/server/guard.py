@@ -7,11 +7,11 @@ from headrace.protocols.failures import Failure
 from headrace.server.access import Access
 from headrace.server.auth import Keys
 from headrace.server.browsers import Browsers
-from headrace.server.paths import FIGURES, is_health_check, is_worker_route, refuse
+from headrace.server.paths import METRICS, is_health_check, is_worker_route, refuse
 from headrace.tenants import ANONYMOUS, SOLE_TENANT, current_tenant
 
 _UNAUTHORIZED = JSONResponse({"error": "Unauthorized"}, 401, {"www-authenticate": "Bearer"})
-_OPERATOR_ONLY = Failure(403, "the server's figures need the operator's key (the first --api-key), or --open-metrics")
+_OPERATOR_ONLY = Failure(403, "/metrics needs the operator's key, which is the first --api-key, or --open-metrics")
 
 
 class Guard:
@@ -43,13 +43,13 @@ class Guard:
             await self._app(scope, receive, send)
         elif tenant is ANONYMOUS and scope["method"] != "OPTIONS" and not is_health_check(scope):
             await _UNAUTHORIZED(scope, receive, send)
-        elif scope["path"].rstrip("\n") in FIGURES:  # in older Starlettes, a route matches with a line end after it
+        elif scope["path"].rstrip("\n") == METRICS:  # in older Starlettes, a route matches with a line end after it
             await refuse(scope, send, _OPERATOR_ONLY)
         else:
             await self._app(scope, receive, send)
 
     def _is_opened(self, path: str) -> bool:
         """Whether the operator has opened this route to callers without a key."""
-        if path in FIGURES:
+        if path == METRICS:
             return self._access.open_metrics
         return self._access.open_worker_routes and is_worker_route(path)

@@ -16,8 +16,6 @@ from headrace.protocols.triton import routes as triton
 
 METRICS = "/metrics"
 DIAGNOSTICS = "/diagnostics"
-LOAD = "/load"
-FIGURES = (METRICS, LOAD)  # of the whole server, so their changes tell of every tenant
 
 _HEALTH = re.compile(r"/health|/ping|/v2/health/(live|ready)|/v2/models/.+/ready")
 _WORKER = re.compile(r"/worker_\w+|/count_token|/model_details")
