@@ -41,6 +41,11 @@ def packers_environment():
     return _environment("packers", ["--no-build-isolation", "auto-gptq==0.7.1", "autoawq==0.2.9"], shares_ours=True)
 
 
+def trl_package():
+    """For the published models' chat templates that it carries. It is never imported, so it needs no dependencies."""
+    return site_packages(_environment("trl", ["--ignore-requires-python", "trl==1.20.0"])) / "trl"
+
+
 def ollama_program():
     """The machine's own, or else conda-forge's."""
     return _program("ollama", "ollama=*=cpu*")
