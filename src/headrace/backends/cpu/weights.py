@@ -90,7 +90,7 @@ def _plan(matrix: Matrix, keep_floats: bool) -> PackedMatrix:
     order = None
     if groups is not None or group_size % GROUP_MULTIPLE:
         if groups is None:
-            groups = np.arange(inputs) // group_size
+            groups = (np.arange(inputs) // group_size).astype(np.int32)
         group_size, order = _regroup(groups, group_count=math.ceil(inputs / group_size))
         inputs = len(order)
     offset = None if form.offset is None else _factor_layout(form.offset)
