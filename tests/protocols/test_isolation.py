@@ -36,10 +36,11 @@ def test_ollamas_client_can_send_a_salt_among_its_options(server):
 
 
 def test_only_the_operator_sees_the_load_of_others(script):
-    def queue_length(key):
+    def loads(key):
         bearer = {"authorization": f"Bearer {key}"}
+        load = json.loads(server.request("GET", "/load", headers=bearer)[1])
         status = json.loads(server.request("POST", "/worker_get_status", headers=bearer)[1])
-        return status["queue_length"]
+        return load["server_load"], status["queue_length"]
 
     script.say_for_ever()
     with serve_in_thread(script.config(), ["operator", "busy", "other"]) as server:
@@ -50,6 +51,6 @@ def test_only_the_operator_sees_the_load_of_others(script):
         )
         try:
             wait_until(lambda: server.llm.stats.running == 2)
-            assert [queue_length(key) for key in ("operator", "busy", "other")] == [2, 2, 0]
+            assert [loads(key) for key in ("operator", "busy", "other")] == [(2, 2), (2, 2), (0, 0)]
         finally:
             busy.close()

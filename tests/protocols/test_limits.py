@@ -117,7 +117,7 @@ def test_stop_strings_are_limited_in_number_and_length(way, server):
     assert way.ask(server, stop=[longest] * limits.MAX_STOP_STRINGS).text == "ok"
     with pytest.raises(RefusedError, match="stop has 65 entries, and the limit is 64"):
         way.ask(server, stop=["x"] * (limits.MAX_STOP_STRINGS + 1))
-    with pytest.raises(RefusedError, match="stop must be 1 to 1024 characters"):
+    with pytest.raises(RefusedError, match=r"stop must be .*1 to 1024 characters"):
         way.ask(server, stop=[longest + "x"])
 
 

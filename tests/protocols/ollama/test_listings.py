@@ -60,6 +60,7 @@ def test_a_model_is_listed_after_its_folder_has_gone(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.ollama
 def test_the_ollama_program_lists_shows_and_runs_the_model(tmp_path):
     def run(*words):
         variables = os.environ | {"OLLAMA_HOST": server.url, "HOME": str(tmp_path)}

@@ -166,6 +166,7 @@ def test_replicas_keep_the_modelfile_too(pirate):
 
 
 @pytest.mark.full
+@pytest.mark.ollama
 def test_our_prompts_are_those_of_ollamas_own_server(tmp_path, monkeypatch, files, submitted):
     modelfile = f'FROM {files["chat"]}\nTEMPLATE """{CHATML}"""\nSYSTEM Say arr.\nPARAMETER num_predict 1\n'
     modelfile += "MESSAGE user Gold?\nMESSAGE assistant Aye.\n"

@@ -86,7 +86,7 @@ def test_batches_that_arrive_together_pass_the_bound_by_one_batch_at_most(script
         connections = [server.post_without_reading("/v1/completions", batch) for _ in range(4)]
         try:
             wait_until(lambda: sum(server.llm.metrics.totals.refused.values()) == 3)
-            assert len(server.llm._dispatcher.mailboxes) <= 20
+            wait_until(lambda: len(server.llm._dispatcher.mailboxes) == 20)
         finally:
             for connection in connections:
                 connection.close()

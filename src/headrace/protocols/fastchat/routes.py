@@ -6,13 +6,12 @@ from typing import Any
 
 from starlette.routing import Route
 
-from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols.failures import Failure, UnsupportedError, to_failure
 from headrace.protocols.fastchat.conversation import describe_conversation
 from headrace.protocols.fastchat.generate import FRAMES, count_tokens, generate, generate_stream
 from headrace.protocols.http import Endpoint, Exchange
+from headrace.protocols.load import visible_load
 from headrace.registry import Registry
-from headrace.tenants import current_tenant
 
 __all__ = ["FRAMES", "error_body", "routes", "status"]
 
@@ -43,15 +42,7 @@ def routes(registry: Registry) -> list[Route]:
 def status(registry: Registry) -> dict[str, Any]:
     """A worker has one context length and one conversation template, so it offers only the first model."""
     model = registry.find()
-    return {"model_names": list(model.names), "speed": 1, "queue_length": _queue_length(model.llm)}
-
-
-def _queue_length(llm: AsyncLLM) -> int:
-    """Only the operator sees the sequences of others: how long those stay tells how long their answers are."""
-    tenant = current_tenant.get()
-    if tenant.is_operator:
-        return llm.stats.running + llm.stats.waiting
-    return llm.sequences_of(tenant.name)
+    return {"model_names": list(model.names), "speed": 1, "queue_length": visible_load(model.llm)}
 
 
 def error_body(failure: Failure) -> object:

@@ -27,10 +27,13 @@ async def add_batch(
         return [await add(0)]
     # One batch of a tenant at a time: the next is then judged with all of this one in the queue.
     async with model.view(_locks_by_tenant)[current_tenant.get().name]:
-        mailboxes = []
-        for position in range(len(prompts)):
-            mailboxes.append(await add(position))
+        first = await add(0)
+        mailboxes = [first]
+        for position in range(1, len(prompts)):
             await asyncio.sleep(0)  # a long batch must not stall other streams
+            if not first.unfinished:
+                await first.admitted()  # which raises if it was refused
+            mailboxes.append(await add(position))
         return mailboxes
 
 

@@ -7,6 +7,7 @@ from starlette.routing import Route
 
 from headrace.protocols.failures import Failure, UnsupportedError
 from headrace.protocols.http import Endpoint, Exchange
+from headrace.protocols.load import visible_load
 from headrace.protocols.openai.body import model_name
 from headrace.protocols.openai.chat import create_chat_completion
 from headrace.protocols.openai.completions import create_completion
@@ -63,7 +64,7 @@ async def refuse(reason: str, registry: Registry, exchange: Exchange) -> None:
 
 
 async def report_load(registry: Registry, exchange: Exchange) -> None:
-    await exchange.reply({"server_load": sum(llm.stats.running + llm.stats.waiting for llm in registry.engines)})
+    await exchange.reply({"server_load": sum(map(visible_load, registry.engines))})
 
 
 async def list_models(registry: Registry, exchange: Exchange) -> None:
