@@ -38,6 +38,7 @@ def test_the_best_label_and_its_probability_are_those_of_transformers(real_folde
                 exact[label] *= float(rows[depth, token] / rows[depth, list(rivals)].sum())
         assert result.label == max(exact, key=exact.get) and result.num_prompt_tokens == len(prompt)
         assert result.probabilities[result.label] == pytest.approx(exact[result.label], abs=0.005)
+        assert result.probabilities == pytest.approx(exact, abs=0.01)
 
 
 @pytest.mark.parametrize("on_system", ["{{ raise_exception('no') }}", "{% continue %}"])

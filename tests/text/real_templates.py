@@ -1,6 +1,12 @@
 """The chat templates of published models, of which the trl package holds copies."""
 
+import sys
 from importlib.metadata import files
+
+import pytest
+
+if sys.version_info < (3, 11):
+    pytest.skip("trl needs Python 3.11", allow_module_level=True)
 
 _FILES = {
     path.stem: path

@@ -1,9 +1,12 @@
+import contextvars
+
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken, pre_tokenizers, processors
 
 from headrace.checkpoints.text_assets import load_text_assets
+from headrace.tenants import Tenant, current_tenant
 from headrace.text.encoder import Encoder
 from tests.support.models.toy_tokenizers import BOS, EOS, byte_level, sentencepiece
 
@@ -78,6 +81,18 @@ def test_a_shared_system_prompt_is_tokenised_once():
 
 
 def test_tenants_share_no_segments():
+    encoder = Encoder(tokenizer := Watched())
+
+    def encode_as(name):
+        current_tenant.set(Tenant(name))
+        encoder.encode("secret")
+
+    for name in ("a", "b", "a"):
+        contextvars.copy_context().run(encode_as, name)
+    assert tokenizer.texts == ["secret"] * 2
+
+
+def test_salts_share_no_segments():
     encoder = Encoder(tokenizer := Watched())
     for salt in ("a", "b", None, "a"):
         encoder.encode("secret", cache_salt=salt)

@@ -47,5 +47,5 @@ def size_of(value: object) -> int:
         elif isinstance(value, list | tuple | Mapping):
             size += len(value) * _SIZE_OF_A_VALUE
             if size <= MEDIUM_SIZE:
-                pending += value.values() if isinstance(value, Mapping) else value
+                pending += [*value, *value.values()] if isinstance(value, Mapping) else value
     return size
