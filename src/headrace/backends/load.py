@@ -23,14 +23,10 @@ _DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]{1,2})?")
 
 def load_backend(config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> Backend:
     """`config.backend` is one of our names, or `module:factory` for a back end from elsewhere."""
-    if ":" in config.backend:
-        name = config.backend
-    elif (config := settle_backend(config)).backend == "cpu":
-        name = "headrace.backends.cpu.backend:CpuBackend"
-    elif config.tensor_parallel_size == 1:
-        name = "headrace.backends.torch.backend:load_alone"
-    else:
-        name = "headrace.backends.torch.ranks:Ranks"
+    name = config.backend
+    if ":" not in name:
+        config = settle_backend(config)
+        name = _factory_name(config)
     factory: BackendFactory = resolve_name(name)
     return factory(config, model_path, tokenizer_size, progress)
 
@@ -38,12 +34,8 @@ def load_backend(config: EngineConfig, model_path: str, tokenizer_size: int, pro
 def settle_backend(config: EngineConfig) -> EngineConfig:
     """The same settings, with a `backend` and a `device` that are installed and are not "auto"."""
     _validate(config)
-    backend, device = config.backend, config.device
-    has_gpu_flags = config.tensor_parallel_size > 1 or config.gpu_memory_utilization is not None
-    if device == "auto":
-        # Ranks also run on the CPU, but only where the back end is asked for by name.
-        wants_gpu = has_gpu_flags if backend == "auto" else config.gpu_memory_utilization is not None
-        device = "cuda" if backend != "cpu" and (wants_gpu or visible_gpus()) else "cpu"
+    backend = config.backend
+    device = _choose_device(config) if config.device == "auto" else config.device
     if backend == "auto":
         backend = "cpu" if device == "cpu" else "torch"
 
@@ -51,8 +43,10 @@ def settle_backend(config: EngineConfig) -> EngineConfig:
         _require_extra(on_gpu=device != "cpu")
     elif device != "cpu":
         raise ConfigError(f"the cpu back end cannot run on device {device}")
-    elif has_gpu_flags:
-        logger.warning("the cpu back end ignores tensor_parallel_size and gpu_memory_utilization")
+    elif config.tensor_parallel_size > 1:
+        logger.warning("the cpu back end ignores tensor_parallel_size")
+    if device == "cpu" and config.gpu_memory_utilization is not None:
+        logger.warning("gpu_memory_utilization is ignored, as the model runs on the CPU")
     return replace(config, backend=backend, device=device)
 
 
@@ -64,6 +58,22 @@ def visible_gpus() -> int:
         return 0
     count = ctypes.c_int()
     return count.value if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
+
+
+def _factory_name(config: EngineConfig) -> str:
+    if config.backend == "cpu":
+        return "headrace.backends.cpu.backend:CpuBackend"
+    if config.tensor_parallel_size == 1:
+        return "headrace.backends.torch.backend:load_alone"
+    return "headrace.backends.torch.ranks:Ranks"
+
+
+def _choose_device(config: EngineConfig) -> str:
+    if config.backend == "cpu":
+        return "cpu"
+    # Ranks also run on the CPU, but only where their back end is asked for by name.
+    needs_gpus = config.backend == "auto" and config.tensor_parallel_size > 1
+    return "cuda" if needs_gpus or visible_gpus() else "cpu"
 
 
 def _validate(config: EngineConfig) -> None:
@@ -79,7 +89,9 @@ def _validate(config: EngineConfig) -> None:
 
 def _require_extra(on_gpu: bool) -> None:
     needed = ("torch", "triton") if on_gpu else ("torch",)
-    if missing := [package for package in needed if find_spec(package) is None]:
-        user, otherwise = ("a GPU", ", or pass --device cpu") if on_gpu else ("the torch back end", "")
-        install = "run `pip install '.[gpu]'` in headrace's folder"
-        raise ConfigError(f"{user} needs {' and '.join(missing)}: {install}{otherwise}")
+    missing = " and ".join(package for package in needed if find_spec(package) is None)
+    install = "run `pip install '.[gpu]'` in headrace's folder"
+    if missing and on_gpu:
+        raise ConfigError(f"a GPU needs {missing}: {install}, or pass --device cpu")
+    if missing:
+        raise ConfigError(f"the torch back end needs {missing}: {install}")

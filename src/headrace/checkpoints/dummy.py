@@ -14,29 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.checkpoints.files import read_json, validate
-from headrace.checkpoints.safetensors.packed import Bits, ceil_div
-from headrace.checkpoints.weights import Factor, FactorForm, FloatRows, FloatType, Matrix, QuantizedForm, QuantizedRows
+from headrace.checkpoints.safetensors.packed import ceil_div
+from headrace.checkpoints.safetensors.quantization import read_method
+from headrace.checkpoints.weights import Factor, FloatRows, FloatType, Matrix, QuantizedForm, QuantizedRows
 from headrace.errors import CheckpointError
-
-_METHODS = ("gptq", "awq")
-
-
-class _Quantization(msgspec.Struct):
-    quant_method: str = "gptq"
-    bits: Bits = 4
-    group_size: int = -1  # below 1, a whole row
-    sym: bool = False
-
-    def form(self, inputs: int) -> QuantizedForm:
-        group_size = min(self.group_size, inputs) if self.group_size > 0 else inputs
-        offset = None if self.sym else FactorForm("float16", has_multiplier=True)
-        return QuantizedForm(self.bits, 1 << (self.bits - 1), group_size, FactorForm("float16"), offset)
 
 
 class _Formats(msgspec.Struct):
     dtype: FloatType | None = None
     torch_dtype: FloatType | None = None  # the older name
-    quantization_config: _Quantization | None = None
 
 
 class DummyCheckpoint:
@@ -45,10 +31,7 @@ class DummyCheckpoint:
         self.config_path = config_path
         formats = validate(config, _Formats, config_path)
         self._float_type: FloatType = formats.dtype or formats.torch_dtype or "float16"
-        self._quantization = formats.quantization_config
-        if self._quantization and self._quantization.quant_method.lower() not in _METHODS:
-            method = self._quantization.quant_method
-            raise CheckpointError(f"{config_path}: load_format dummy cannot make {method!r} weights (only gptq, awq)")
+        self._method = read_method(config, config_path)
 
     @classmethod
     def open(cls, folder: Path) -> "DummyCheckpoint":
@@ -58,8 +41,8 @@ class DummyCheckpoint:
 
     def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
         seed = zlib.crc32(layer.encode())
-        if self._quantization and layer.endswith("_proj"):
-            return _RandomMatrix((outputs, inputs), self._quantization.form(inputs), seed)
+        if self._method and layer.startswith("model.layers."):
+            return _RandomMatrix((outputs, inputs), self._method.stated_form(inputs), seed)
         return _RandomMatrix((outputs, inputs), self._float_type, seed)
 
     def has_vector(self, name: str) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from headrace.backends.interface import Chunk
 from headrace.backends.torch import transformer
-from headrace.backends.torch.batch import PAGE_SIZE, plan_step, tile_rows
+from headrace.backends.torch.batch import PAGE_SIZE, Tiling, plan_step
 from headrace.backends.torch.kernels import Norm, fused, plain, product
 from headrace.backends.torch.packing import plan_packing
 from headrace.backends.torch.weights import PackedWeight
@@ -44,7 +44,7 @@ def chunk(start, count, pages):
 
 
 def batch_of(chunks, heads, kv_heads, padded_rows=None):
-    plan = plan_step(chunks, tile_rows(heads, kv_heads), padded_rows)
+    plan = plan_step(chunks, Tiling.of(heads, kv_heads, 128), padded_rows)
     return plan.batch(torch.from_numpy(plan.indices).to(DEVICE))
 
 
@@ -104,7 +104,16 @@ def test_attend_reads_only_what_has_been_written(dtype, chunks, padded_rows, hea
     assert_close(fused.attend(queries, cache, batch, window), expected)
 
 
-@pytest.mark.parametrize("programs", [1, product.ENOUGH_PROGRAMS], ids=["whole", "split"])
+def test_copy_pages_copies_in_order(dtype):
+    cache = random(2, 2, 6, 3, PAGE_SIZE, 16, dtype=dtype)
+    expected = cache.clone()
+    copies = torch.tensor([[0, 0], [0, 1], [1, 2], [5, 0]], dtype=torch.int32, device=DEVICE)
+    fused.copy_pages(cache, copies)
+    plain.copy_pages(expected, copies)
+    assert torch.equal(cache, expected)
+
+
+@pytest.mark.parametrize("programs", [1, 512], ids=["whole", "split"])
 @pytest.mark.parametrize(
     ("rows", "inputs", "bits", "group_size", "asymmetric", "scattered"),
     [
@@ -112,11 +121,18 @@ def test_attend_reads_only_what_has_been_written(dtype, chunks, padded_rows, hea
         (20, 200, 4, 32, True, False),
         (140, 256, 4, 48, True, True),
         (3, 272, 8, 16, False, False),
+        (80, 256, 4, 128, False, False),
+        (200, 200, 4, 32, True, True),
+        (200, 272, 8, 16, False, False),
     ],
 )
 def test_packed_product(monkeypatch, dtype, programs, rows, inputs, bits, group_size, asymmetric, scattered):
-    monkeypatch.setattr(product, "ENOUGH_PROGRAMS", programs)
-    outputs, numbers = 72, np.random.default_rng(0)
+    for blocks in ("FEW_ROWS", "MANY_ROWS"):
+        monkeypatch.setattr(product, blocks, getattr(product, blocks)._replace(programs=programs))
+    if programs > 1:
+        monkeypatch.setattr(product, "SLAB_BYTES", 1)
+    outputs = 136
+    numbers = np.random.default_rng(0)
     offset = FactorForm("float16", has_multiplier=True) if asymmetric else None
     form = QuantizedForm(bits, 1 << (bits - 1), group_size, FactorForm("float16"), offset)
     groups = (numbers.permutation(inputs) if scattered else np.arange(inputs)) // group_size

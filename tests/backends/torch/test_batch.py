@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from headrace.backends.interface import Chunk, Draw
-from headrace.backends.torch.batch import PAGE_SIZE, Tile, max_parts, plan_step
+from headrace.backends.torch.batch import PAGE_SIZE, Tile, Tiling, plan_step
 from headrace.sampling import SamplingParams
 
 
@@ -23,21 +23,24 @@ def steps(draw, longest):
     return chunks
 
 
+TILINGS = st.builds(Tiling, rows=st.integers(1, 16), enough=st.integers(1, 300))
+
+
 def unpack(plan):
     batch = plan.batch(torch.from_numpy(plan.indices))
-    return batch._replace(**{name: tensor.tolist() for name, tensor in batch._asdict().items()})
+    return batch._make(field.tolist() if torch.is_tensor(field) else field for field in batch)
 
 
-def assert_every_row_sees_its_own_past_once(plan, chunks, rows_per_tile):
+def assert_every_row_sees_its_own_past_once(plan, chunks, tiling):
     batch = unpack(plan)
     tiles = [Tile(*tile) for tile in batch.tiles]
-    assert max(tile.rows for tile in tiles) <= rows_per_tile
+    assert max(tile.rows for tile in tiles) <= tiling.rows
     for chunk in chunks:
         for position, token in enumerate(chunk.tokens, chunk.start):
             row = batch.tokens.index(token)
             own = [tile for tile in tiles if 0 <= row - tile.first_row < tile.rows]
             assert [tile.part for tile in own] == list(range(batch.parts[row]))
-            assert batch.positions[row] == position and len(own) <= max_parts(plan.rows)
+            assert batch.positions[row] == position and len(own) <= plan.max_parts
             assert [tile.start for tile in own] == [0] + [tile.stop for tile in own[:-1]]
             assert position < own[-1].stop <= chunk.start + len(chunk.tokens)
             for tile in own:
@@ -46,21 +49,21 @@ def assert_every_row_sees_its_own_past_once(plan, chunks, rows_per_tile):
     assert [batch.tokens[row] for row in plan.draw_rows] == [chunk.tokens[-1] for chunk in chunks if chunk.draws]
 
 
-@given(steps(40), st.integers(1, 16))
-def test_tiles_cover_a_mixed_batch(chunks, rows_per_tile):
-    assert_every_row_sees_its_own_past_once(plan_step(chunks, rows_per_tile), chunks, rows_per_tile)
+@given(steps(40), TILINGS)
+def test_tiles_cover_a_mixed_batch(chunks, tiling):
+    assert_every_row_sees_its_own_past_once(plan_step(chunks, tiling), chunks, tiling)
 
 
-@given(steps(1) | steps(40), st.integers(1, 16), st.integers(0, 100))
-def test_a_padded_plan_has_the_shape_that_its_graph_was_captured_with(chunks, rows_per_tile, padding):
+@given(steps(1) | steps(40), TILINGS, st.integers(0, 100))
+def test_a_padded_plan_has_the_shape_that_its_graph_was_captured_with(chunks, tiling, padding):
     rows = sum(len(chunk.tokens) for chunk in chunks) + padding
-    plan, blank = plan_step(chunks, rows_per_tile, rows), plan_step([], rows_per_tile, rows)
-    assert (plan.rows, plan.tiles) == (blank.rows, blank.tiles)
-    assert_every_row_sees_its_own_past_once(plan, chunks, rows_per_tile)
+    plan, blank = plan_step(chunks, tiling, rows), plan_step([], tiling, rows)
+    assert (plan.rows, plan.tiles, plan.max_parts) == (blank.rows, blank.tiles, blank.max_parts)
+    assert_every_row_sees_its_own_past_once(plan, chunks, tiling)
 
 
 def test_a_prefix_is_read_once_for_each_tile_of_the_streams_that_share_it():
     header, prompts = [0], [range(100, 122), range(200, 222)]  # two system prompts that begin alike
     streams = [Chunk([0], 750, [*header, *prompts[index % 2], 300 + index], []) for index in range(24)]
-    tiles = [Tile(*tile) for tile in unpack(plan_step(streams, 8)).tiles]
+    tiles = [Tile(*tile) for tile in unpack(plan_step(streams, Tiling(8, 128))).tiles]
     assert sum(tile.stop - tile.start for tile in tiles) == 2 * 2 * 736 + 24 * (751 - 736)

@@ -48,7 +48,7 @@ def test_a_gpu_is_used_when_it_is_there_or_asked_for(settle, gpus, settings, exp
 @pytest.mark.parametrize("installed", [(), ("torch",)])
 @pytest.mark.parametrize(
     ("gpus", "settings"),
-    [(1, {}), (0, {"device": "cuda"}), (0, {"tensor_parallel_size": 2}), (0, {"gpu_memory_utilization": 0.5})],
+    [(1, {}), (0, {"device": "cuda"}), (0, {"tensor_parallel_size": 2})],
 )
 def test_a_missing_extra_stops_with_the_install_command(settle, gpus, settings, installed):
     with pytest.raises(ConfigError, match=r"triton: run `pip install '.\[gpu\]'` .*, or pass --device cpu"):
@@ -58,6 +58,11 @@ def test_a_missing_extra_stops_with_the_install_command(settle, gpus, settings, 
 def test_device_cpu_overrides_gpu_flags_and_says_so(settle, caplog):
     assert settle(4, installed=(), device="cpu", **VLLM_FLAGS) == ("cpu", "cpu")
     assert "ignores tensor_parallel_size" in caplog.text
+
+
+def test_a_share_of_gpu_memory_does_not_stop_a_machine_with_no_gpu(settle, caplog):
+    assert settle(0, installed=(), gpu_memory_utilization=0.9) == ("cpu", "cpu")
+    assert "gpu_memory_utilization is ignored, as the model runs on the CPU" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,18 @@
 """How much of a GPU the KV cache gets."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
-from benchmarks.gpu import GPTQ_INT4, QWEN2_7B, RandomCheckpoint
 from headrace.backends.torch import backend
 from headrace.backends.torch.batch import PAGE_SIZE
 from headrace.backends.torch.memory_plan import GpuMemory
-from headrace.backends.torch.sharding import Rank
-from headrace.backends.torch.transformer import Transformer
+from headrace.backends.torch.weights import Weights
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.models.llama import build_llama
 from tests.support.backends.torch_backend import error_in_logits, step_logprobs, torch_backend
-from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
+from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model, write_tiny_model
 
 MIB, GIB = 1 << 20, 1 << 30
-QWEN2_72B = QWEN2_7B | {
-    "hidden_size": 8192,
-    "intermediate_size": 29696,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-}
 
 
 def pages(free=80, **settings):
@@ -64,9 +52,11 @@ def test_what_cannot_fit_is_refused_with_the_numbers(settings, message):
         pages(**settings)
 
 
-def test_loading_rehearses_the_worst_step_and_gives_the_cache_what_is_left(monkeypatch, tmp_path):
-    """The path that a GPU takes, on the CPU, with a made-up card from which the rehearsal takes 1 GiB."""
-    free, step = [4 * GIB], backend.TorchBackend.step
+@pytest.fixture
+def made_up_card(monkeypatch):
+    """The path that a GPU takes, on the CPU, with a card of 4 GiB from which a rehearsal of 600 tokens takes 1."""
+    free = [4 * GIB]
+    step = backend.TorchBackend.step
 
     def costly_step(self, copies, chunks):
         if len(chunks[0].draws) == 600:
@@ -76,23 +66,20 @@ def test_loading_rehearses_the_worst_step_and_gives_the_cache_what_is_left(monke
     monkeypatch.setattr(backend.TorchBackend, "step", costly_step)
     monkeypatch.setattr(backend, "gpu_memory", lambda device: GpuMemory(free[0], 4 * GIB))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free[0], 4 * GIB))
-    reference, tokens = tiny_model(), list(range(40))
-    reference.save_pretrained(tmp_path)
-    share = 0.5 + 1 / 256
-    loaded = torch_backend(
-        tmp_path, kv_cache_memory_bytes=None, gpu_memory_utilization=share, max_num_batched_tokens=600
-    )
+
+
+def load_with_share(folder, share):
+    return torch_backend(folder, kv_cache_memory_bytes=None, gpu_memory_utilization=share, max_num_batched_tokens=600)
+
+
+def test_loading_rehearses_the_worst_step_and_gives_the_cache_what_is_left(made_up_card, tmp_path):
+    loaded = load_with_share(write_tiny_model(tmp_path), 0.5 + 1 / 256)
     assert loaded.info.page_count == 16 * MIB // loaded.transformer.page_bytes
-    assert error_in_logits(step_logprobs(loaded, tokens, VOCAB_SIZE), reference_logits(reference, tokens)) < 3e-5
+    tokens = list(range(40))
+    assert error_in_logits(step_logprobs(loaded, tokens, VOCAB_SIZE), reference_logits(tiny_model(), tokens)) < 3e-5
 
 
-def test_the_manual_s_worked_example_is_what_the_code_calculates():
-    manual = (Path(__file__).parents[3] / "docs/scaling.md").read_text()
-    model = build_llama(RandomCheckpoint(QWEN2_72B, GPTQ_INT4))
-    rank = Transformer(model, Rank(0, 4), torch.float16, torch.device("meta"))
-    assert f"**{rank.weights.bytes / GIB:.2f} GiB**" in manual
-    assert f"**{rank.page_bytes // PAGE_SIZE // 1024} KiB**" in manual
-    config = EngineConfig(model="", max_model_len=10000, gpu_memory_utilization=0.6)
-    for total in (24, 40, 48, 80):
-        count = GpuMemory(total * GIB, total * GIB).kv_pages(config, rank.weights.bytes, 2 * GIB, rank.page_bytes)
-        assert f"| {count * rank.page_bytes / GIB:.1f} GiB | {count * PAGE_SIZE:,} | {count // 313} |" in manual
+def test_a_step_that_does_not_fit_is_refused_before_any_weight_is_read(made_up_card, monkeypatch, tmp_path):
+    monkeypatch.setattr(Weights, "load", lambda *_: pytest.fail("weights were read"))
+    with pytest.raises(ConfigError, match=r"working memory 2\.0 GiB"):
+        load_with_share(write_tiny_model(tmp_path), 0.4)

@@ -75,6 +75,8 @@ def test_16_bit_activations_match(tmp_path, device, dtype, write):
     ],
 )
 def test_quantised_safetensors_match(tmp_path, device, write):
+    if device == "cuda" and getattr(write, "func", None) is write_compressed_tensors:
+        pytest.importorskip("compressed_tensors")  # a GPU machine may have no network
     reference = tiny_model("qwen2")
     assert_matches(write(tmp_path, reference), reference, device)
 

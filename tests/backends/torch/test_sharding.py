@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu import QWEN2_7B, RandomCheckpoint
 from headrace.backends.torch.sharding import Rank, check_ranks, shard
 from headrace.backends.torch.transformer import Transformer
 from headrace.errors import ConfigError
-from headrace.models.llama import build_llama
 from headrace.models.load import load_model
+from tests.support.backends.qwen_shapes import QWEN2_7B, dummy_model
 from tests.support.models.quantized_models import write_gptq
 from tests.support.models.tiny_models import tiny_model
 
@@ -24,7 +23,7 @@ def test_an_mlp_is_cut_into_whole_groups_even_where_they_do_not_divide(tmp_path,
 
 
 def test_a_rank_holds_only_its_share():
-    model = build_llama(RandomCheckpoint(QWEN2_7B, "float16"))
+    model = dummy_model(QWEN2_7B)
     whole, part = (Transformer(model, rank, torch.float16, torch.device("meta")) for rank in (Rank(), Rank(3, 4)))
     assert (whole.weights.bytes, whole.page_bytes) == (4 * part.weights.bytes, 4 * part.page_bytes)
 
@@ -35,4 +34,4 @@ def test_a_rank_holds_only_its_share():
 def test_a_size_that_cannot_work_is_refused_with_those_that_can(heads, kv_heads, ranks, sizes):
     config = QWEN2_7B | {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 128}
     with pytest.raises(ConfigError, match=f"tensor_parallel_size is {ranks}, .* only over {sizes}$"):
-        check_ranks(build_llama(RandomCheckpoint(config, "float16")), ranks)
+        check_ranks(dummy_model(config), ranks)

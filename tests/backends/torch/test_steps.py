@@ -1,13 +1,11 @@
-"""Steps that replay graphs on a GPU, steps that are too large to, and the benchmark that times steps."""
+"""Steps that replay graphs on a GPU, and steps that are too large to."""
 
-import re
 import warnings
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks import gpu as benchmark
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, PageCopy
 from headrace.backends.torch.backend import TorchBackend
 from headrace.backends.torch.device import claim_device
@@ -15,9 +13,9 @@ from headrace.backends.torch.memory_plan import worst_step
 from headrace.backends.torch.runner import GRAPH_ROWS
 from headrace.backends.torch.sharding import Rank
 from headrace.config import EngineConfig
-from headrace.models.llama import build_llama
+from tests.support.backends.qwen_shapes import GPTQ_INT4, QWEN2_7B, dummy_model
 from tests.support.backends.torch_backend import GREEDY, error_in_logits, step_logprobs, torch_backend
-from tests.support.models.tiny_models import DEFAULTS, VOCAB_SIZE, reference_logits, tiny_model, write_tiny_model
+from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model, write_tiny_model
 
 
 def test_streams_match_transformers_as_their_number_moves_among_padded_sizes(tmp_path, device):
@@ -42,15 +40,6 @@ def test_a_step_that_is_too_large_for_a_graph_matches_transformers(tmp_path, dev
     assert error_in_logits(step_logprobs(backend, tokens, VOCAB_SIZE), reference_logits(tiny_model(), tokens)) < 1e-4
 
 
-def test_the_benchmark_reports_each_step(device, capsys):
-    config = DEFAULTS | {"model_type": "qwen2"}
-    steps = {"streams": benchmark.Step(3, 64, 5, 1), "prompt": benchmark.Step(1, 0, 0, 40)}
-    for form in benchmark.FORMS.values():
-        model = build_llama(benchmark.RandomCheckpoint(config, form))
-        benchmark.report(model, steps, torch.device(device), (1e9, 1e9), repeats=1)
-    assert len(re.findall(r"^(streams|prompt) +[\d.]+ +\d+ +[\d.]+% +[\d.]+%$", capsys.readouterr().out, re.M)) == 4
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 600], ids=["graph", "large"])
 def test_a_step_waits_for_the_gpu_once(tmp_path, tokens):
@@ -69,11 +58,9 @@ def test_a_step_waits_for_the_gpu_once(tmp_path, tokens):
 
 @pytest.mark.gpu
 def test_a_7b_model_fills_its_share_of_the_gpu_and_its_worst_step_stays_within_it():
-    config = EngineConfig(model="random", device="cuda", gpu_memory_utilization=0.8)
-    device, model = (
-        claim_device(config, Rank()),
-        build_llama(benchmark.RandomCheckpoint(benchmark.QWEN2_7B, benchmark.GPTQ_INT4)),
-    )
+    config = EngineConfig(model="random", load_format="dummy", device="cuda", gpu_memory_utilization=0.8)
+    device = claim_device(config, Rank())
+    model = dummy_model(QWEN2_7B | GPTQ_INT4)
     torch.cuda.empty_cache()
     before, total = torch.cuda.mem_get_info()
     backend = TorchBackend(config, model, 1 << 30, lambda *_: None, device, Rank())

@@ -1,19 +1,24 @@
-"""Drives the CPU back end directly, with no engine."""
+"""Drives the CPU back end directly, with no engine.
+
+The kernels are imported late, as the GPU tests are collected where they have not been built.
+"""
 
 import numpy as np
 
-from headrace.backends.cpu.backend import CpuBackend
-from headrace.backends.cpu.program import LOGIT_ROWS
 from headrace.backends.interface import Chunk
 from headrace.config import EngineConfig
 
 
 def cpu_backend(path, tokenizer_size=1 << 30, **config):
+    from headrace.backends.cpu.backend import CpuBackend
+
     return CpuBackend(EngineConfig(model=str(path), **config), str(path), tokenizer_size, lambda done, total: None)
 
 
 def backend_logits(backend, token_ids):
     """float32 [tokens, vocabulary]."""
+    from headrace.backends.cpu.program import LOGIT_ROWS
+
     info, rows = backend.info, []
     pages = list(range(-(-len(token_ids) // info.page_size)))
     step = min(LOGIT_ROWS, info.max_step_tokens)

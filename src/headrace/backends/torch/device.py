@@ -13,6 +13,7 @@ from headrace.errors import ConfigError
 from headrace.models.ops import Model
 
 LEAST_CAPABILITY = (8, 0)
+USUAL_MULTIPROCESSORS = 128  # steps are planned alike where there is no GPU
 
 
 def claim_device(config: EngineConfig, rank: Rank) -> torch.device:
@@ -31,7 +32,8 @@ def claim_device(config: EngineConfig, rank: Rank) -> torch.device:
         asked = f"device is {config.device} and tensor_parallel_size is {rank.ranks}"
         raise ConfigError(f"{asked}, but the number of visible GPUs is {count}")
     device = torch.device("cuda", first + rank.number)
-    if (capability := torch.cuda.get_device_capability(device)) < LEAST_CAPABILITY:
+    capability = torch.cuda.get_device_capability(device)
+    if capability < LEAST_CAPABILITY:
         raise ConfigError(
             f"{torch.cuda.get_device_name(device)} has compute capability {capability[0]}.{capability[1]}, "
             f"but the kernels need {LEAST_CAPABILITY[0]}.{LEAST_CAPABILITY[1]}: pass --device cpu"
@@ -52,7 +54,15 @@ def choose_dtype(config: EngineConfig, model: Model, device: torch.device) -> to
     return dtype
 
 
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return USUAL_MULTIPROCESSORS
+    count: int = torch.cuda.get_device_properties(device).multi_processor_count
+    return count
+
+
 def gpu_memory(device: torch.device) -> GpuMemory | None:
+    """After giving back what PyTorch holds and does not use."""
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from headrace.backends.cpu.memory_plan import size_text
 from headrace.backends.interface import Chunk, Draw
-from headrace.backends.torch.batch import PAGE_SIZE
+from headrace.backends.torch.batch import pages_for
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.sampling import SamplingParams
@@ -23,13 +23,14 @@ class GpuMemory:
     def kv_pages(self, config: EngineConfig, weight_bytes: int, step_bytes: int, page_bytes: int) -> int:
         """What the weights and a step leave. With `step_bytes` at 0, this refuses early what can never fit."""
         budget, source = self._budget(config)
-        least = -(-(config.max_model_len or 1) // PAGE_SIZE) * page_bytes
+        least = pages_for(config.max_model_len or 1) * page_bytes
         wanted = config.kv_cache_memory_bytes
         if wanted is not None and wanted < page_bytes:
             raise ConfigError(f"kv_cache_memory_bytes is {wanted}, but one page of this model takes {page_bytes}")
         working = step_bytes + MARGIN_BYTES
         spare = budget - weight_bytes - working
-        if spare < (kv_bytes := wanted or least):
+        kv_bytes = wanted or least
+        if spare < kv_bytes:
             raise ConfigError(
                 f"{config.model} needs at least {size_text(weight_bytes + working + kv_bytes)} on each GPU "
                 f"(weights {size_text(weight_bytes)}, working memory {size_text(working)}, "
@@ -55,9 +56,9 @@ class GpuMemory:
 
 def worst_step(tokens: int, logprobs: int) -> Chunk:
     """The step that needs the most memory: a full one, with the costliest draw at every token. It uses only page 0."""
-    params = SamplingParams(top_k=2, top_p=0.5, repetition_penalty=2.0, logit_bias={0: 1.0})
+    params = SamplingParams(top_p=0.5, repetition_penalty=2.0, logit_bias={0: 1.0})
     draws = [
         Draw(params, seed=0, history=[0], position=position, prompt_length=1, logprobs=logprobs, allowed=b"\xff")
         for position in range(1, tokens + 1)
     ]
-    return Chunk([0] * tokens, 0, [0] * -(-tokens // PAGE_SIZE), draws)
+    return Chunk([0] * tokens, 0, [0] * pages_for(tokens), draws)

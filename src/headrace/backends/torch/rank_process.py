@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import socket
+import threading
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -12,14 +13,18 @@ import torch
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from headrace.backends.interface import Drawn
 from headrace.backends.torch.backend import TorchBackend
 from headrace.backends.torch.device import claim_device
 from headrace.backends.torch.sharding import Rank
+from headrace.backends.torch.step_checks import RejectedStepError
+from headrace.backends.torch.step_messages import StepReader
 from headrace.config import EngineConfig
-from headrace.errors import HeadraceError
+from headrace.errors import ConfigError, HeadraceError
 from headrace.models.load import load_model
 
-TIMEOUT = timedelta(minutes=30)  # of a collective; the first waits for the slowest rank to read its weights
+TIMEOUT = timedelta(minutes=30)  # of a collective; one waits for the slowest rank to read its weights
+FIRST_SUM_SECONDS = 60
 
 
 def serve(
@@ -30,7 +35,8 @@ def serve(
         try:
             device = claim_device(config, rank)
             _join(rendezvous, rank, device)
-            model = load_model(Path(model_path))
+            _try_link(pipe, rank, device)
+            model = load_model(Path(model_path), config.load_format)
             backend = TorchBackend(config, model, tokenizer_size, lambda *loaded: pipe.send(loaded), device, rank)
         except HeadraceError as error:
             pipe.send(error)
@@ -38,10 +44,19 @@ def serve(
             return
         gc.freeze()
         pipe.send(backend.info)
-        while True:
-            drawn = backend.step(*pipe.recv())
-            if rank.number == 0:
-                pipe.send(drawn)
+        _answer_steps(pipe, rank, backend)
+
+
+def _answer_steps(pipe: Connection, rank: Rank, backend: TorchBackend) -> None:
+    reader = StepReader()
+    while True:
+        answer: list[Drawn] | ValueError
+        try:
+            answer = backend.step(*reader.read(pipe.recv_bytes()))
+        except RejectedStepError as error:
+            answer = ValueError(str(error))  # a class of ours would make the engine's process import PyTorch
+        if rank.number == 0:
+            pipe.send(answer)
 
 
 def _join(rendezvous: socket.socket, rank: Rank, device: torch.device) -> None:
@@ -54,3 +69,30 @@ def _join(rendezvous: socket.socket, rank: Rank, device: torch.device) -> None:
     store = TCPStore(host, port, rank.ranks, rank.number == 0, TIMEOUT, master_listen_fd=listener)
     library = "nccl" if device.type == "cuda" else "gloo"
     distributed.init_process_group(library, timeout=TIMEOUT, world_size=rank.ranks, rank=rank.number, store=store)
+    # All leave together, so that a slow start is not taken for a broken link.
+    store.set(f"joined {rank.number}", "")
+    store.wait([f"joined {number}" for number in range(rank.ranks)])
+
+
+def _try_link(pipe: Connection, rank: Rank, device: torch.device) -> None:
+    """A broken link shows only in a collective, and often as a hang that NCCL's own timeout does not end."""
+    hang = _broken_link(rank, f"it did not end within {FIRST_SUM_SECONDS} s")
+    alarm = threading.Timer(FIRST_SUM_SECONDS, pipe.send, [hang])
+    alarm.start()
+    try:
+        ones = torch.ones(1, device=device)
+        distributed.all_reduce(ones)
+        total = ones.item()
+    except RuntimeError as error:
+        raise _broken_link(rank, " ".join(str(error).split())) from None
+    finally:
+        alarm.cancel()
+    if total != rank.ranks:
+        raise _broken_link(rank, f"it gave {total:g}, not {rank.ranks}")
+
+
+def _broken_link(rank: Rank, cause: str) -> ConfigError:
+    return ConfigError(
+        f"the first sum over the {rank.ranks} ranks failed on rank {rank.number}: {cause}. "
+        "Try NCCL_P2P_DISABLE=1, which cards without peer access may need; NCCL_DEBUG=INFO shows the details"
+    )

@@ -7,12 +7,10 @@ import atexit
 import logging
 import multiprocessing
 import os
-import pickle
 import signal
 import socket
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -20,6 +18,7 @@ from typing import Any
 
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
 from headrace.backends.torch.sharding import Rank, check_ranks
+from headrace.backends.torch.step_messages import StepWriter
 from headrace.config import EngineConfig
 from headrace.errors import EngineDeadError, HeadraceError
 from headrace.models.load import load_model
@@ -32,9 +31,10 @@ class Ranks:
 
     def __init__(self, config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> None:
         count = config.tensor_parallel_size
-        check_ranks(load_model(Path(model_path)), count)
+        check_ranks(load_model(Path(model_path), config.load_format), count)
         self._processes: list[BaseProcess] = []
         self._pipes: list[Connection] = []
+        self._writer = StepWriter()
         self._ending = threading.Lock()  # whoever takes it ends the ranks
         context = multiprocessing.get_context("spawn")
         try:
@@ -55,14 +55,18 @@ class Ranks:
         threading.Thread(target=self._watch, name="watch ranks", daemon=True).start()
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
-        message = pickle.dumps((copies, [_without_unread_history(chunk) for chunk in chunks]))
+        for_first, for_others = self._writer.write(copies, chunks)
+        first, *others = self._pipes
         try:
-            for pipe in self._pipes:
-                pipe.send_bytes(message)
-            drawn: list[Drawn] = self._pipes[0].recv()
+            first.send_bytes(for_first)
+            for pipe in others:
+                pipe.send_bytes(for_others)
+            answer: list[Drawn] | ValueError = first.recv()
         except (EOFError, OSError):
             raise EngineDeadError("a rank has ended") from None
-        return drawn
+        if isinstance(answer, ValueError):
+            raise answer
+        return answer
 
     def close(self) -> None:
         with self._ending:
@@ -107,11 +111,9 @@ class Ranks:
 def _fate(process: BaseProcess) -> str:
     process.join()
     status = process.exitcode or 0
-    return f"{process.name} " + (f"was ended by signal {-status}" if status < 0 else f"exited with status {status}")
-
-
-def _without_unread_history(chunk: Chunk) -> Chunk:
-    return replace(chunk, draws=[draw if draw.reads_history else replace(draw, history=[]) for draw in chunk.draws])
+    if status < 0:
+        return f"{process.name} was ended by signal {-status}"
+    return f"{process.name} exited with status {status}"
 
 
 def _run_rank(*arguments: Any) -> None:

@@ -4,7 +4,6 @@ The host decides from the draws alone which operations run, so nothing here wait
 """
 
 from collections.abc import Sequence
-from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,11 @@ from torch import Tensor
 from headrace.backends.interface import NO_TOKEN, Draw, Drawn, TokenLogprobs
 from headrace.backends.torch.adjustments import adjust
 from headrace.backends.torch.device import upload
+from headrace.backends.torch.random_choice import choose_at_random, group_alike
+from headrace.backends.torch.step_checks import check_ids
+from headrace.backends.torch.token_counts import TokenCounts
 
 GREEDY_BELOW = 1e-5
-WEIGHT_UNITS = 2.0**40  # of the likeliest token. Sums of whole numbers are exact, in whatever order a device adds
 
 
 class Scores(NamedTuple):
@@ -30,9 +31,9 @@ class Scores(NamedTuple):
 class Sample:
     """The answers to some draws, on their way to the host."""
 
-    def __init__(self, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def __init__(self, logits: Tensor, draws: Sequence[Draw], counts: TokenCounts) -> None:
         logits = logits.float()
-        tokens = _choose(logits, draws)
+        tokens = _choose(logits, draws, counts)
         scored = [row for row, draw in enumerate(draws) if draw.logprobs is not None]
         scores: Sequence[Tensor] = ()
         if scored:
@@ -51,57 +52,32 @@ class Sample:
         return drawn
 
 
-def _choose(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def _choose(logits: Tensor, draws: Sequence[Draw], counts: TokenCounts) -> Tensor:
     device = logits.device
-    adjusted = adjust(logits, draws)
+    vocabulary = logits.shape[1]
+    adjusted = adjust(logits, draws, counts)
     peaks, tokens = adjusted.max(dim=1)
-    random = [row for row, draw in enumerate(draws) if draw.given is None and draw.params.temperature >= GREEDY_BELOW]
-    if random:
-        rows = upload(random, np.int64, device)
-        tokens[rows] = _choose_at_random(adjusted[rows] - peaks[rows, None], [draws[row] for row in random])
-    if any(draw.given is not None for draw in draws):
+    random = {row: draw for row, draw in enumerate(draws) if _is_random(draw)}
+    for group in group_alike(random, vocabulary):
+        rows = upload(group, np.int64, device)
+        tokens[rows] = choose_at_random(adjusted[rows].sub_(peaks[rows, None]), [draws[row] for row in group])
+    known = [draw.given for draw in draws if draw.given is not None]
+    if known:
+        check_ids("token", known, vocabulary)
         given = upload([NO_TOKEN if draw.given is None else draw.given for draw in draws], np.int64, device)
         tokens = torch.where(given == NO_TOKEN, tokens, given)
     return torch.where(logits.isfinite().all(dim=1) & peaks.isfinite(), tokens, NO_TOKEN)
 
 
-def _choose_at_random(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    """The highest of each row of `logits` is 0."""
-    vocabulary = logits.shape[1]
-    top_ks = [draw.params.top_k if 0 < draw.params.top_k < vocabulary else vocabulary for draw in draws]
-    settings = [
-        (draw.params.temperature, draw.params.min_p, top_k, draw.params.top_p, _uniform(draw))
-        for draw, top_k in zip(draws, top_ks, strict=True)
-    ]
-    temperature, min_p, top_k, top_p, uniform = upload(settings, np.float64, logits.device).T[:, :, None]
-
-    weights = (logits / temperature.float()).exp_().nan_to_num_(0.0)
-    least = min_p.float()
-    if min(top_ks) < vocabulary or any(draw.params.top_p < 1 for draw in draws):
-        ranked = weights.sort(descending=True).values
-        least = least.maximum(ranked.gather(1, top_k.long() - 1))
-        # A token is in the nucleus if those above it weigh less than top_p.
-        sums = _running_sums(ranked, least)
-        last = (sums < top_p * sums[:, -1:]).sum(dim=1, keepdim=True)
-        least = least.maximum(ranked.gather(1, last.clamp(max=vocabulary - 1)))
-    sums = _running_sums(weights, least)
-    point = (uniform * sums[:, -1:]).long().minimum(sums[:, -1:] - 1)
-    return torch.searchsorted(sums, point, right=True)[:, 0]
-
-
-def _running_sums(weights: Tensor, least: Tensor) -> Tensor:
-    return torch.where(weights >= least, weights * WEIGHT_UNITS, 0).long().cumsum(dim=1)
-
-
-def _uniform(draw: Draw) -> float:
-    digest = blake2b(b"%d %d" % (draw.seed, draw.position), digest_size=8).digest()
-    return (int.from_bytes(digest, "little") >> 11) * 2.0**-53
+def _is_random(draw: Draw) -> bool:
+    return draw.given is None and draw.params.temperature >= GREEDY_BELOW
 
 
 def _score(logits: Tensor, tokens: Tensor, draws: Sequence[Draw]) -> Scores:
     width = max(len(draw.candidates) or min(draw.logprobs or 0, logits.shape[1]) for draw in draws)
     named = np.full((len(draws), width), NO_TOKEN)
     for row, draw in zip(named, draws, strict=True):
+        check_ids("token", draw.candidates, logits.shape[1])
         row[: len(draw.candidates)] = draw.candidates
     candidates = upload(named, np.int64, logits.device)
     best = logits.topk(min(width, logits.shape[1])).indices

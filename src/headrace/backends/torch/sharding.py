@@ -28,7 +28,8 @@ class Rank(NamedTuple):
 
 
 def check_ranks(model: Model, ranks: int) -> None:
-    heads, kv_heads = model.attentions[0].heads, model.attentions[0].kv_heads
+    heads = model.attentions[0].heads
+    kv_heads = model.attentions[0].kv_heads
     sizes = [size for size in range(1, heads + 1) if heads % size == 0 and 0 in (kv_heads % size, size % kv_heads)]
     if ranks not in sizes:
         raise ConfigError(
@@ -54,9 +55,12 @@ def input_groups(matrix: Matrix, form: QuantizedForm) -> NDArray[np.int32]:
 
 
 def _attention(block: Attention, rank: Rank) -> Attention:
-    heads, group, size = rank.share(block.heads), block.heads // block.kv_heads, block.head_size
+    heads = rank.share(block.heads)
+    group = block.heads // block.kv_heads
+    size = block.head_size
     kv_heads = range(heads[0] // group, heads[-1] // group + 1)  # with fewer of them than ranks, neighbours repeat one
-    channels, kv_channels = (np.arange(run.start * size, run.stop * size) for run in (heads, kv_heads))
+    channels = np.arange(heads.start * size, heads.stop * size)
+    kv_channels = np.arange(kv_heads.start * size, kv_heads.stop * size)
     return replace(
         block,
         query=_outputs(block.query, channels),
@@ -75,7 +79,8 @@ def _mlp(block: GatedMlp, rank: Rank) -> GatedMlp:
     if isinstance(down.form, QuantizedForm) and down.shape[1] >= rank.ranks * down.form.group_size:
         units = input_groups(down, down.form)
     channels = np.flatnonzero(units * rank.ranks // (units.max() + 1) == rank.number)
-    gate, up = _outputs(block.gate, channels), _outputs(block.up, channels)
+    gate = _outputs(block.gate, channels)
+    up = _outputs(block.up, channels)
     return replace(block, gate=gate, up=up, down=_inputs(block.down, channels, rank))
 
 
@@ -91,15 +96,19 @@ class _Rows:
     """Some rows of a matrix, in ascending order."""
 
     def __init__(self, whole: Matrix, rows: Indices) -> None:
-        self._whole, self._rows = whole, rows
-        self.shape, self.form = (len(rows), whole.shape[1]), whole.form
+        self._whole = whole
+        self._rows = rows
+        self.shape = (len(rows), whole.shape[1])
+        self.form = whole.form
 
     def group_index(self) -> NDArray[np.int32] | None:
         return self._whole.group_index()
 
     def read(self, start: int, stop: int) -> FloatRows | QuantizedRows:
-        first, last = int(self._rows[start]), int(self._rows[stop - 1])
-        span, kept = self._whole.read(first, last + 1), self._rows[start:stop] - first
+        first = int(self._rows[start])
+        last = int(self._rows[stop - 1])
+        span = self._whole.read(first, last + 1)
+        kept = self._rows[start:stop] - first
         if not isinstance(span, QuantizedRows):
             return span[kept]
 
@@ -113,8 +122,10 @@ class _Columns:
     """Some columns of a matrix. Groups keep the numbers that they have in the whole."""
 
     def __init__(self, whole: Matrix, columns: Indices) -> None:
-        self._whole, self._columns = whole, columns
-        self.shape, self.form = (whole.shape[0], len(columns)), whole.form
+        self._whole = whole
+        self._columns = columns
+        self.shape = (whole.shape[0], len(columns))
+        self.form = whole.form
 
     def group_index(self) -> NDArray[np.int32] | None:
         return input_groups(self._whole, self.form)[self._columns] if isinstance(self.form, QuantizedForm) else None

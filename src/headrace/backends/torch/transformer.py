@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from headrace.backends.torch.batch import PAGE_SIZE, Batch, tile_rows
+from headrace.backends.torch.batch import PAGE_SIZE, Batch, Tiling, ceil_div
+from headrace.backends.torch.device import multiprocessors
 from headrace.backends.torch.kernels import Norm, kernels_for
 from headrace.backends.torch.sharding import Rank, shard
 from headrace.backends.torch.weights import PackedWeight, Weight, Weights
@@ -40,8 +41,8 @@ class Transformer:
         self.weights = weights = Weights(dtype, device)
         self.hidden_size = model.embedding.shape[1]
         self._rank = rank
-        self._kernels = kernels_for(device)
-        self._vocabulary = whole.embedding.shape[0]
+        self.kernels = kernels_for(device)
+        self.vocabulary = whole.embedding.shape[0]
 
         (self._head,) = weights.allocate(model.head)
         tied = model.head.weight is model.embedding
@@ -54,7 +55,7 @@ class Transformer:
         self._frequencies = {rope: torch.tensor(rope.frequencies, device=device) for rope in ropes}
 
         attention = model.attentions[0]
-        self.tile_rows = tile_rows(attention.heads, attention.kv_heads)
+        self.tiling = Tiling.of(attention.heads, attention.kv_heads, multiprocessors(device))
         self._layers = len(model.attentions)
         self._page_shape = (attention.kv_heads, PAGE_SIZE, attention.head_size)
         self.page_bytes = self._layers * 2 * attention.kv_heads * PAGE_SIZE * attention.head_size * dtype.itemsize
@@ -66,14 +67,16 @@ class Transformer:
 
     def run(self, batch: Batch, cache: Tensor) -> Tensor:
         """Write the batch's keys and values to `cache`, and return its last hidden states, normalised."""
-        kernels, layers = self._kernels, iter(cache)
+        kernels = self.kernels
+        layers = iter(cache)
         turns = {rope: self._turns(rope, batch.positions) for rope in self._frequencies}
         delta = self._sum_over_ranks(self._embed(batch.tokens))
         residual = torch.zeros_like(delta, dtype=torch.float32)
         for block in self._blocks:
             x = kernels.add_norm(residual, delta, block.norm)
             if isinstance(block, _Attention):
-                layer, qkv = next(layers), self._project(x, block.qkv)
+                layer = next(layers)
+                qkv = self._project(x, block.qkv)
                 x = kernels.rotate_and_store(qkv, turns[block.rope], block.query_norm, block.key_norm, layer, batch)
                 delta = self._project(kernels.attend(x, layer, batch, block.window), block.output)
             else:
@@ -83,17 +86,18 @@ class Transformer:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, the whole vocabulary]."""
-        own, ranks = self._project(hidden, [self._head]), self._rank.ranks
+        own = self._project(hidden, [self._head])
+        ranks = self._rank.ranks
         if ranks == 1:
             return own
-        own = functional.pad(own, (0, -(-self._vocabulary // ranks) - own.shape[1]))
+        own = functional.pad(own, (0, ceil_div(self.vocabulary, ranks) - own.shape[1]))
         shares = [torch.empty_like(own) for _ in range(ranks)]
         distributed.all_gather(shares, own)
-        return torch.cat(shares, dim=1)[:, : self._vocabulary]
+        return torch.cat(shares, dim=1)[:, : self.vocabulary]
 
     def _embed(self, tokens: Tensor) -> Tensor:
         """Zeros for the tokens that other ranks hold."""
-        share = self._rank.share(self._vocabulary)
+        share = self._rank.share(self.vocabulary)
         own = tokens.clamp(share.start, share.stop - 1)
         rows = self._embedding.rows(own - share.start)[:, : self.hidden_size].to(self.weights.dtype)
         return torch.where((own == tokens)[:, None], rows, 0)
@@ -104,7 +108,7 @@ class Transformer:
 
     def _project(self, x: Tensor, weights: list[Weight]) -> Tensor:
         products = [
-            self._kernels.packed_product(x, weight)
+            self.kernels.packed_product(x, weight)
             if isinstance(weight, PackedWeight)
             else functional.linear(x, weight.values, weight.bias)
             for weight in weights

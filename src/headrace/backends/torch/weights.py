@@ -1,5 +1,6 @@
 """Matrices on the device, and streaming a checkpoint into them. Quantised ones stay packed; none is quantised here."""
 
+import math
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
@@ -12,6 +13,7 @@ from headrace.backends.cpu.memory_plan import size_text
 from headrace.backends.interface import Progress
 from headrace.backends.torch.packing import Packing, factor_type, plan_packing
 from headrace.backends.torch.sharding import input_groups
+from headrace.checkpoints.dummy import code_scale
 from headrace.checkpoints.weights import FactorForm, FloatRows, Matrix, QuantizedForm, QuantizedRows
 from headrace.models.ops import Linear
 
@@ -31,6 +33,9 @@ class DenseWeight:
         values = torch.from_numpy(rows)
         self.values[first : first + len(rows)] = values.view(torch.bfloat16) if rows.dtype == np.uint16 else values
 
+    def randomize(self) -> None:
+        self.values.normal_(std=1 / math.sqrt(self.values.shape[1]))
+
     def rows(self, which: Tensor) -> Tensor:
         return self.values[which]
 
@@ -43,7 +48,9 @@ class PackedWeight:
             return torch.empty((len(packing.groups), outputs), dtype=getattr(torch, factor_type(form)), device=device)
 
         form = packing.form
-        self.bits, self.zero, self.run = form.bits, form.zero, packing.run
+        self.bits = form.bits
+        self.zero = form.zero
+        self.run = packing.run
         self.codes = torch.empty((outputs, len(packing.order) * form.bits // 8), dtype=torch.uint8, device=device)
         self.scale = factor(form.scale)
         self.offset = factor(form.offset) if form.offset else None
@@ -55,12 +62,22 @@ class PackedWeight:
 
     def write(self, first: int, rows: FloatRows | QuantizedRows) -> None:
         assert isinstance(rows, QuantizedRows)
-        packing, form, span = self._packing, self._packing.form, slice(first, first + len(rows.codes))
+        packing = self._packing
+        form = packing.form
+        span = slice(first, first + len(rows.codes))
         self.codes[span] = torch.from_numpy(packing.pack_codes(rows.codes))
         self.scale[:, span] = torch.from_numpy(packing.pack_factor(rows.scale, form.scale))
         if self.offset is not None:
             assert rows.offset and form.offset
             self.offset[:, span] = torch.from_numpy(packing.pack_factor(rows.offset, form.offset))
+
+    def randomize(self) -> None:
+        self.codes.random_(1, 1 << self.bits)
+        if self.bits == 4:
+            self.codes.add_(torch.randint_like(self.codes, 1, 16), alpha=16)
+        self.scale.fill_(code_scale(self.zero, len(self._packing.order)))
+        if self.offset is not None:
+            self.offset.zero_()
 
     def rows(self, which: Tensor | slice) -> Tensor:
         """float32 [rows, packed inputs]."""
@@ -82,7 +99,8 @@ class Weights:
     """Allocates first and reads later. On the meta device, that gives a model's size without taking any memory."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device = dtype, device
+        self.dtype = dtype
+        self.device = device
         self._places: dict[Weight, list[Matrix]] = {}
 
     @property
@@ -101,20 +119,31 @@ class Weights:
         for weight, matrices in self._places.items():
             first = 0
             for matrix in matrices:
-                outputs, step = matrix.shape[0], max(RUN_WEIGHTS // matrix.shape[1], 1)
+                outputs = matrix.shape[0]
+                step = max(RUN_WEIGHTS // matrix.shape[1], 1)
                 runs += [(weight, first, matrix, at, min(at + step, outputs)) for at in range(0, outputs, step)]
                 first += outputs
 
         with ThreadPoolExecutor(LOAD_THREADS) as executor:
-            total, reported = self.bytes, -1
+            total = self.bytes
+            reported = -1
             for done, _ in enumerate(executor.map(lambda run: _copy_rows(*run), runs), 1):
-                if (percent := 100 * done // len(runs)) > reported:
+                percent = 100 * done // len(runs)
+                if percent > reported:
                     reported = percent
                     progress(total * percent // 100, total)
 
+    def randomize(self, seed: int) -> None:
+        """In place of `load`, on the device itself: the host would take many minutes over a large model."""
+        torch.manual_seed(seed)
+        for weight in self._places:
+            weight.randomize()
+
     def _stack(self, linears: Sequence[Linear]) -> Weight:
         matrices = [linear.weight for linear in linears]
-        outputs, form, bias = sum(matrix.shape[0] for matrix in matrices), matrices[0].form, None
+        outputs = sum(matrix.shape[0] for matrix in matrices)
+        form = matrices[0].form
+        bias = None
         if any(linear.bias is not None for linear in linears):
             biases = [np.zeros(linear.weight.shape[0]) if linear.bias is None else linear.bias for linear in linears]
             bias = torch.from_numpy(np.concatenate(biases)).to(self.device, self.dtype)

@@ -35,6 +35,9 @@ class Kernels(Protocol):
     def attend(self, queries: Tensor, cache: Tensor, batch: Batch, window: int | None) -> Tensor:
         """[rows, heads * head size], with zeros for padding."""
 
+    def copy_pages(self, cache: Tensor, copies: Tensor) -> None:
+        """In order. Here `cache` is every layer's, and a row of `copies` is a source and a target."""
+
 
 def kernels_for(device: torch.device) -> Kernels:
     if device.type == "cuda":

@@ -2,23 +2,35 @@
 """Paged attention over the tiles that batch.py plans: prompts, streams and shared prefixes in one launch."""
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.torch.batch import PAGE_SIZE, Batch, Tile, max_parts, tile_rows
+from headrace.backends.torch.batch import PAGE_SIZE, Batch, Tile, tile_rows
 
 LEAST_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees nothing of a tile gets weights of 0, not NaN
 
 
-def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int | None) -> Tensor:
+class Launch(NamedTuple):
+    warps: int = 4
+    stages: int = 3
+
+
+def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int | None, launch: Launch | None = None) -> Tensor:
     rows, heads, head_size = queries.shape
-    kv_heads, parts = cache.shape[2], max_parts(rows)
-    group, size_block = heads // kv_heads, max(triton.next_power_of_2(head_size), 16)
+    kv_heads = cache.shape[2]
+    parts = batch.max_parts
+    group = heads // kv_heads
+    size_block = max(triton.next_power_of_2(head_size), 16)
+    if launch is None:
+        head_bytes = size_block * queries.element_size()
+        launch = Launch() if head_bytes <= 256 else Launch(stages=1)  # within 99 KiB of shared memory
     # For each part of a query's softmax: the highest score, the sum of the weights, and the weighted sum of the values.
-    peaks, totals = (queries.new_empty((parts, rows, heads), dtype=torch.float32) for _ in range(2))
+    peaks = queries.new_empty((parts, rows, heads), dtype=torch.float32)
+    totals = torch.empty_like(peaks)
     sums = queries.new_empty((parts, rows, heads, head_size), dtype=torch.float32)
     _attend_tile[len(batch.tiles), kv_heads](
         queries,
@@ -41,7 +53,8 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int | None) -> 
         size=head_size,
         size_block=size_block,
         page_size=PAGE_SIZE,
-        num_stages=3 if size_block * queries.element_size() <= 256 else 1,  # within 99 KiB of shared memory
+        num_warps=launch.warps,
+        num_stages=launch.stages,
     )
     mixed = torch.empty_like(queries)
     _merge_parts[rows, kv_heads](
@@ -84,14 +97,21 @@ def _attend_tile(
     page_size: tl.constexpr,
 ):
     """A lane is one query head of one row. Each page of one key head is read once, for all the lanes."""
-    tile, kv_head = tiles + tl.program_id(0) * tile_fields, tl.program_id(1)
-    first_row, row_count, part = tl.load(tile), tl.load(tile + 1), tl.load(tile + 4)
-    start, stop = tl.load(tile + 2), tl.load(tile + 3)
-    if row_count == 0:
+    tile = tiles + tl.program_id(0) * tile_fields
+    kv_head = tl.program_id(1)
+    first_row = tl.load(tile)
+    row_count = tl.load(tile + 1)
+    start = tl.load(tile + 2)
+    stop = tl.load(tile + 3)
+    part = tl.load(tile + 4)
+    if row_count <= 0:
         return
 
-    lane, channel, slot = tl.arange(0, lanes), tl.arange(0, size_block)[None, :], tl.arange(0, page_size)
-    is_lane, is_channel = lane < row_count * group, channel < size
+    lane = tl.arange(0, lanes)
+    channel = tl.arange(0, size_block)[None, :]
+    slot = tl.arange(0, page_size)
+    is_lane = lane < row_count * group
+    is_channel = channel < size
     row = first_row + lane // group
     head = (row.to(tl.int64) * kv_heads + kv_head) * group + lane % group
     query = tl.load(queries + head[:, None] * size + channel, is_lane[:, None] & is_channel, 0.0)
@@ -108,7 +128,8 @@ def _attend_tile(
         at = (page * kv_heads + kv_head) * page_size * size + (slot[:, None] * size + channel)
         key_position = index * page_size + slot
         written = (key_position < stop)[:, None] & is_channel  # the rest of a page may hold anything, NaN too
-        key, value = tl.load(keys + at, written, 0.0), tl.load(values + at, written, 0.0)
+        key = tl.load(keys + at, written, 0.0)
+        value = tl.load(values + at, written, 0.0)
 
         distance = position[:, None] - key_position[None, :]
         visible = distance >= 0
@@ -116,7 +137,8 @@ def _attend_tile(
             visible &= distance < window
         score = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="ieee") * score_scale, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1))
-        weight, fade = tl.exp2(score - new_peak[:, None]), tl.exp2(peak - new_peak)
+        weight = tl.exp2(score - new_peak[:, None])
+        fade = tl.exp2(peak - new_peak)
         total = total * fade + tl.sum(weight, 1)
         weighted = tl.dot(weight.to(value.dtype), value, weighted * fade[:, None], input_precision="ieee")
         peak = new_peak
@@ -142,7 +164,8 @@ def _merge_parts(
     size_block: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
-    member, channel = tl.arange(0, group_block)[:, None], tl.arange(0, size_block)[None, :]
+    member = tl.arange(0, group_block)[:, None]
+    channel = tl.arange(0, size_block)[None, :]
     is_head = member < group
     inside = is_head & (channel < size)
     head = row * heads + tl.program_id(1) * group + member
@@ -154,7 +177,8 @@ def _merge_parts(
         at = part * rows * heads + head
         part_peak = tl.load(peaks + at, is_head, 0.0)
         new_peak = tl.maximum(peak, part_peak)
-        fade, share = tl.exp2(peak - new_peak), tl.exp2(part_peak - new_peak)
+        fade = tl.exp2(peak - new_peak)
+        share = tl.exp2(part_peak - new_peak)
         total = total * fade + tl.load(totals + at, is_head, 0.0) * share
         weighted = weighted * fade + tl.load(sums + at * size + channel, inside, 0.0) * share
         peak = new_peak

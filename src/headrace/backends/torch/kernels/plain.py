@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from headrace.backends.torch.batch import PAGE_SIZE, Batch
+from headrace.backends.torch.batch import NO_TABLE, PAGE_SIZE, Batch, pages_for
 from headrace.backends.torch.kernels import Norm
 from headrace.backends.torch.weights import PackedWeight
 
@@ -29,7 +29,7 @@ def rotate_and_store(
 ) -> Tensor:
     _, _, kv_heads, _, head_size = cache.shape
     queries, keys, values = qkv.view(len(qkv), -1, head_size).tensor_split([-2 * kv_heads, -kv_heads], dim=1)
-    real = batch.tables >= 0
+    real = batch.tables != NO_TABLE
     positions = batch.positions[real]
     pages = batch.pages[batch.tables[real] + positions // PAGE_SIZE]
     cache[0][pages, :, positions % PAGE_SIZE] = _rotate(keys, turns, key_norm)[real]
@@ -39,11 +39,11 @@ def rotate_and_store(
 
 def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int | None) -> Tensor:
     mixed = torch.zeros_like(queries)
-    for table in set(batch.tables.tolist()) - {-1}:
+    for table in set(batch.tables.tolist()) - {NO_TABLE}:
         rows = batch.tables == table
         positions = batch.positions[rows]
         length = int(positions[-1]) + 1
-        pages = batch.pages[table : table + -(-length // PAGE_SIZE)]
+        pages = batch.pages[table : table + pages_for(length)]
         keys, values = cache[:, pages].transpose(1, 2).flatten(2, 3)[:, None, :, :length].float()
         distance = positions[:, None] - torch.arange(length, device=queries.device)
         visible = (distance >= 0) & (distance < (window or length))
@@ -51,6 +51,11 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int | None) -> 
         result = functional.scaled_dot_product_attention(own, keys, values, visible, enable_gqa=True)
         mixed[rows] = result[0].transpose(0, 1).to(mixed.dtype)
     return mixed.flatten(1)
+
+
+def copy_pages(cache: Tensor, copies: Tensor) -> None:
+    for source, target in copies.tolist():
+        cache[:, :, target] = cache[:, :, source]
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -1,5 +1,11 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, untyped-decorator"
-"""Products with quantised matrices. Weights are unpacked on the chip, a tile at a time, and never written back."""
+"""Products with quantised matrices. Each weight is unpacked once, however many rows there are.
+
+A few rows make one tile, which meets the weights as they are unpacked on the chip. For more rows, the matrix is
+unpacked into memory, and cuBLAS multiplies.
+"""
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,42 +15,107 @@ from torch import Tensor
 from headrace.backends.torch.packing import BLOCK_INPUTS
 from headrace.backends.torch.weights import PackedWeight
 
-BLOCK_OUTPUTS = 64
-ENOUGH_PROGRAMS = 512  # a few for each multiprocessor; a smaller product is also split along its inputs
+TILE_BYTES = 384  # of one input over a tile's rows: 192 rows of 16 bits. Two stages of that fit 99 KiB of shared memory
+LEAST_ROWS = 16  # of an operand of tl.dot
 MAX_SPLITS = 8
+SLAB_BYTES = 256 << 20  # unpacked at a time
+UNPACK_OUTPUTS = 32
+SUM_BLOCK = 1024
+
+
+class Blocks(NamedTuple):
+    """How a product on the chip is launched."""
+
+    outputs: int  # of one program
+    warps: int
+    stages: int
+    programs: int  # a product with fewer is also split along its inputs
+
+
+FEW_ROWS = Blocks(outputs=64, warps=4, stages=3, programs=512)  # bound by memory, so several to a multiprocessor
+MANY_ROWS = Blocks(outputs=128, warps=8, stages=2, programs=128)
 
 
 def packed_product(x: Tensor, weight: PackedWeight) -> Tensor:
+    row_bytes = len(x) * x.element_size()
+    if row_bytes > TILE_BYTES:
+        return product_by_cublas(x, weight)
+    return product_on_chip(x, weight, FEW_ROWS if row_bytes <= 128 else MANY_ROWS)
+
+
+def tile_parts(rows: int) -> tuple[int, int]:
+    """Blocks must be powers of two, so a tile is one or two of them: 160 rows are 128 and 32, not 256."""
+    whole = max(triton.next_power_of_2(rows), LEAST_ROWS)
+    first = whole // 2
+    second = max(triton.next_power_of_2(max(rows - first, 1)), LEAST_ROWS)
+    return (first, second) if second < first else (whole, 0)
+
+
+def product_on_chip(x: Tensor, weight: PackedWeight, blocks: Blocks) -> Tensor:
     x = weight.arrange(x).contiguous()
-    (rows, inputs), outputs = x.shape, len(weight.codes)
-    block_rows = max(16, min(triton.next_power_of_2(rows), 256 // x.element_size()))  # within 99 KiB of shared memory
-    tiles = triton.cdiv(rows, block_rows), triton.cdiv(outputs, BLOCK_OUTPUTS)
-    blocks = triton.cdiv(inputs, BLOCK_INPUTS)
-    splits = max(1, min(ENOUGH_PROGRAMS // (tiles[0] * tiles[1]), MAX_SPLITS, blocks))
-    y = x.new_empty((splits, rows, outputs), dtype=x.dtype if splits == 1 else torch.float32)
-    _packed_product[(*tiles, splits)](
+    rows, inputs = x.shape
+    outputs = len(weight.codes)
+    first_rows, second_rows = tile_parts(rows)
+    tiles = triton.cdiv(outputs, blocks.outputs)
+    splits = max(1, min(blocks.programs // tiles, MAX_SPLITS, triton.cdiv(inputs, BLOCK_INPUTS)))
+    y = x.new_empty((rows, outputs))
+    sums = y if splits == 1 else x.new_empty((splits, rows, outputs), dtype=torch.float32)
+    _packed_product[tiles, splits](
         x,
         weight.codes,
         weight.scale,
         weight.offset,
-        weight.bias,
-        y,
+        weight.bias if splits == 1 else None,
+        sums,
         rows,
-        inputs=inputs,
-        outputs=outputs,
-        row_bytes=weight.codes.shape[1],
+        inputs,
+        outputs,
+        weight.codes.shape[1],
         bits=weight.bits,
         zero=weight.zero,
         run=weight.run,
-        block_rows=block_rows,
-        block_outputs=BLOCK_OUTPUTS,
+        first_rows=first_rows,
+        second_rows=second_rows,
+        block_outputs=blocks.outputs,
         block_inputs=BLOCK_INPUTS,
-        num_warps=8 if block_rows > 64 else 4,
-        num_stages=2 if block_rows * x.element_size() > 128 else 3,
+        num_warps=blocks.warps,
+        num_stages=blocks.stages,
     )
-    return y[0] if splits == 1 else y.sum(0).to(x.dtype)
+    if splits > 1:
+        _sum_splits[rows, triton.cdiv(outputs, SUM_BLOCK)](sums, weight.bias, y, splits, outputs, SUM_BLOCK)
+    return y
 
 
+def product_by_cublas(x: Tensor, weight: PackedWeight) -> Tensor:
+    x = weight.arrange(x)
+    rows, inputs = x.shape
+    outputs = len(weight.codes)
+    slab_outputs = min(outputs, SLAB_BYTES // (inputs * x.element_size() * BLOCK_INPUTS) * BLOCK_INPUTS or BLOCK_INPUTS)
+    slab = x.new_empty((slab_outputs, inputs))
+    y = x.new_empty((rows, outputs))
+    for first in range(0, outputs, slab_outputs):
+        count = min(slab_outputs, outputs - first)
+        _unpack_slab[triton.cdiv(inputs, BLOCK_INPUTS), triton.cdiv(count, UNPACK_OUTPUTS)](
+            weight.codes,
+            weight.scale,
+            weight.offset,
+            slab,
+            first,
+            count,
+            inputs,
+            outputs,
+            weight.codes.shape[1],
+            bits=weight.bits,
+            zero=weight.zero,
+            run=weight.run,
+            block_outputs=UNPACK_OUTPUTS,
+            block_inputs=BLOCK_INPUTS,
+        )
+        torch.mm(x, slab[:count].T, out=y[:, first : first + count])
+    return y if weight.bias is None else y.add_(weight.bias)
+
+
+# Sizes are not constants, so that all the matrices of a model share a compiled kernel.
 @triton.jit(do_not_specialize=["rows"])
 def _packed_product(
     x,
@@ -54,42 +125,138 @@ def _packed_product(
     bias,
     y,
     rows,
-    inputs: tl.constexpr,
-    outputs: tl.constexpr,
-    row_bytes: tl.constexpr,
+    inputs,
+    outputs,
+    row_bytes,
     bits: tl.constexpr,
     zero: tl.constexpr,
     run: tl.constexpr,
-    block_rows: tl.constexpr,
+    first_rows: tl.constexpr,
+    second_rows: tl.constexpr,
     block_outputs: tl.constexpr,
     block_inputs: tl.constexpr,
 ):
+    """Computes the transpose, as Hopper takes only the left operand of tl.dot from registers."""
+    output = tl.program_id(0) * block_outputs + tl.arange(0, block_outputs)
+    is_output = output < outputs
+    split = tl.program_id(1)
+    dtype: tl.constexpr = x.dtype.element_ty
+
+    first_row = tl.arange(0, first_rows)
+    first_total = tl.zeros((block_outputs, first_rows), tl.float32)
+    if second_rows > 0:
+        second_row = first_rows + tl.arange(0, second_rows)
+        second_total = tl.zeros((block_outputs, second_rows), tl.float32)
+    for block in range(split, tl.cdiv(inputs, block_inputs), tl.num_programs(1)):
+        weight = _unpack(
+            codes, scale, offset, output, is_output, block, outputs, row_bytes, bits, zero, run, block_inputs, dtype
+        )
+        column = block * block_inputs + tl.arange(0, block_inputs)
+        first_total = _multiply(weight, x, first_row, column, rows, inputs, first_total)
+        if second_rows > 0:
+            second_total = _multiply(weight, x, second_row, column, rows, inputs, second_total)
+
+    y += split.to(tl.int64) * rows * outputs
+    _store(y, first_total, bias, first_row, output, rows, outputs)
+    if second_rows > 0:
+        _store(y, second_total, bias, second_row, output, rows, outputs)
+
+
+@triton.jit
+def _multiply(weight, x, row, column, rows, inputs, total):
+    inside = (row < rows)[:, None] & (column < inputs)[None, :]
+    activation = tl.load(x + row[:, None] * inputs + column[None, :], inside, 0.0)
+    return tl.dot(weight, tl.trans(activation), total, input_precision="ieee")
+
+
+@triton.jit
+def _store(y, total, bias, row, output, rows, outputs):
+    """`total` is [outputs, rows]."""
+    is_output = output < outputs
+    if bias is not None:
+        total += tl.load(bias + output, is_output, 0.0).to(tl.float32)[:, None]
+    tl.store(y + row[None, :] * outputs + output[:, None], total, is_output[:, None] & (row < rows)[None, :])
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _sum_splits(sums, bias, y, splits, outputs, block: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    rows = tl.num_programs(0)
+    output = tl.program_id(1) * block + tl.arange(0, block)
+    is_output = output < outputs
+    total = tl.zeros((block,), tl.float32)
+    for split in range(splits):
+        total += tl.load(sums + (split * rows + row) * outputs + output, is_output, 0.0)
+    if bias is not None:
+        total += tl.load(bias + output, is_output, 0.0).to(tl.float32)
+    tl.store(y + row * outputs + output, total, is_output)
+
+
+@triton.jit
+def _unpack_slab(
+    codes,
+    scale,
+    offset,
+    slab,
+    first,
+    count,
+    inputs,
+    outputs,
+    row_bytes,
+    bits: tl.constexpr,
+    zero: tl.constexpr,
+    run: tl.constexpr,
+    block_outputs: tl.constexpr,
+    block_inputs: tl.constexpr,
+):
+    """Writes `count` outputs, from `first` on, to `slab`."""
+    block = tl.program_id(0)
+    place = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)
+    is_output = place < count
+    dtype: tl.constexpr = slab.dtype.element_ty
+    weight = _unpack(
+        codes, scale, offset, first + place, is_output, block, outputs, row_bytes, bits, zero, run, block_inputs, dtype
+    )
+    column = block * block_inputs + tl.arange(0, block_inputs)[None, :]
+    tl.store(slab + place[:, None] * inputs + column, weight, is_output[:, None] & (column < inputs))
+
+
+@triton.jit
+def _unpack(
+    codes,
+    scale,
+    offset,
+    output,
+    is_output,
+    block,
+    outputs,
+    row_bytes,
+    bits: tl.constexpr,
+    zero: tl.constexpr,
+    run: tl.constexpr,
+    block_inputs: tl.constexpr,
+    dtype: tl.constexpr,
+):
+    """The weights of some outputs for one block of inputs, in `dtype`: [outputs, block_inputs]."""
+    block_outputs: tl.constexpr = output.shape[0]
     block_bytes: tl.constexpr = block_inputs * bits // 8
     runs: tl.constexpr = block_inputs // run
-    row = (tl.program_id(0) * block_rows + tl.arange(0, block_rows)).to(tl.int64)[:, None]
-    output = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)
-    split, is_output = tl.program_id(2), output < outputs
-    codes += output.to(tl.int64)[:, None] * row_bytes + tl.arange(0, block_bytes)[None, :]
-    factors = tl.arange(0, runs)[None, :] * outputs + output[:, None]
+    byte = block * block_bytes + tl.arange(0, block_bytes)
+    code = tl.load(codes + output.to(tl.int64)[:, None] * row_bytes + byte[None, :], is_output[:, None], 0)
+    if bits == 4:
+        code = tl.interleave(code & 15, code >> 4)
+    code = tl.reshape(code, (block_outputs, runs, run))
+    at = (block * runs + tl.arange(0, runs))[None, :] * outputs + output[:, None]
+    factor = tl.load(scale + at, is_output[:, None], 0.0)[:, :, None]
 
-    total = tl.zeros((block_rows, block_outputs), tl.float32)
-    for block in range(split, tl.cdiv(inputs, block_inputs), tl.num_programs(2)):
-        code = tl.load(codes + block * block_bytes, is_output[:, None], 0)
-        if bits == 4:
-            code = tl.interleave(code & 15, code >> 4)
-        # These bits are the float 2 ** 23 + code. Converting an integer would run at a fraction of the rate.
-        weight = (code.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + zero)
-        at = factors + block * runs * outputs
-        by_run = tl.reshape(weight, (block_outputs, runs, run))
-        by_run *= tl.load(scale + at, is_output[:, None], 0.0).to(tl.float32)[:, :, None]
+    # A code is put into the mantissa of a power of two. Converting an integer would run at a fraction of the rate.
+    if dtype == tl.float16 and scale.dtype.element_ty == tl.float16 and offset is None:
+        # This rounds once, as float32 would, and the chip does two at a time.
+        shifted = (code.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True)
+        weight = (shifted - (2.0**10 + zero)) * factor
+    else:
+        shifted = (code.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+        weight = (shifted - (2.0**23 + zero)) * factor.to(tl.float32)
         if offset is not None:
-            by_run -= tl.load(offset + at, is_output[:, None], 0.0).to(tl.float32)[:, :, None]
-        weight = tl.reshape(by_run, (block_outputs, block_inputs))
-
-        column = block * block_inputs + tl.arange(0, block_inputs)[None, :]
-        activation = tl.load(x + row * inputs + column, (row < rows) & (column < inputs), 0.0)
-        total = tl.dot(activation, tl.trans(weight.to(activation.dtype)), total, input_precision="ieee")
-
-    if bias is not None:
-        total += tl.load(bias + output, is_output & (split == 0), 0.0).to(tl.float32)[None, :]
-    tl.store(y + (split * rows + row) * outputs + output[None, :], total, (row < rows) & is_output[None, :])
+            weight -= tl.load(offset + at, is_output[:, None], 0.0).to(tl.float32)[:, :, None]
+    return tl.reshape(weight.to(dtype), (block_outputs, block_inputs))

@@ -13,7 +13,8 @@ def rotate_and_store(
     qkv: Tensor, turns: Tensor, query_norm: Norm | None, key_norm: Norm | None, cache: Tensor, batch: Batch
 ) -> Tensor:
     _, _, kv_heads, _, head_size = cache.shape
-    rows, heads = len(qkv), qkv.shape[1] // head_size - 2 * kv_heads
+    rows = len(qkv)
+    heads = qkv.shape[1] // head_size - 2 * kv_heads
     queries = qkv.new_empty((rows, heads, head_size))
     _rotate_and_store[rows, kv_heads](
         qkv,
@@ -58,7 +59,8 @@ def _rotate_and_store(
     page_size: tl.constexpr,
 ):
     """One row's key head, its value head, and the `group` query heads that read them."""
-    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64)
+    kv_head = tl.program_id(1)
     qkv += row * kv_heads * (group + 2) * size
     turns += row * size
 
@@ -93,6 +95,7 @@ def _rotate(source, target, is_head, turns, weight, eps, size: tl.constexpr, hal
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / size + eps)
         low *= scale * tl.load(weight + channel, is_channel)
         high *= scale * tl.load(weight + half + channel, is_channel)
-    cos, sin = tl.load(turns + channel, is_channel), tl.load(turns + half + channel, is_channel)
+    cos = tl.load(turns + channel, is_channel)
+    sin = tl.load(turns + half + channel, is_channel)
     tl.store(target + channel, low * cos - high * sin, inside)
     tl.store(target + half + channel, high * cos + low * sin, inside)

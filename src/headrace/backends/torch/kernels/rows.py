@@ -21,7 +21,8 @@ def add_norm(residual: Tensor, delta: Tensor, norm: Norm) -> Tensor:
 
 
 def gated_silu(gate_up: Tensor) -> Tensor:
-    rows, width = len(gate_up), gate_up.shape[1] // 2
+    rows = len(gate_up)
+    width = gate_up.shape[1] // 2
     gated = gate_up.new_empty((rows, width))
     _gated_silu[rows, triton.cdiv(width, GATE_BLOCK)](gate_up, gated, width, GATE_BLOCK)
     return gated
