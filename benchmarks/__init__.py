@@ -1,0 +1,1 @@
+"""Programs that measure headrace. Run each as a module, from the root of the checkout."""

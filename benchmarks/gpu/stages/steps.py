@@ -1,0 +1,48 @@
+"""The share of the card's peaks that whole steps of Qwen2-7B reach, the host's part and sampling included."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.gpu.measuring import Peaks, host_seconds
+from benchmarks.gpu.setting import GPTQ_INT4, Row, Setting
+from benchmarks.gpu.step_shapes import StepShape, dummy_backend, dummy_model, fill_cache, step_shapes
+from benchmarks.gpu.workloads import QWEN_DEFAULTS
+from headrace.backends.interface import NO_TOKEN
+from headrace.backends.torch.backend import TorchBackend
+from headrace.backends.torch.batch import PAGE_SIZE
+from headrace.models.ops import Model
+from headrace.sampling import SamplingParams
+
+FORMATS = {"int4": GPTQ_INT4, "float16": {}}
+SAMPLING = SamplingParams(**{name: value for name, value in QWEN_DEFAULTS.items() if name != "do_sample"})
+
+
+def run(setting: Setting) -> Iterator[Row]:
+    peaks = Peaks.measure(setting)
+    yield peaks.row()
+    for name, settings in FORMATS.items():
+        yield from _time_steps(setting, name, dummy_model(setting.qwen2_7b | settings), peaks)
+
+
+def _time_steps(setting: Setting, weights: str, model: Model, peaks: Peaks) -> Iterator[Row]:
+    backend = dummy_backend(setting, model)
+    for name, shape in step_shapes(setting).items():
+        chunks = shape.chunks(model.embedding.shape[0], SAMPLING)
+        fill_cache(backend, shape, chunks)
+        is_finite = all(drawn.token != NO_TOKEN for drawn in backend.step([], chunks))
+        seconds = host_seconds(partial(backend.step, [], chunks), repeats=setting.choose(10, 1))
+        shares = peaks.shares(seconds, _least_bytes(backend, model, shape), _operations(model, shape))
+        yield {"name": f"{weights}, {name}", "tokens_per_s": shape.rows / seconds, **shares, "passed": is_finite}
+
+
+def _least_bytes(backend: TorchBackend, model: Model, shape: StepShape) -> float:
+    transformer = backend.transformer
+    embedding = math.prod(model.embedding.shape) * transformer.weights.dtype.itemsize  # only looked up in
+    return transformer.weights.bytes - embedding + shape.positions * transformer.page_bytes / PAGE_SIZE
+
+
+def _operations(model: Model, shape: StepShape) -> float:
+    projections = sum(math.prod(linear.weight.shape) for block in model.blocks for linear in block.linears)
+    attention = sum(2 * block.heads * block.head_size * shape.mean_seen for block in model.attentions)
+    return 2 * (shape.rows * (projections + attention) + shape.sequences * math.prod(model.head.weight.shape))
