@@ -1,6 +1,7 @@
 """Text as editors and shells save it."""
 
 import json
+import os
 from pathlib import Path
 
 
@@ -21,9 +22,14 @@ def decode_text(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def at_home(path: str | Path) -> Path:
+    """With `~` expanded. A name such as `~draft.csv` stays as it is, where pathlib would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text_file(path: Path) -> str:
     try:
-        return decode_text(path.expanduser().read_bytes())
+        return decode_text(at_home(path).read_bytes())
     except OSError as error:
         raise UnreadableFileError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

@@ -1,9 +1,12 @@
 import json
 
 import pytest
+import trustme
 
 from headrace.cli.main import main
 from tests.support.servers.server import serve_in_thread
+from tests.support.servers.server import serve_command
+from tests.support.backends.scripted import BACKEND
 
 SWEEP = "--max-concurrency 2,8 --num-prompts 16"
 
@@ -101,3 +104,19 @@ def test_bench_and_doctor_say_what_they_could_not_see(bench, script, capsys):
             assert f"the server's first --api-key; {lack}" in capsys.readouterr().err
         main(["doctor", server.url, "--api-key", "operator", "--seconds", "0.01"])
         assert "0 requests in 0.01 s" in capsys.readouterr().out
+
+
+def test_a_certificate_that_nobody_vouches_for_is_accepted_only_on_request(bench, script, tmp_path):
+    trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
+    with serve_command(script.folder, "--backend", BACKEND, "--ssl-certfile", tmp_path / "pem") as server:
+        flags = "--no-findings --max-concurrency 1 --num-prompts 1"
+        assert "certificate verify failed" in bench(server.url, flags).err
+        assert bench(server.url, f"{flags} --insecure").figures["completed"] == 1
+
+
+def test_a_cold_start_is_named_unless_the_server_was_warmed(bench, script):
+    with serve_in_thread(script.config()) as server:
+        flags = "--max-concurrency 4 --num-prompts 20"
+        cold, warm = bench(server.url, flags).words, bench(server.url, f"{flags} --num-warmups 1").words
+    assert "own cold start" in cold and "own cold start" not in warm
+    assert "be reused" not in cold + warm

@@ -1,6 +1,7 @@
 """Against the names of vLLM's real flags."""
 
 import argparse
+import json
 import logging
 import os
 import re
@@ -18,6 +19,7 @@ from headrace.errors import ConfigError
 from headrace.inputs.engine_args import engine_config
 from headrace.inputs.foreign import plain_name
 from headrace.inputs.vllm_settings import VLLM_SETTINGS
+from headrace.protocols.triton.repository import read_engine_args
 from tests.support.backends.scripted import BACKEND, ScriptedModel
 from tests.support.vllm.flags import real_flags, shortenings
 
@@ -196,3 +198,12 @@ def test_other_variables_are_named_without_their_values(monkeypatch, caplog):
     with caplog.at_level(logging.INFO):
         assert config("") == EngineConfig(model="m")
     assert caplog.text.endswith(": VLLM_LOGGING_LEVEL, VLLM_MAX_N_SEQUENCES\n")
+
+
+def test_a_model_json_follows_the_same_table_and_a_flag_wins_over_it(tmp_path):
+    fields = {"model": "m", "disable_log_requests": "true", "max_cpu_loras": 4, "enable_lora": "false", "seed": "7"}
+    (tmp_path / "model.json").write_text(json.dumps(fields | {"kv_cache_dtype": "fp8"}))
+    defaults = read_engine_args(tmp_path / "model.json", gpu=None)
+    with pytest.raises(ConfigError, match="kv_cache_dtype is not supported"):
+        read_config(parse_arguments(["serve"]), defaults)
+    assert read_config(parse_arguments(["serve", "--kv-cache-dtype", "auto"]), defaults) == EngineConfig(model="m", seed=7)

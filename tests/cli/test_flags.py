@@ -41,3 +41,11 @@ def test_a_template_file_that_cannot_serve_says_why(tmp_path, data, words):
         (tmp_path / "chat.jinja").write_bytes(data)
     with pytest.raises(ConfigError, match=words):
         read_template(str(tmp_path / "chat.jinja"))
+
+
+@pytest.mark.parametrize("command", [["serve", "--default-chat-template-kwargs"], ["bench", "--extra-body"]])
+@pytest.mark.parametrize("depth", [500, 5000])
+def test_json_that_is_too_deep_is_refused_by_its_flag(command, depth, capsys):
+    with pytest.raises(SystemExit):
+        parse_arguments([*command, '{"a":' * depth + "1" + "}" * depth])
+    assert f"argument {command[1]}: " in capsys.readouterr().err

@@ -11,6 +11,7 @@ from headrace.bench.clients.connect import BACKENDS
 from headrace.bench.figures import LATENCIES
 from headrace.cli.bench_dialect import BENCH_DIALECT, VLLM_BENCH_FLAGS
 from headrace.cli.foreign_flags import add_foreign_flags, json_or_text
+from headrace.text_files import at_home
 
 T = TypeVar("T")
 
@@ -66,9 +67,9 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("data").add_argument
     names = (*SHAPES, *FILE_FORMS)
     add("--dataset-name", choices=names, metavar="NAME", help=f"{', '.join(names)} (default: intent, or by the file)")
-    add("--dataset-path", type=_path, metavar="FILE", help="ShareGPT, JSONL, CSV, or a prompt on each line")
+    add("--dataset-path", type=at_home, metavar="FILE", help="ShareGPT, JSONL, CSV, or a prompt on each line")
     add("--dataset-column", metavar="NAME", help="the column or field that holds the prompt")
-    add("--system-prompt", type=_path, metavar="FILE", help="text to put before every prompt")
+    add("--system-prompt", type=at_home, metavar="FILE", help="text to put before every prompt")
     add("--tokenizer", metavar="PATH", help="measures ShareGPT's turns, and replies that come without counts")
     add("--num-prompts", type=_positive, default=100, metavar="N", help="for each level (default: %(default)s)")
     add("--no-oversample", action="store_true", help="do not repeat the prompts of a file that has too few")
@@ -120,15 +121,15 @@ def _add_result_flags(parser: argparse.ArgumentParser) -> None:
     add("--metric-percentiles", type=_list(_percentile), default=[99], metavar="P,...", help="default: 99")
     add("--goodput", nargs="+", type=_limit, default=[], metavar="NAME:MS", help="limits on ttft, tpot and e2el")
     add("--no-findings", action="store_true", help="only measure")
-    add("--report", type=_path, metavar="FILE.html", help="write a page with the plot and the findings")
-    add("--plot", type=_path, metavar="FILE.svg", help="write the plot alone")
+    add("--report", type=at_home, metavar="FILE.html", help="write a page with the plot and the findings")
+    add("--plot", type=at_home, metavar="FILE.svg", help="write the plot alone")
     add("--save-result", action="store_true", help="write JSON: an object, or for several levels a list")
     add("--save-detailed", action="store_true", help="the same, with each request's times and text")
     add("--append-result", action="store_true", help="add a line of JSON for each level to the file")
     add("--overwrite", action="store_true", help="replace files that exist, unless they are inputs")
     add("--disable-tqdm", action="store_true", help="show no progress bar")
-    add("--result-dir", type=_path, default=Path(), metavar="DIR")
-    add("--result-filename", type=_path, metavar="NAME")
+    add("--result-dir", type=at_home, default=Path(), metavar="DIR")
+    add("--result-filename", type=at_home, metavar="NAME")
     add("--metadata", nargs="*", action="extend", type=_pair, default=[], metavar="KEY=VALUE", help="added to the JSON")
 
 
@@ -145,10 +146,6 @@ def _checked(convert: Callable[[str], T], is_valid: Callable[[T], object], wante
 
 def _list(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
     return lambda text: [parse(part.strip()) for part in text.split(",")]
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _named_number(text: str) -> tuple[str, float]:

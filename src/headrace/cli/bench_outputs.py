@@ -16,6 +16,7 @@ from headrace.bench.report import report
 from headrace.bench.sweep import Level
 from headrace.cli import bench_plan as plan
 from headrace.findings.evidence import Finding
+from headrace.text_files import at_home
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def _inputs(args: Namespace) -> dict[str, Path]:
         "--system-prompt": args.system_prompt,
         "--tokenizer": plan.tokenizer_name(args),
     }
-    return {flag: Path(name).expanduser() for flag, name in named.items() if name}
+    return {flag: at_home(name) for flag, name in named.items() if name}
 
 
 def _saves_json(args: Namespace) -> bool:

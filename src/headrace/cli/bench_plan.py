@@ -2,11 +2,11 @@
 
 import logging
 import math
+import os
 from argparse import Namespace
 from contextlib import suppress
 from dataclasses import replace
 from itertools import product
-from pathlib import Path
 
 from headrace.bench.clients.address import base_url, request_headers
 from headrace.bench.clients.client import Target
@@ -47,7 +47,7 @@ def tokenizer_name(args: Namespace) -> str | None:
     models = set(args.model or ())
     if name is None and len(models) == 1:
         (model,) = models
-        if "/" in model or Path(model[:255]).exists():
+        if "/" in model or os.path.exists(model):  # noqa: PTH110 (pathlib raises on names that cannot be paths)
             name = model
     return name
 

@@ -1,11 +1,12 @@
 """Flags that a command takes only because vLLM has them."""
 
 import argparse
-import json
 from collections.abc import Mapping
 from typing import Any
 
+from headrace.errors import InvalidRequestError
 from headrace.inputs.foreign import Foreign, Takes, as_flag
+from headrace.text.bounded_json import load_json
 
 
 def add_foreign_flags(parser: argparse.ArgumentParser, table: Mapping[str, Foreign]) -> None:
@@ -23,8 +24,8 @@ def add_foreign_flags(parser: argparse.ArgumentParser, table: Mapping[str, Forei
 
 def json_or_text(text: str) -> object:
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
+        return load_json(text, "the value")
+    except (InvalidRequestError, UnicodeError):
         return text
 
 
