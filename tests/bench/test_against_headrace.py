@@ -4,9 +4,8 @@ import pytest
 import trustme
 
 from headrace.cli.main import main
-from tests.support.servers.server import serve_in_thread
-from tests.support.servers.server import serve_command
 from tests.support.backends.scripted import BACKEND
+from tests.support.servers.server import serve_command, serve_in_thread
 
 SWEEP = "--max-concurrency 2,8 --num-prompts 16"
 
@@ -110,8 +109,9 @@ def test_a_certificate_that_nobody_vouches_for_is_accepted_only_on_request(bench
     trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "pem")
     with serve_command(script.folder, "--backend", BACKEND, "--ssl-certfile", tmp_path / "pem") as server:
         flags = "--no-findings --max-concurrency 1 --num-prompts 1"
-        assert "certificate verify failed" in bench(server.url, flags).err
-        assert bench(server.url, f"{flags} --insecure").figures["completed"] == 1
+        url = server.url.replace("http:", "https:")
+        assert "certificate verify failed" in bench(url, flags).err
+        assert bench(url, f"{flags} --insecure").figures["completed"] == 1
 
 
 def test_a_cold_start_is_named_unless_the_server_was_warmed(bench, script):

@@ -206,4 +206,6 @@ def test_a_model_json_follows_the_same_table_and_a_flag_wins_over_it(tmp_path):
     defaults = read_engine_args(tmp_path / "model.json", gpu=None)
     with pytest.raises(ConfigError, match="kv_cache_dtype is not supported"):
         read_config(parse_arguments(["serve"]), defaults)
-    assert read_config(parse_arguments(["serve", "--kv-cache-dtype", "auto"]), defaults) == EngineConfig(model="m", seed=7)
+    assert read_config(parse_arguments(["serve", "--kv-cache-dtype", "auto"]), defaults) == EngineConfig(
+        model="m", seed=7
+    )
