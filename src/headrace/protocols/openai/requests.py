@@ -21,7 +21,6 @@ _UNSUPPORTED: Unsupported = {
     "prompt_logprob_token_ids": ([],),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
-    "structural_tag": (),
     "thinking_token_budget": (-1,),
     "trace_decode_token_ids": ([],),
     "use_beam_search": (False,),
