@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file, save_model
 
 from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import load_text_assets
+from headrace.config import EngineConfig
 from headrace.errors import CheckpointError
+from headrace.inputs.model_text import load_model_text
 from headrace.models.load import load_model
 from tests.support.models.checkpoint_tools import dequantize, edit_json, edit_tensors
 from tests.support.models.gguf_models import write_gguf
@@ -177,10 +179,11 @@ def test_a_gguf_tensor_that_would_go_unused_is_refused(tmp_path):
 
 
 def test_a_gguf_file_s_tokenizer_settings_are_honoured(tmp_path):
-    metadata = {"add_bos_token": True, "add_eos_token": True, "suppress_tokens": [7, 9]}
+    metadata = {"add_bos_token": True, "add_eos_token": True, "suppress_tokens": [7, 9], "fim_sep_token_id": 5}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
     assets = load_text_assets(write_gguf(tmp_path / "m.gguf", tiny_model(), metadata=metadata))
     assert assets.tokenizer.encode("").ids == [1, 2]
+    assert assets.eos_token_ids == {0, 2, 5}
     assert assets.generation_defaults == {"suppress_tokens": [7, 9]}
 
 
@@ -193,6 +196,12 @@ def test_without_a_file_of_its_own_generation_is_set_by_config_json(folder):
         "temperature": 0.5,
         "suppress_tokens": [7],
     }
+
+
+def test_the_operator_s_generation_config_adds_its_ends(folder, tmp_path):
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[9])
+    config = EngineConfig(model=str(folder), generation_config=str(tmp_path))
+    assert load_model_text(folder, config, None).eos_token_ids == {2, 9}
 
 
 @pytest.mark.parametrize("depth", [300, 900, 100_000])

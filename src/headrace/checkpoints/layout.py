@@ -91,7 +91,8 @@ def choose_gguf(models: list[Path], tag: str) -> Path | None:
     if len(models) == 1:
         return models[0]
     for default in _DEFAULT_TYPES:
-        if model := _of_type(models, default):
+        model = _of_type(models, default)
+        if model:
             return model
     return None
 

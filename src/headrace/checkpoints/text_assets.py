@@ -13,7 +13,10 @@ from headrace.checkpoints.gguf.tokenizer import Vocabulary, build_tokenizer, rea
 from headrace.errors import CheckpointError
 
 # GGUF has no room for a list of ends, so these end generation by their text.
-_GGUF_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+_GGUF_END_TOKENS = (
+    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"),
+    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),  # what follows the filled middle of a file
+)
 _GGUF_SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -83,8 +86,10 @@ def _from_gguf(path: Path) -> TextAssets:
         "unk_token": vocabulary.unknown_token_id,
         "pad_token": vocabulary.padding_token_id,
     }
-    special_tokens = {name: token for name, token_id in named.items() if (token := vocabulary.token(token_id))}
+    texts = {name: vocabulary.token(token_id) for name, token_id in named.items()}
+    special_tokens = {name: text for name, text in texts.items() if text}
     ends = [vocabulary.eos_token_id, vocabulary.eot_token_id, vocabulary.eom_token_id]
+    ends += [vocabulary.fim_pad_token_id, vocabulary.fim_rep_token_id, vocabulary.fim_sep_token_id]
     ends += [tokenizer.token_to_id(token) for token in _GGUF_END_TOKENS]
     eos_ids = frozenset(end for end in ends if end is not None)
     return TextAssets(tokenizer, templates, special_tokens, eos_ids, _gguf_generation(metadata, vocabulary))
@@ -105,11 +110,11 @@ def _gguf_generation(metadata: dict[str, Any], vocabulary: Vocabulary) -> dict[s
 
 def _from_folder(folder: Path) -> TextAssets:
     model_config = read_optional_json(folder / "config.json")  # a tokenizer's own folder has none
-    ends = _eos_ids(model_config, folder / "config.json")
+    ends = read_eos_ids(model_config, folder / "config.json")
     generation_path = folder / "generation_config.json"
     if generation_path.exists():
         generation = read_json(generation_path)
-        ends += _eos_ids(generation, generation_path)
+        ends += read_eos_ids(generation, generation_path)
     else:
         generation = {key: model_config[key] for key in _GENERATION_KEYS if model_config.get(key) is not None}
 
@@ -119,7 +124,8 @@ def _from_folder(folder: Path) -> TextAssets:
     special_tokens = _special_tokens(settings)
     if "added_tokens_decoder" not in settings:  # an older export, for which transformers prefers this file
         special_tokens |= _special_tokens(read_optional_json(folder / "special_tokens_map.json"))
-    if "eos_token" in special_tokens and (eos := tokenizer.token_to_id(special_tokens["eos_token"])) is not None:
+    eos = tokenizer.token_to_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
+    if eos is not None:
         ends.append(eos)
     return TextAssets(tokenizer, _chat_templates(folder, config), special_tokens, frozenset(ends), generation)
 
@@ -155,6 +161,6 @@ def _chat_templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:
     return {entry.name: entry.template for entry in config.chat_template or []}
 
 
-def _eos_ids(config: dict[str, Any], source: Path) -> list[int]:
+def read_eos_ids(config: dict[str, Any], source: Path) -> list[int]:
     ids = validate(config, _Ends, source).eos_token_id
     return [ids] if isinstance(ids, int) else list(ids or [])

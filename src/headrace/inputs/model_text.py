@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headrace.checkpoints.files import read_json
 from headrace.checkpoints.locate import locate_tokenizer
-from headrace.checkpoints.text_assets import TextAssets, load_text_assets
+from headrace.checkpoints.text_assets import TextAssets, load_text_assets, read_eos_ids
 from headrace.config import EngineConfig
 from headrace.inputs.generation_config import check_override
 
@@ -16,13 +16,18 @@ def load_model_text(path: Path, config: EngineConfig, chat_template: str | None)
     assets = own
     if config.tokenizer not in (None, config.model):
         assets = load_text_assets(locate_tokenizer(str(config.tokenizer), None, config.download_dir))
-    if config.generation_config in ("auto", "vllm"):
-        defaults = own.generation_defaults if config.generation_config == "auto" else {}
+    ends = own.eos_token_ids | assets.eos_token_ids
+    if config.generation_config == "auto":
+        defaults = own.generation_defaults
+    elif config.generation_config == "vllm":
+        defaults = {}
     else:
-        defaults = read_json(Path(config.generation_config).expanduser() / "generation_config.json")
+        source = Path(config.generation_config).expanduser() / "generation_config.json"
+        defaults = read_json(source)
+        ends |= frozenset(read_eos_ids(defaults, source))
     return replace(
         assets,
         chat_templates={"default": chat_template} if chat_template else assets.chat_templates,
-        eos_token_ids=own.eos_token_ids | assets.eos_token_ids,
+        eos_token_ids=ends,
         generation_defaults=defaults | (config.override_generation_config or {}),
     )

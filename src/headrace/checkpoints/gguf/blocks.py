@@ -30,7 +30,8 @@ def _field(blocks: _Blocks, name: str) -> _Bytes:
 
 def _split_bytes(packed: _Bytes, bits: int, run: int) -> _Bytes:
     """For each `run` bytes: the lowest `bits` bits of all of them, then the next `bits` bits, and so on."""
-    words, runs = packed.view(np.uint64), np.dtype(f"V{run}")
+    words = packed.view(np.uint64)
+    runs = np.dtype(f"V{run}")
     mask = np.uint64(0x0101010101010101 * ((1 << bits) - 1))
     result = np.empty((len(packed), packed.shape[1] // run, 8 // bits), runs)
     part = np.empty_like(words)

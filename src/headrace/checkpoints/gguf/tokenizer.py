@@ -30,6 +30,9 @@ class Vocabulary(msgspec.Struct):
     eos_token_id: int | None = None
     eot_token_id: int | None = None
     eom_token_id: int | None = None
+    fim_pad_token_id: int | None = None
+    fim_rep_token_id: int | None = None
+    fim_sep_token_id: int | None = None
     unknown_token_id: int | None = None
     padding_token_id: int | None = None
     add_bos_token: bool | None = None
