@@ -33,6 +33,11 @@ MAX_BAD_WORD_LENGTH = 128
 MAX_PATTERN_TOKENS = 1024  # in `repetition_detection`
 MAX_PROMPT_ENTRIES = 4_000_000  # tokens of prompts that a reply repeats, with their alternatives
 
+# Of gRPC streams: the requests in flight, with the responses that they may yet be owed.
+MAX_STREAM_REQUESTS = 2048
+MAX_STREAM_BYTES = 64 << 20
+MAX_TENANT_STREAM_BYTES = 256 << 20
+
 MAX_QUESTIONS = 400
 MAX_LABELS = 255
 

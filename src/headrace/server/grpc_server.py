@@ -9,17 +9,25 @@ from typing import Any
 import grpc
 
 from headrace.errors import ConfigError
-from headrace.limits import MAX_BODY_BYTES
+from headrace.limits import MAX_BODY_BYTES, MAX_SILENCE_SECONDS
 from headrace.protocols.triton.rpc.service import HEALTH_METHODS, handlers
 from headrace.protocols.triton.rpc.status import Context
 from headrace.registry import Registry
 from headrace.server.auth import Keys
 from headrace.server.tls import Tls
+from headrace.tenants import current_tenant
 
 logger = logging.getLogger(__name__)
 
 _UNTIL_CANCELLED_SECONDS = 86400  # the HTTP server decides how long the drain lasts
-_OPTIONS = (("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES))
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES),
+    ("grpc.server_handshake_timeout_ms", 1000 * MAX_SILENCE_SECONDS),
+    ("grpc.max_connection_idle_ms", 900 * MAX_SILENCE_SECONDS),  # with no call open; gRPC varies it by a tenth
+    # Left to itself, gRPC would buffer ever more of a stream that we have stopped reading.
+    ("grpc.http2.bdp_probe", 0),
+)
 
 
 @asynccontextmanager
@@ -57,9 +65,11 @@ class _RequireKey(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
         authorization = str(dict(details.invocation_metadata).get("authorization", ""))
-        if details.method in HEALTH_METHODS or self._keys.tenant_of(authorization):
-            return await continuation(details)
-        return grpc.stream_stream_rpc_method_handler(_refuse)
+        if tenant := self._keys.tenant_of(authorization):
+            current_tenant.set(tenant)  # each call has a task of its own, which runs its handler too
+        elif details.method not in HEALTH_METHODS:
+            return grpc.stream_stream_rpc_method_handler(_refuse)
+        return await continuation(details)
 
 
 async def _refuse(_: object, context: Context) -> None:

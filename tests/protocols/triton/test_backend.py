@@ -102,7 +102,7 @@ async def test_a_send_that_blocks_holds_up_no_loop_and_its_text_merges(script):
         return sender.call(lambda: (unblocked.wait(), sent.append((*tensors["text_output"], final))))
 
     try:
-        request = read_request({"text_input": ["a"], "stream": [True]}, {"max_tokens": 200})
+        request = read_request({"text_input": ["a"], "stream": [True]}, {"max_tokens": 200}, {})
         running = asyncio.create_task(infer(llm, request, async_send))
         while llm.stats.steps < 200:
             await asyncio.sleep(0.01)

@@ -11,7 +11,7 @@ from headrace.llm.async_llm import AsyncLLM
 from headrace.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from headrace.protocols.http import encode_json
 from headrace.protocols.triton.request import InferRequest
-from headrace.protocols.triton.statistics import statistics_of
+from headrace.protocols.triton.statistics import statistics_to_update
 from headrace.protocols.triton.tensors import Tensors
 from headrace.registry import Model
 
@@ -35,11 +35,12 @@ class Summary(NamedTuple):
 
 async def infer(llm: AsyncLLM, request: InferRequest, send: Send) -> Summary:
     """Send every response. While `send` waits, new text merges in the request's mailbox."""
-    prompt = await llm.prompts.from_text(request.prompt, field="text_input")
+    prompt = await llm.prompts.from_text(request.prompt, cache_salt=request.cache_salt, field="text_input")
     no_logprobs: list[Any] | None = None if request.params.logprobs is None else []
     choices = [CompletionOutput(index, "", [], logprobs=no_logprobs) for index in range(request.params.n)]
     generated = 0
-    with await llm.add_request(f"triton-{secrets.token_hex(16)}", prompt, request.params) as mailbox:
+    request_id = f"triton-{secrets.token_hex(16)}"
+    with await llm.add_request(request_id, prompt, request.params, priority=request.priority) as mailbox:
         async for _, output in merge([mailbox]):
             if len(output.outputs) == len(choices):
                 choices = output.outputs
@@ -52,14 +53,15 @@ async def infer(llm: AsyncLLM, request: InferRequest, send: Send) -> Summary:
 
 
 async def infer_and_count(model: Model, name: str, request: InferRequest, send: Send) -> None:
-    statistics = statistics_of(model, name)
     start = time.monotonic()
     try:
         summary = await infer(model.llm, request, send)
     except BaseException:  # a cancelled request counts as failed
-        statistics.add_failure(time.monotonic() - start)
+        for statistics in statistics_to_update(model, name):
+            statistics.add_failure(time.monotonic() - start)
         raise
-    statistics.add_success(time.monotonic() - start, summary.times)
+    for statistics in statistics_to_update(model, name):
+        statistics.add_success(time.monotonic() - start, summary.times)
 
 
 def _unchanged(choice: CompletionOutput) -> CompletionOutput:
@@ -68,10 +70,12 @@ def _unchanged(choice: CompletionOutput) -> CompletionOutput:
 
 
 def _tensors(request: InferRequest, output: RequestOutput, choices: Sequence[CompletionOutput]) -> Tensors:
-    tensors = {
-        name: [len(output.prompt_token_ids)] if name == "num_input_tokens" else list(map(_ELEMENTS[name], choices))
-        for name in request.outputs
-    }
-    if request.echo and "text_output" in tensors:
-        tensors["text_output"] = [request.prompt + choice.text for choice in choices]
+    tensors: Tensors = {}
+    for name in request.outputs:
+        if name == "num_input_tokens":
+            tensors[name] = [len(output.prompt_token_ids)]
+        elif name == "text_output" and request.echo:
+            tensors[name] = [request.prompt + choice.text for choice in choices]
+        else:
+            tensors[name] = [_ELEMENTS[name](choice) for choice in choices]
     return tensors

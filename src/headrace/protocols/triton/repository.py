@@ -1,6 +1,7 @@
 """Finds the vLLM models of a Triton model repository: MODEL/config.pbtxt and MODEL/VERSION/model.json."""
 
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any, NamedTuple
 
 from headrace.checkpoints.files import read_json, read_text
 from headrace.errors import ConfigError
-from headrace.protocols.triton.pbtxt import Message, parse_pbtxt
 
 logger = logging.getLogger(__name__)
 
 _BACKENDS = ("vllm", "headrace")
 _BOOLEANS = {"true": True, "false": False}
+_MESSAGE_CHARACTERS = 300
+# The colon in `input: [...]` is optional, but without it protobuf cannot pass over a field that it does not know.
+_NAME_BEFORE_LIST = re.compile(r"\w(?=(?:\s|#.*\n)*\[)")
 
 
 class RepositoryModel(NamedTuple):
@@ -62,31 +65,50 @@ def naming(file: Path) -> Iterator[None]:
 
 def _read_model(folder: Path) -> list[RepositoryModel]:
     file = folder / "config.pbtxt"
-    config = parse_pbtxt(read_text(file), str(file)) if file.exists() else {}
-    if (config.get("backend") or [None])[-1] not in _BACKENDS:
+    config = _read_config(file) if file.exists() else None
+    if config is None or config.backend not in _BACKENDS:
         logger.warning('Leaving out %s: it has no config.pbtxt that says backend: "vllm"', folder)
         return []
     present = {int(path.name): path for path in folder.iterdir() if path.is_dir() and path.name.isdecimal()}
+    versions = _chosen_versions(config.version_policy, sorted(present, reverse=True))
+    missing = set(versions) - present.keys()
+    if missing or not versions:
+        raise ConfigError(f"{folder / str(min(missing, default=1)) / 'model.json'} is missing")
+    models = []
+    for version in versions:
+        model_json = present[version] / "model.json"
+        engine_args = read_engine_args(model_json, _pinned_gpu(config))
+        models.append(RepositoryModel(folder.name, str(version), model_json, engine_args))
+    return models
+
+
+def _read_config(file: Path) -> Any:
+    from google.protobuf import text_format
+
+    from headrace.protocols.triton.rpc.messages import ConfigFile
+
+    text = _NAME_BEFORE_LIST.sub(r"\g<0>:", read_text(file))
     try:
-        versions, gpu = _chosen_versions(config, sorted(present, reverse=True)), _pinned_gpu(config)
-    except (ValueError, TypeError, AttributeError, IndexError):
-        raise ConfigError(f"{file}: version_policy or instance_group does not have Triton's form") from None
-    if not versions or set(versions) - present.keys():
-        missing = min(set(versions) - present.keys(), default=1)
-        raise ConfigError(f"{folder / str(missing) / 'model.json'} is missing")
-    files = {version: present[version] / "model.json" for version in versions}
-    return [RepositoryModel(folder.name, str(n), file, read_engine_args(file, gpu)) for n, file in files.items()]
+        return text_format.Parse(text, ConfigFile(), allow_unknown_field=True)
+    except text_format.ParseError as error:
+        raise ConfigError(f"{file} is not valid: {str(error)[:_MESSAGE_CHARACTERS]}") from None
+    except RecursionError:
+        raise ConfigError(f"{file} is nested too deeply") from None
 
 
-def _pinned_gpu(config: Message) -> str | None:
-    group = (config.get("instance_group") or [{}])[0]
-    return str(int((group.get("gpus") or [0])[0])) if group.get("kind") == ["KIND_GPU"] else None
+def _pinned_gpu(config: Any) -> str | None:
+    if not config.instance_group:
+        return None
+    group = config.instance_group[0]
+    if group.kind != group.KIND_GPU:
+        return None
+    return str(group.gpus[0]) if group.gpus else "0"
 
 
-def _chosen_versions(config: Message, present: list[int]) -> list[int]:
-    policy = config.get("version_policy", [{}])[-1]
-    if "specific" in policy:
-        return sorted(map(int, policy["specific"][-1].get("versions", ())), reverse=True)
-    if "all" in policy:
-        return present
-    return present[: int(policy.get("latest", [{}])[-1].get("num_versions", [1])[-1])]
+def _chosen_versions(policy: Any, present: list[int]) -> list[int]:
+    match policy.WhichOneof("policy_choice"):
+        case "specific":
+            return sorted(set(policy.specific.versions), reverse=True)
+        case "all":
+            return present
+    return present[: policy.latest.num_versions or 1]

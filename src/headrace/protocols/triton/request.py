@@ -4,23 +4,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.checks import check_text
+from headrace.checks import INT32_MAX, check_integer, check_text
 from headrace.errors import InvalidRequestError
-from headrace.protocols.parsing import Unsupported, convert_fields, parse_object
+from headrace.protocols.parsing import parse_object
+from headrace.protocols.triton.parameters import as_integer, read_sampling_params
 from headrace.protocols.triton.tensors import EXTRA_OUTPUTS, INPUTS, OUTPUTS, Tensors
 from headrace.sampling import RequestOutputKind, SamplingParams
 
-_SAMPLING_KEYS = set(SamplingParams.__struct_fields__) - {"output_kind"}
-_TRITONS_KEYS = {"id", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end"}
-_UNSUPPORTED: Unsupported = {
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "best_of": (1, "1"),
-    "length_penalty": (1, "1", "1.0"),
-    "lora_name": ("",),
-    "spaces_between_special_tokens": (True, "true", "True"),
-    "use_beam_search": (False, "false", "False"),
-}
+_TRITONS_KEYS = {"id", "timeout", "sequence_id", "sequence_start", "sequence_end"}
+_REQUESTS_KEYS = {"cache_salt", "priority"}  # they count among the parameters, and inside `sampling_parameters`
 
 
 @dataclass(slots=True)
@@ -29,9 +21,13 @@ class InferRequest:
     params: SamplingParams
     echo: bool
     outputs: list[str]  # the tensors of each response
+    cache_salt: str | None
+    priority: int
 
 
-def read_request(inputs: Tensors, parameters: Mapping[str, Any], wanted: Collection[str] = ()) -> InferRequest:
+def read_request(
+    inputs: Tensors, parameters: Mapping[str, Any], defaults: Mapping[str, Any], wanted: Collection[str] = ()
+) -> InferRequest:
     """A text element is a string or its bytes. With nothing `wanted`, every output that is switched on is sent."""
     for name in ("image", "embedding_request"):
         if inputs.get(name):
@@ -39,20 +35,39 @@ def read_request(inputs: Tensors, parameters: Mapping[str, Any], wanted: Collect
     values = {name: _only_element(name, elements) for name, elements in inputs.items() if name != "image"}
     if "text_input" not in values:
         raise InvalidRequestError("text_input is missing", "text_input")
-    if unknown := [name for name in wanted if name not in OUTPUTS]:
-        raise InvalidRequestError(f"there is no output {unknown[0][:100]!r}")
-
     stream = values.get("stream", False)
     echo = not values.get("exclude_input_in_output", stream)
     if stream and echo:
         raise InvalidRequestError("exclude_input_in_output cannot be false when stream is true", "stream")
-    if text := values.get("sampling_parameters"):
-        params = _sampling_params(parse_object(text, "sampling_parameters"))
-    else:
-        params = _sampling_params({key: value for key, value in parameters.items() if not _is_tritons(key)})
+
+    fields = _fields(values.get("sampling_parameters"), parameters)
+    cache_salt = fields.pop("cache_salt", None)
+    priority = _priority(fields.pop("priority", 0))
+    params = read_sampling_params(fields, defaults)
     params.output_kind = RequestOutputKind.DELTA if stream else RequestOutputKind.FINAL_ONLY
-    outputs = ["text_output", *(name for name in EXTRA_OUTPUTS if values.get(f"return_{name}"))]
-    return InferRequest(values["text_input"], params, echo, [name for name in outputs if not wanted or name in wanted])
+    return InferRequest(values["text_input"], params, echo, _outputs(values, wanted), cache_salt, priority)
+
+
+def _fields(sampling_parameters: str | None, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """The tensor hides the sampling keys among the parameters."""
+    if sampling_parameters:
+        of_request = {key: value for key, value in parameters.items() if key in _REQUESTS_KEYS}
+        return of_request | parse_object(sampling_parameters, "sampling_parameters")
+    return {key: value for key, value in parameters.items() if not _is_tritons(key)}
+
+
+def _priority(value: object) -> int:
+    priority = as_integer(value)
+    check_integer("priority", priority, -INT32_MAX - 1, 2**64 - 1)  # Triton's has 64 bits
+    return min(int(priority), INT32_MAX)
+
+
+def _outputs(values: Mapping[str, Any], wanted: Collection[str]) -> list[str]:
+    for name in wanted:
+        if name not in OUTPUTS:
+            raise InvalidRequestError(f"there is no output {name[:100]!r}")
+    switched_on = ["text_output", *(name for name in EXTRA_OUTPUTS if values.get(f"return_{name}"))]
+    return [name for name in switched_on if not wanted or name in wanted]
 
 
 def _only_element(name: str, elements: list[Any]) -> Any:
@@ -75,12 +90,3 @@ def _only_element(name: str, elements: list[Any]) -> Any:
 
 def _is_tritons(key: str) -> bool:
     return key in _TRITONS_KEYS or key.startswith("triton_")
-
-
-def _sampling_params(fields: dict[str, Any]) -> SamplingParams:
-    """Numbers and booleans may come as strings, as real clients send them."""
-    if unknown := sorted(fields.keys() - _SAMPLING_KEYS - _UNSUPPORTED.keys()):
-        raise InvalidRequestError(f"{unknown[0][:100]!r} is not a sampling parameter")
-    if isinstance(text := fields.get("structured_outputs"), str):
-        fields["structured_outputs"] = parse_object(text, "structured_outputs")
-    return convert_fields(fields, SamplingParams, _UNSUPPORTED, strict=False)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,11 @@ from headrace.checks import check_text
 from headrace.errors import InvalidRequestError
 from headrace.protocols.failures import UnsupportedError, plain_error
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
-from headrace.protocols.parsing import parse_object
+from headrace.protocols.parsing import parse_body
 from headrace.protocols.triton import metadata
 from headrace.protocols.triton.inference import infer_and_count
 from headrace.protocols.triton.metadata import DECOUPLED, FIXED_MODELS, SERVER_METADATA
-from headrace.protocols.triton.request import read_request
+from headrace.protocols.triton.request import InferRequest, read_request
 from headrace.protocols.triton.tensors import INPUTS, Tensors
 from headrace.registry import Registry
 from headrace.sampling import RequestOutputKind
@@ -78,7 +79,7 @@ async def _metadata(registry: Registry, exchange: Exchange) -> None:
 
 
 async def _index(registry: Registry, exchange: Exchange) -> None:
-    only_ready = parse_object(exchange.body or b"{}").get("ready") is True
+    only_ready = await parse_body(exchange.body or b"{}", lambda fields: fields.get("ready") is True)
     await exchange.reply(await metadata.repository_index(registry, only_ready))
 
 
@@ -88,13 +89,12 @@ async def _refuse(reason: str, exchange: Exchange) -> None:
 
 async def _generate(registry: Registry, exchange: Exchange, as_events: bool) -> None:
     name, version = _named(exchange)
-    model = exchange.hold(await registry.lease_to_generate(metadata.check_named(name), version))
-    inputs, parameters = _split(parse_object(exchange.body))
-    request = read_request(inputs, parameters)
+    defaults = registry.find(metadata.check_named(name), version).llm.sampling_defaults
+    request, request_id = await parse_body(exchange.body, partial(_read, defaults))
+    model = exchange.hold(await registry.lease_to_generate(name, version, request.priority))
     head = {"model_name": name, "model_version": model.version}
-    if "id" in parameters:
-        check_text("id", parameters["id"])
-        head = {"id": parameters["id"]} | head
+    if request_id is not None:
+        head = {"id": request_id} | head
 
     def body(tensors: Tensors) -> dict[str, Any]:
         return head | {name: elements[0] if len(elements) == 1 else elements for name, elements in tensors.items()}
@@ -109,6 +109,13 @@ async def _generate(registry: Registry, exchange: Exchange, as_events: bool) -> 
     else:
         request.params.output_kind = RequestOutputKind.FINAL_ONLY
         await infer_and_count(model, name, request, lambda tensors, _: exchange.reply(body(tensors)))
+
+
+def _read(defaults: Mapping[str, Any], fields: dict[str, Any]) -> tuple[InferRequest, str | None]:
+    inputs, parameters = _split(fields)
+    if "id" in parameters:
+        check_text("id", parameters["id"])
+    return read_request(inputs, parameters, defaults), parameters.get("id")
 
 
 def _split(fields: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:

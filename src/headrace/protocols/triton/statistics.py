@@ -1,12 +1,15 @@
 """A model's counts and times, as Triton's statistics extension gives them."""
 
 import time
+from collections import defaultdict
 from typing import Any
 
 from headrace.outputs import RequestMetrics
 from headrace.registry import Model
+from headrace.tenants import current_tenant
 
 _PHASES = ("success", "fail", "queue", "compute_input", "compute_infer", "compute_output", "cache_hit", "cache_miss")
+_EVERYBODY = None
 
 
 class Statistics:
@@ -42,8 +45,15 @@ class Statistics:
 
 
 def statistics_of(model: Model, name: str) -> Statistics:
-    return model.view(_by_name)[name]
+    """What the present tenant may see: its own requests, or if it is the operator, everybody's."""
+    tenant = current_tenant.get()
+    return model.view(_all_statistics)[name, _EVERYBODY if tenant.is_operator else tenant.name]
 
 
-def _by_name(model: Model) -> dict[str, Statistics]:
-    return {name: Statistics() for name in model.names}
+def statistics_to_update(model: Model, name: str) -> set[Statistics]:
+    return {model.view(_all_statistics)[name, _EVERYBODY], statistics_of(model, name)}
+
+
+def _all_statistics(model: Model) -> dict[tuple[str, str | None], Statistics]:
+    """By the model's name and the tenant's."""
+    return defaultdict(Statistics)

@@ -84,7 +84,7 @@ class TritonPythonModel:
         task.add_done_callback(partial(self._finish, responder))
 
     async def _answer(self, responder: Responder) -> None:
-        request = responder.read()
+        request = responder.read(self._llm.sampling_defaults)
         summary = await infer(self._llm, request, responder.async_send)
         if self._metrics:
             self._sender.call(partial(self._metrics.record, summary))

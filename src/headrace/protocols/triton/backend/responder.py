@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -26,8 +27,8 @@ class Responder:
         self._sender = sender
         self._ended = False
 
-    def read(self) -> InferRequest:
-        return read_request(self._inputs, json.loads(self._parameters))
+    def read(self, defaults: Mapping[str, Any]) -> InferRequest:
+        return read_request(self._inputs, json.loads(self._parameters), defaults)
 
     def async_send(self, tensors: Tensors, final: bool) -> "asyncio.Future[None]":
         """Never blocks. A request that awaits this has one response on its way, and what follows merges."""

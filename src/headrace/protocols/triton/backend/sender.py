@@ -14,7 +14,8 @@ logger = logging.getLogger(__name__)
 # Asking whether a request was cancelled costs as much as sending. The more requests there are, the less of the engine
 # a cancelled one takes, so the less often each is asked about.
 _POLLS_PER_SECOND = 32
-_MIN_POLL_SECONDS, _MAX_POLL_SECONDS = 0.5, 2.0
+_MIN_POLL_SECONDS = 0.5
+_MAX_POLL_SECONDS = 2.0
 
 Call = Callable[[], object]
 _Job = tuple[Call, "asyncio.Future[None]"]

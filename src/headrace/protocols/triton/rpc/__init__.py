@@ -1,1 +1,1 @@
-"""The gRPC service. Nothing else imports grpcio or protobuf."""
+"""The gRPC service and its messages. grpcio and protobuf are slow to import, so others import this late."""

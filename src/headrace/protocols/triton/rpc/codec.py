@@ -1,6 +1,7 @@
 """Tensors to and from protobuf messages. Raw data is little-endian, and a text element follows its 4-byte length."""
 
 import struct
+from collections.abc import Mapping
 from typing import Any
 
 from headrace.errors import InvalidRequestError
@@ -13,13 +14,13 @@ _LENGTH = struct.Struct("<I")
 _STRUCT_CODES = {"FP32": "f", "UINT32": "I"}
 
 
-def decode_request(message: Any) -> InferRequest:
+def decode_request(message: Any, defaults: Mapping[str, Any]) -> InferRequest:
     blobs = message.raw_input_contents or [None] * len(message.inputs)
     if len(blobs) != len(message.inputs):
         raise InvalidRequestError(f"raw_input_contents has {len(blobs)} entries for {len(message.inputs)} inputs")
     inputs = {tensor.name: _elements(tensor, blob) for tensor, blob in zip(message.inputs, blobs, strict=True)}
     parameters = {key: value for key, choice in message.parameters.items() for _, value in choice.ListFields()}
-    return read_request(inputs, parameters, [output.name for output in message.outputs])
+    return read_request(inputs, parameters, defaults, [output.name for output in message.outputs])
 
 
 class ResponseEncoder:
@@ -28,11 +29,9 @@ class ResponseEncoder:
     def __init__(self, model_name: str, model_version: str, request_id: str) -> None:
         self._message = ModelStreamInferResponse()
         self._response = self._message.infer_response
-        self._response.model_name, self._response.model_version, self._response.id = (
-            model_name,
-            model_version,
-            request_id,
-        )
+        self._response.model_name = model_name
+        self._response.model_version = model_version
+        self._response.id = request_id
         self._response.parameters[_FINAL].bool_param = False
 
     def response(self, tensors: Tensors, final: bool) -> bytes:

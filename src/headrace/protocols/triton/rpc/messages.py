@@ -18,3 +18,4 @@ def message_classes(rpc: str) -> tuple[Any, Any]:
 
 
 ModelInferRequest, ModelStreamInferResponse = message_classes("ModelStreamInfer")
+ConfigFile: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("inference.ConfigFile"))

@@ -1,6 +1,6 @@
 """The RPCs of inference.GRPCInferenceService, and gRPC's own health check."""
 
-from collections.abc import AsyncIterator
+from collections import defaultdict
 from functools import partial
 from typing import Any
 
@@ -8,16 +8,20 @@ import grpc
 from google.protobuf.json_format import ParseDict
 
 from headrace.errors import HeadraceError
-from headrace.protocols.failures import UnsupportedError
+from headrace.protocols.failures import UnsupportedError, to_failure
 from headrace.protocols.triton import metadata
 from headrace.protocols.triton.metadata import DECOUPLED, FIXED_MODELS, SERVER_METADATA, Json
 from headrace.protocols.triton.rpc.messages import SERVICE, ModelInferRequest, message_classes
+from headrace.protocols.triton.rpc.room import SharedRoom
 from headrace.protocols.triton.rpc.status import Context, abort
 from headrace.protocols.triton.rpc.stream import InferStream
 from headrace.registry import Registry
+from headrace.tenants import Tenant, current_tenant
 
 _HEALTH = "grpc.health.v1.Health"
-_SERVING, _NOT_SERVING = b"\x08\x01", b"\x08\x02"  # its response, whose one field is that enum
+# Its responses, already encoded: they have one field, an enum.
+_SERVING = b"\x08\x01"
+_NOT_SERVING = b"\x08\x02"
 
 HEALTH_METHODS = {
     f"/{_HEALTH}/Check",
@@ -26,8 +30,10 @@ HEALTH_METHODS = {
 
 
 def handlers(registry: Registry) -> list[grpc.GenericRpcHandler]:
-    async def stream_infer(messages: AsyncIterator[Any], context: Context) -> None:
-        await InferStream(registry, context).run(messages)
+    rooms: dict[Tenant, SharedRoom] = defaultdict(SharedRoom)
+
+    async def stream_infer(_: object, context: Context) -> None:
+        await InferStream(registry, context, rooms[current_tenant.get()]).run()
 
     async def check_health(*_: object) -> bytes:
         return _SERVING if await metadata.is_server_ready(registry) else _NOT_SERVING
@@ -47,7 +53,7 @@ async def _unary(registry: Registry, rpc: str, request: Any, context: Context) -
     try:
         answer = await _answer(registry, rpc, request)
     except HeadraceError as error:
-        await abort(context, error)
+        await abort(context, to_failure(error))
     return bytes(ParseDict(answer, message_classes(rpc)[1](), ignore_unknown_fields=True).SerializeToString())
 
 

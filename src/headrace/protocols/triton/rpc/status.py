@@ -4,7 +4,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import grpc
 
-from headrace.protocols.failures import to_failure
+from headrace.protocols.failures import Failure
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -16,7 +16,6 @@ _CODES = {
 }
 
 
-async def abort(context: Context, error: Exception) -> NoReturn:
-    failure = to_failure(error)
+async def abort(context: Context, failure: Failure) -> NoReturn:
     pushback = (("grpc-retry-pushback-ms", str(1000 * failure.retry_after)),) if failure.retry_after else ()
     await context.abort(_CODES.get(failure.status, grpc.StatusCode.INTERNAL), failure.message, pushback)

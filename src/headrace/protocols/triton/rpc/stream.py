@@ -1,34 +1,39 @@
 """ModelStreamInfer: one stream that carries many requests at once."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import grpc
 
-from headrace.protocols.failures import to_failure
+from headrace.errors import OverloadedError
+from headrace.protocols.failures import Failure, to_failure
 from headrace.protocols.triton.inference import infer_and_count
 from headrace.protocols.triton.metadata import check_named
+from headrace.protocols.triton.request import InferRequest
 from headrace.protocols.triton.rpc.codec import ResponseEncoder, decode_request
+from headrace.protocols.triton.rpc.room import SharedRoom, StreamRoom, answer_bytes, message_bytes
 from headrace.protocols.triton.rpc.status import Context, abort
+from headrace.protocols.triton.tensors import Tensors
 from headrace.registry import Registry
 
-MAX_REQUESTS_IN_FLIGHT = 2048  # on one stream; beyond this it is not read, which bounds a client that never reads
+_REFUSED_TEXT_CHARACTERS = 256  # of the id and the names of a request for which there is no room
 
 
 class InferStream:
-    def __init__(self, registry: Registry, context: Context) -> None:
+    def __init__(self, registry: Registry, context: Context, shared: SharedRoom) -> None:
         self._registry = registry
         self._context = context
         self._errors_end_it = dict(context.invocation_metadata() or ()).get("triton_grpc_error") == "true"
         self._running: set[asyncio.Task[None]] = set()
-        self._places = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
+        self._room = StreamRoom(shared)
         self._turn = asyncio.Lock()  # gRPC takes one write at a time
-        self._fatal: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self._fatal: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
 
-    async def run(self, messages: AsyncIterator[Any]) -> None:
+    async def run(self) -> None:
         """Returns once the client has closed its side and all is answered. If it cancels, so does every request."""
-        reader: asyncio.Future[Any] = asyncio.create_task(self._read(messages))
+        reader: asyncio.Future[Any] = asyncio.create_task(self._read())
         try:
             await asyncio.wait([reader, self._fatal], return_when=asyncio.FIRST_COMPLETED)
             if self._fatal.done():
@@ -39,33 +44,72 @@ class InferStream:
             for task in (reader, *self._running):
                 task.cancel()
 
-    async def _read(self, messages: AsyncIterator[Any]) -> None:
-        async for message in messages:
-            await self._places.acquire()
-            task = asyncio.create_task(self._answer(message))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
+    async def _read(self) -> None:
+        """A stream that is full is not read, which holds its client back."""
+        while await self._read_one():
+            await self._room.wait_for_room()
         await asyncio.gather(*self._running)
 
-    async def _answer(self, message: Any) -> None:
-        encoder = ResponseEncoder(message.model_name, message.model_version, message.id)
+    async def _read_one(self) -> bool:
+        """False once the client has closed its side. No message outlives this call."""
+        message = await self._context.read()
+        if message is grpc.aio.EOF:
+            return False
+        work, size = self._prepare(message)
         try:
-            name = check_named(message.model_name)
-            with await self._registry.lease_to_generate(name, message.model_version) as model:
-                encoder = ResponseEncoder(name, model.version, message.id)
-                request = decode_request(message)
-                await infer_and_count(model, name, request, lambda *response: self._write(encoder.response(*response)))
-        except Exception as error:
-            if not self._errors_end_it:
-                await self._write(encoder.error(to_failure(error).message))
-            elif not self._fatal.done():
-                self._fatal.set_result(error)
-        finally:
-            self._places.release()
+            self._room.check(size)
+        except OverloadedError as error:
+            names = message.model_name, message.model_version, message.id
+            encoder = ResponseEncoder(*(name[:_REFUSED_TEXT_CHARACTERS] for name in names))
+            work = partial(self._fail, encoder, to_failure(error))
+            size = 0
+        self._start(work(), size)
+        return True
 
-    async def _write(self, response: bytes) -> None:
+    def _prepare(self, message: Any) -> tuple[Callable[[], Coroutine[None, None, None]], int]:
+        """What answers the message, and how much memory that may hold."""
+        name = message.model_name
+        size = message_bytes(message)
+        try:
+            model = self._registry.find(check_named(name), message.model_version)
+            request = decode_request(message, model.llm.sampling_defaults)
+        except Exception as error:
+            encoder = ResponseEncoder(name, message.model_version, message.id)
+            return partial(self._fail, encoder, to_failure(error)), size
+        encoder = ResponseEncoder(name, model.version, message.id)
+        size += answer_bytes(request, model.llm.info.max_model_len)
+        return partial(self._answer, encoder, name, model.version, request), size
+
+    def _start(self, work: Coroutine[None, None, None], size: int) -> None:
+        def finish(task: "asyncio.Task[None]") -> None:
+            self._running.remove(task)
+            self._room.give_back(size)
+
+        self._room.take(size)
+        task = asyncio.create_task(work)
+        self._running.add(task)
+        task.add_done_callback(finish)
+
+    async def _answer(self, encoder: ResponseEncoder, name: str, version: str, request: InferRequest) -> None:
+        async def send(tensors: Tensors, final: bool) -> None:
+            await self._write(partial(encoder.response, tensors, final))
+
+        try:
+            with await self._registry.lease_to_generate(name, version, request.priority) as model:
+                await infer_and_count(model, name, request, send)
+        except Exception as error:
+            await self._fail(encoder, to_failure(error))
+
+    async def _fail(self, encoder: ResponseEncoder, failure: Failure) -> None:
+        if not self._errors_end_it:
+            await self._write(partial(encoder.error, failure.message))
+        elif not self._fatal.done():
+            self._fatal.set_result(failure)
+
+    async def _write(self, encode: Callable[[], bytes]) -> None:
+        """Only the response whose turn it is takes room in its encoded form."""
         async with self._turn:
             try:
-                await self._context.write(response)
+                await self._context.write(encode())
             except (grpc.aio.BaseError, asyncio.InvalidStateError):  # the client has gone
                 raise asyncio.CancelledError from None
