@@ -8,7 +8,6 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from headrace.errors import ConfigError, HeadraceError
-from headrace.protocols.triton.pbtxt import parse_pbtxt
 from headrace.protocols.triton.repository import read_repository
 from tests.support.backends.scripted import BACKEND, ScriptedModel
 from tests.support.servers.server import serve_command
@@ -18,6 +17,8 @@ ELABORATE = """
 # backend: "python"
 name: 'say "#1"'; backend: "vl" 'lm'  # a comment with a " in it
 max_batch_size: 0,
+output  # [a comment
+[ { name: "a[0]" reshape { shape: [ ] } } ]
 input [ { name: "text_input" data_type: TYPE_STRING dims: [ -1, 2 ] }, < name: "stream", optional: true > ]
 parameters: { key: "backend" value: { string_value: "a \\" }" } }
 version_policy: { specific: { versions: [1, 3] versions: 10 } }
@@ -28,14 +29,14 @@ def versions(repository):
     return [model.version for model in read_repository(repository)]
 
 
-def test_a_config_reads_as_protobuf_reads_it():
+def test_a_config_reads_as_it_does_with_tritons_whole_schema(tmp_path):
+    for version in (1, 2, 3, 10):
+        add_model(tmp_path, "m", {"model": "x"}, version=version)
     theirs = text_format.Parse(ELABORATE, ModelConfig())
-    for text in (ELABORATE, text_format.MessageToString(theirs), text_format.MessageToString(theirs, as_one_line=True)):
-        ours = parse_pbtxt(text, "config.pbtxt")
-        assert ours["backend"] == [theirs.backend]
-        assert [tensor["name"][0] for tensor in ours["input"]] == [tensor.name for tensor in theirs.input]
-        assert list(map(int, ours["input"][0]["dims"])) == theirs.input[0].dims
-        assert list(map(int, ours["version_policy"][0]["specific"][0]["versions"])) == [1, 3, 10]
+    in_short = text_format.MessageToString(theirs, as_one_line=True, use_short_repeated_primitives=True)
+    for text in (ELABORATE, text_format.MessageToString(theirs), in_short, ELABORATE + "of_next_year [ { a [ {} ] } ]"):
+        (tmp_path / "m/config.pbtxt").write_text(text)
+        assert versions(tmp_path) == ["10", "3", "1"]
 
 
 @pytest.mark.parametrize(
@@ -64,11 +65,12 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("file", "text", "words"),
     [
-        ("config.pbtxt", 'backend: "vllm"\ninput [ {\n', "line 2: expected a field's name, and found the end"),
-        ("config.pbtxt", '\nbackend = "vllm"', "line 2: expected ':', and found '='"),
-        ("config.pbtxt", "backend: “vllm”", "line 1: expected a value"),
+        ("config.pbtxt", 'backend: "vllm"\ninput [ {\n', "not valid: 3:1 .* Expected identifier"),
+        ("config.pbtxt", '\nbackend = "vllm"', 'not valid: 2:9 .* Expected ":"'),
+        ("config.pbtxt", "backend: “vllm”", "not valid: 1:10 .* Expected string"),
+        pytest.param("config.pbtxt", CONFIG + "a {" * 5000, "config.pbtxt is nested too deeply", id="deep"),
         ("config.pbtxt", 'backend: "onnxruntime"', "holds no MODEL/config.pbtxt"),
-        ("config.pbtxt", CONFIG + "version_policy: 1", "version_policy or instance_group"),
+        ("config.pbtxt", CONFIG + "version_policy: 1", 'not valid: 3:17 .* Expected "{"'),
         ("config.pbtxt", CONFIG + "version_policy { specific { versions: 2 } }", "2/model.json is missing"),
         ("1/model.json", '{"model": "x",}', "model.json is not valid JSON"),
         ("1/model.json", "{}", 'model.json has no "model"'),

@@ -19,6 +19,7 @@ _LAYOUT_OPTIONS = {*_FIXED_LAYOUT, "whitespace_pattern"}
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 
 _LARK_START = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start[ \t]*(\.-?\d+|\[[^\]\n]*\])?\s*:(?!:=))", re.MULTILINE)
+_GBNF_WORD = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*|[\w-]+')  # a text, a class, a comment or a name
 
 
 def build_grammar(source: GrammarSource, added_ids: Mapping[str, int]) -> str:
@@ -80,6 +81,8 @@ def _check_as_written(schema: dict[str, Any]) -> None:
 
 
 def _from_gbnf(text: str) -> str:
+    # The converter calls the root `start`, and so cannot take another rule of that name.
+    text = _GBNF_WORD.sub(lambda word: "rule-named-start" if word[0] == "start" else word[0], text)
     try:
         return str(gbnf_to_lark(text))
     except (RecursionError, MemoryError):
