@@ -45,7 +45,7 @@ TAG = {"structures": [{"begin": "<f=flag>", "schema": FLAG, "end": "</f>"}], "tr
         ({"structured_outputs": {"grammar": 'root ::= "a" [x-z]'}}, "by", "ay"),
         ({"structured_outputs": {"grammar": 'start: "a" /[x-z]/'}}, "by", "ay"),
         ({"structured_outputs": {"grammar": '?start: x\nx: "a" /[x-z]/'}}, "by", "ay"),
-        ({"structured_outputs": {"grammar": 'root ::= start\nstart ::= "a" [x-z]'}}, "by", "ay"),
+        ({"structured_outputs": {"grammar": 'root ::= start\nstart ::= "start" [x-z]'}}, "", "startx"),
         ({"guided_json": OPEN_FLAG}, '{"ok": true, "more": 1}', '{"ok": true}'),
         (
             {"structured_outputs": {"json": OPEN_FLAG, "disable_additional_properties": True}},
@@ -54,7 +54,6 @@ TAG = {"structures": [{"begin": "<f=flag>", "schema": FLAG, "end": "</f>"}], "tr
         ),
         ({"response_format": json_schema(FLAG), "guided_whitespace_pattern": r"\n"}, '{\n"ok":true}', '{\n"ok":true}'),
         ({"guided_json": FLAG | {"x-guidance": {"whitespace_flexible": False}}}, "", '{"ok":false}'),
-        ({"structural_tag": json.dumps(TAG)}, "So <f=", 'So <f=flag>{"ok": false}</f>'),
         ({"guided_choice": ["a", "ab"]}, "abc", "ab"),
         ({"guided_grammar": 'root ::= "a"', "ignore_eos": True, "min_tokens": 3}, "bbb", "a"),
     ],

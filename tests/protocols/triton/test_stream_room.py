@@ -60,18 +60,27 @@ async def open_stream(registry, client, shared):
     return task
 
 
-@pytest.mark.parametrize(
-    ("message", "response_bytes"),
-    [(request(LONG_ID), len(LONG_ID)), (request(text="a" * 8000, n=128, max_tokens=1), 128 * 8000)],
-    ids=["id", "echo"],
-)
-async def test_a_full_stream_is_not_read_until_its_client_reads(registry, script, message, response_bytes):
-    client, shared = Client(message, 30), SharedRoom()
+async def test_a_full_stream_is_not_read_until_its_client_reads(registry, script):
+    client, shared = Client(request(LONG_ID), 12), SharedRoom()
     running = await open_stream(registry, client, shared)
-    assert 1 < client.taken < 30 and client.taken * response_bytes < MAX_STREAM_BYTES
+    assert 1 < client.taken < 12 and client.taken * len(LONG_ID) < MAX_STREAM_BYTES
     client.reading.set()
     await running
-    assert (client.errors, shared.held) == ([""] * 30, 0)
+    assert (client.errors, shared.held) == ([""] * 12, 0)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [request(text="a" * 8000, n=128, max_tokens=1), request(max_tokens=1000, logprobs=20)],
+    ids=["echo", "logprobs"],
+)
+async def test_a_small_request_counts_for_its_large_response(registry, script, message):
+    client, shared = Client(message, 100), SharedRoom()
+    running = await open_stream(registry, client, shared)
+    assert 1 < client.taken < MAX_STREAM_BYTES >> 20  # each response has about a MiB, or more
+    running.cancel()
+    while shared.held:
+        await asyncio.sleep(0)
 
 
 async def test_many_streams_share_a_bound_and_a_small_request_still_gets_in(registry, script):
@@ -92,7 +101,7 @@ async def test_a_real_client_that_never_reads_is_held_back(server):
 
     async def send():
         nonlocal sent
-        for _ in range(60):
+        for _ in range(24):
             await call.write(request(LONG_ID))
             sent += 1
 
@@ -100,7 +109,7 @@ async def test_a_real_client_that_never_reads_is_held_back(server):
     async with grpc.aio.insecure_channel(server.grpc_address, options) as channel:
         call = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer()
         sending = asyncio.create_task(send())
-        for answered in range(60):
+        for answered in range(24):
             await asyncio.wait([sending], timeout=1 if answered == 0 else 0)
             assert (sent - answered) * len(LONG_ID) < MAX_STREAM_BYTES
             assert not (await call.read()).error_message

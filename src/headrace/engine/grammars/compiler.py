@@ -38,7 +38,8 @@ class GrammarCompiler:
     def abort(self, request: int) -> None:
         """A grammar that nobody waits for any longer is not finished."""
         spec = self.pending.pop(request, None)
-        if spec is None or self._cached.pop(request, None):
+        was_cached = self._cached.pop(request, None) is not None
+        if spec is None or was_cached:
             return
         job = self._jobs[_key(spec)]
         del job.requests[request]
