@@ -93,7 +93,7 @@ def test_what_triton_gets_wrong_works_here(server, script):
         ({"text_input": "a", "parameters": []}, "parameters must be an object"),
         ({"text_input": "a", "max_tokenz": 3}, "'max_tokenz' is not a sampling parameter"),
         ({"text_input": "a", "max_tokens": "many"}, "max_tokens"),
-        ({"text_input": "a", "temperature": -1}, "temperature must be"),
+        ({"text_input": "a", "temperature": -1}, "temperature is wrong: Expected `float` >= 0"),
         ({"text_input": "a", "sampling_parameters": "{"}, "sampling_parameters is not valid JSON"),
         ({"text_input": "a", "lora_name": "x"}, "lora_name is not supported"),
         ({"text_input": "a", "image": "AAAA"}, "image is not supported"),

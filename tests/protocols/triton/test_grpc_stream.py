@@ -78,7 +78,7 @@ def test_one_stream_carries_many_requests_and_outlives_the_clients_close(either,
         ({"text_input": b"\xff"}, "not UTF-8"),
         ({"text_input": True}, "BOOL"),
         ({"text_input": "a", "colour": "red"}, "colour"),
-        ({"text_input": "a", "sampling_parameters": {"top_p": 7}}, "top_p must be"),
+        ({"text_input": "a", "sampling_parameters": {"top_p": 7}}, "top_p is wrong: Expected `float` <= 1"),
         ({"text_input": "a", "options": {"outputs": [triton_grpc.InferRequestedOutput("sound")]}}, "sound"),
     ],
 )
