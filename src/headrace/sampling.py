@@ -36,10 +36,6 @@ TokenIds = Annotated[list[Count], Meta(description="a list of token ids")]
 LogitBias = Annotated[
     dict[Count, Annotated[float, number(-100, 100)]], Meta(description="a map of token ids to numbers from -100 to 100")
 ]
-StopString = Annotated[
-    str,
-    Meta(min_length=1, max_length=MAX_STOP_LENGTH, description=f"strings of 1 to {MAX_STOP_LENGTH} characters"),
-]
 BadWord = Annotated[
     str,
     Meta(
@@ -135,7 +131,7 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     max_tokens: Annotated[int, whole_number(1)] | None = 16
     min_tokens: Count = 0
-    stop: StopString | list[StopString] | None = None
+    stop: str | list[str] | None = None
     stop_token_ids: TokenIds | None = None
     ignore_eos: bool = False
     repetition_detection: RepetitionDetectionParams | None = None
@@ -174,11 +170,18 @@ class SamplingParams(msgspec.Struct, kw_only=True, omit_defaults=True):
             raise wrong_value("allowed_token_ids", "a list of one or more token ids", self.allowed_token_ids)
         if self.bad_words:
             check_json("bad_words", self.bad_words)
-        if self.stop:
-            check_count("stop", self.stop_strings, MAX_STOP_STRINGS)
-            check_json("stop", self.stop)
-            if not self.detokenize:
-                raise InvalidRequestError("stop strings need detokenize=True", "stop")
+        if self.stop is not None:
+            self._validate_stops()
+
+    def _validate_stops(self) -> None:
+        stops = self.stop_strings
+        check_count("stop", stops, MAX_STOP_STRINGS)
+        check_json("stop", stops)
+        for stop in stops:
+            if not 0 < len(stop) <= MAX_STOP_LENGTH:
+                raise wrong_value("stop", f"1 to {MAX_STOP_LENGTH} characters long", stop)
+        if stops and not self.detokenize:
+            raise InvalidRequestError("stop strings need detokenize=True", "stop")
 
     def _validate_parts(self) -> None:
         if self.structured_outputs is not None:

@@ -2,15 +2,17 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from headrace.checks import INT32_MAX, check_json
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError, ConfigError, InvalidRequestError
-from headrace.sampling import Count, SamplingParams, StopString
+from headrace.sampling import Count, SamplingParams
 from headrace.token_rules import BannedSequences, ModelRules
+
+_StopString = Annotated[str, msgspec.Meta(min_length=1)]
 
 _LOWEST_TOP_P = 1e-5  # stands for 0, which keeps one token
 _UNSET_MAX_LENGTH = 20  # transformers' own default, which its older versions wrote into every file
@@ -79,7 +81,7 @@ class _Keys(msgspec.Struct, kw_only=True, omit_defaults=True):
     no_repeat_ngram_size: Count = 0
     min_new_tokens: Count | None = None
     min_length: Count = 0
-    stop_strings: StopString | list[StopString] = []
+    stop_strings: _StopString | list[_StopString] = []
 
 
 @dataclass(frozen=True)
