@@ -127,7 +127,9 @@ def test_open_metrics_opens_nothing_else_and_a_key_may_end_in_a_line_end(script,
 def random_request(rng):
     """From so few words that prompts often begin alike."""
     words = rng.choices(["The river", " runs", " 7", " past the mill", "."], k=rng.randint(1, 8))
-    sampling = {"max_tokens": rng.randint(1, 4), "temperature": rng.choice([0, 1]), "seed": rng.randrange(3)}
+    sampling = {"max_tokens": rng.randint(1, 4), "temperature": rng.choice([0, 1])}
+    if rng.random() < 0.5:  # the others draw theirs from the server's --seed
+        sampling["seed"] = rng.randrange(3)
     return rng.choice(["openai chat", "openai completions"]), "".join(words), sampling
 
 
@@ -141,7 +143,7 @@ def test_whatever_one_tenant_sends_anothers_answers_stay_the_same_and_its_cached
         _, prompt, sampling = request if rng.random() < 0.7 else random_request(rng)  # as if it had guessed right
         send(server, rng.choice([OPERATOR, BOB]), rng.choice([request[0], *ROUTES]), prompt, **sampling)
 
-    flags = (REAL_MODEL, "--threads", 1, *KEYS)
+    flags = (REAL_MODEL, "--threads", 1, "--seed", 0, *KEYS)
     with serve_command(*flags) as alone, serve_command(*flags) as crowded, ThreadPoolExecutor(1) as pool:
         hits = 0
         for seed in range(25):
