@@ -7,6 +7,7 @@ from headrace.engine.grammars.source import GrammarSource, cannot_constrain
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_CONSTRAINT_CHARACTERS, MAX_TOOLS_CHARACTERS
 from headrace.sampling import StructuredOutputsParams
+from headrace.text.bounded_json import load_json
 from headrace.text.reply_format import ReplyFormat, Thinking
 
 
@@ -33,6 +34,8 @@ def constraint_text(kind: str, value: object) -> str:
         check_text("it", text)
         if len(text) > limit:
             raise ValueError(f"it has {len(text):,} characters, and the limit is {limit:,}")
+        if isinstance(value, str) and kind in ("json", "structural_tag"):
+            load_json(text, "it")  # JSON within a string has the limits of any other
     except (ValueError, TypeError, RecursionError) as error:
         raise InvalidRequestError(cannot_constrain(kind, str(error)), field) from None
     return text

@@ -49,9 +49,8 @@ def trials(server):
         {"guided_json": CHAINED_DEFINITIONS},
         {"guided_grammar": CHAINED_RULES},
         {"guided_grammar": "root ::= " + "(" * 20_000 + '"a"' + ")" * 20_000},
-        {"guided_json": "[" * 50_000},
     ],
-    ids=["definitions", "rules", "GBNF", "JSON"],
+    ids=["definitions", "rules", "GBNF"],
 )
 def test_a_deep_constraint_is_a_400_and_the_engine_lives(server, fields):
     engine = server.llm._process.pid

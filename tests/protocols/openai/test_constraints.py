@@ -54,6 +54,7 @@ TAG = {"structures": [{"begin": "<f=flag>", "schema": FLAG, "end": "</f>"}], "tr
         ),
         ({"response_format": json_schema(FLAG), "guided_whitespace_pattern": r"\n"}, '{\n"ok":true}', '{\n"ok":true}'),
         ({"guided_json": FLAG | {"x-guidance": {"whitespace_flexible": False}}}, "", '{"ok":false}'),
+        ({"structural_tag": json.dumps(TAG)}, "So <f=", 'So <f=flag>{"ok": false}</f>'),
         ({"guided_choice": ["a", "ab"]}, "abc", "ab"),
         ({"guided_grammar": 'root ::= "a"', "ignore_eos": True, "min_tokens": 3}, "bbb", "a"),
     ],

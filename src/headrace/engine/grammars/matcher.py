@@ -20,7 +20,7 @@ MAX_FORCED_BYTES = 128  # in one step
 MAX_DIGITS = 40  # in a row; more than a 128-bit integer has
 _DIGITS = b"0123456789"
 
-_SPARE_SECONDS = 1.0  # a request may be this far over its time for each token
+_SPARE_SECONDS = 0.25  # a request may be this far over its time for each token
 _TOO_SLOW = f"it takes over {MAX_GRAMMAR_SECONDS_PER_TOKEN * 1000:g} ms for each token: make it less ambiguous"
 
 
