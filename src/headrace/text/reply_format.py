@@ -55,6 +55,7 @@ class ReplyFormat:
     single_call: bool = False  # calls after the first are dropped
     call_grammar: str | None = None  # set if the reply has to be a call
     continues_thought: bool = False  # the block has text already, so space at the reply's start belongs to it
+    unenforced: tuple[str, ...] = ()
 
     @property
     def markers(self) -> tuple[str, ...]:
