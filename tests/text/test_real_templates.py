@@ -4,19 +4,17 @@ import json
 import random
 import re
 from collections import Counter
+from functools import cache
 
 import pytest
 from tokenizers import AddedToken
 
 from headrace.errors import InvalidRequestError
 from tests.support.models.toy_tokenizers import byte_level
-from tests.text.real_templates import NAMES, real_template
+from tests.support.servers.peers import trl_package
 
 FAMILIES = ["smollm2", "qwen2_5", "qwen3", "qwen3_coder", "llama3_1", "mistral", "deepseek_r1_distill", "gemma3"]
 FAMILIES += ["phi3", "smolvlm", "llava_next"]
-every_template = pytest.mark.parametrize(
-    "name", [name if name in FAMILIES else pytest.param(name, marks=pytest.mark.full) for name in NAMES]
-)
 
 ENDS = {"<s>", "</s>"}
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -78,8 +76,15 @@ def hostile(chance, markers):
     return text
 
 
+@cache
+def published_templates():
+    """By name. The trl package holds copies, beside versions that it has changed for training."""
+    paths = sorted((trl_package() / "chat_templates").glob("*.jinja"))
+    return {path.stem: path.read_text(encoding="utf-8") for path in paths if not path.stem.endswith("_training")}
+
+
 def model_for(name, special, builder_for):
-    source = real_template(name)
+    source = published_templates()[name]
     markers = {marker for marker in TURN_MARKERS if marker in source} | set(OTHER_MARKER.findall(source))
     tokenizer = byte_level()
     tokenizer.add_tokens([AddedToken(marker, special=special, normalized=False) for marker in sorted(markers - ENDS)])
@@ -93,7 +98,7 @@ async def ids_or_none(builder, messages, options):
         return None
 
 
-@every_template
+@pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("special", [True, False], ids=["special", "added"])
 async def test_no_text_changes_the_number_of_markers(name, special, builder_for):
     builder, tokenizer, markers = model_for(name, special, builder_for)
@@ -113,7 +118,7 @@ async def test_no_text_changes_the_number_of_markers(name, special, builder_for)
                 assert count(prompt.token_ids) == count(harmless_ids), shape
 
 
-@every_template
+@pytest.mark.parametrize("name", FAMILIES)
 async def test_ordinary_chats_have_the_ids_that_transformers_gives(name, builder_for):
     from transformers import PreTrainedTokenizerFast
 
@@ -129,7 +134,7 @@ async def test_ordinary_chats_have_the_ids_that_transformers_gives(name, builder
         return reference.apply_chat_template(
             messages,
             options.get("tools"),
-            chat_template=real_template(name),
+            chat_template=published_templates()[name],
             add_generation_prompt=True,
             tokenize=False,
             **variables,
@@ -151,3 +156,13 @@ async def test_ordinary_chats_have_the_ids_that_transformers_gives(name, builder
                 assert ids == reference.encode(text, add_special_tokens=False), json.dumps(messages)
                 compared += 1
     assert compared >= 5
+
+
+@pytest.mark.full
+async def test_both_hold_for_every_published_template(builder_for):
+    assert len(published_templates()) > 100
+    for name in published_templates():
+        print(name)
+        await test_no_text_changes_the_number_of_markers(name, True, builder_for)
+        await test_no_text_changes_the_number_of_markers(name, False, builder_for)
+        await test_ordinary_chats_have_the_ids_that_transformers_gives(name, builder_for)

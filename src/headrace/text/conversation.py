@@ -70,6 +70,8 @@ def parts_of(content: str | list[str]) -> list[str]:
 
 def without_developer_role(messages: list[Message]) -> list[Message]:
     """It is OpenAI's newer name for the system role. Beside another such message it joins that one."""
+    if all(message["role"] != "developer" for message in messages):
+        return messages
     kept: list[Message] = []
     for instructs, group in itertools.groupby(messages, lambda message: message["role"] in ("system", "developer")):
         run = list(group)
