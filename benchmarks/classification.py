@@ -1,6 +1,7 @@
 """Intent recognition on BANKING77: /v1/decisions against free generation, with the same prompt.
 
-Start `headrace serve MODEL`, then run `python benchmarks/classification.py banking77-test.csv`.
+Start `headrace serve MODEL`, then run `python benchmarks/classification.py banking77-test.csv`. The file is the test
+split of BANKING77 (Casanueva et al., PolyAI, 2020; CC BY 4.0), with the columns text and category.
 """
 
 import argparse
@@ -50,8 +51,9 @@ async def measure(method, client, labels, rows, concurrency):
             return await method(client, labels, row["text"], salt)
 
     began = time.perf_counter()
-    answers, draws = zip(*await asyncio.gather(*map(one, rows)), strict=True)
+    results = await asyncio.gather(*map(one, rows))
     rate = len(rows) / (time.perf_counter() - began)
+    answers, draws = zip(*results, strict=True)
     valid = sum(answer in labels for answer in answers) / len(rows)
     right = sum(answer == row["category"] for answer, row in zip(answers, rows, strict=True)) / len(rows)
     print(f"{method.__name__}: {valid:.1%} valid, {right:.1%} right, {rate:.2f} requests/s, ", end="")

@@ -64,6 +64,8 @@ def test_a_wrong_question_is_refused_and_other_json_is_a_system_prompt(real):
     encoder, chat_format, _ = real
     with pytest.raises(ConfigError, match=r"pin_prompt holds a question that is wrong: .* `choices`"):
         Pins([json.dumps({"type": "choice", "instructions": "Which?"})], encoder, chat_format)
+    with pytest.raises(ConfigError, match="trailing comma"):
+        Pins(['{"type": "predicate", "instructions": "Polite?",}'], encoder, chat_format)
     assert Pins(['{"type": "object"}'], encoder, chat_format).prefixes
 
 

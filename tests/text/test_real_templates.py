@@ -127,7 +127,7 @@ async def test_ordinary_chats_have_the_ids_that_transformers_gives(name, builder
     chance = random.Random(name)
 
     def ordinary(pieces=None, key=False):
-        return ["one", "two"] if pieces else "".join(chance.sample(ORDINARY, chance.choice([1, 3]))) + "." * (not key)
+        return ["one", "two"] if pieces else "".join(chance.sample(ORDINARY, chance.choice([1, 3]))) + "."
 
     def rendered(messages, options):
         variables = options.get("chat_template_kwargs", {})

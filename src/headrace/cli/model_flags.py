@@ -46,7 +46,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--override-generation-config", action=_Merge, metavar="JSON", help="sampling defaults")
     add("--tool-call-parser", metavar="NAME", help="hermes, llama3_json or mistral (default: from the template)")
     add("--reasoning-parser", metavar="NAME", help="qwen3, deepseek_r1, mistral or none (default: from the template)")
-    add("--pin-prompt", action="append", metavar="FILE", help="keep this system prompt computed")
+    add("--pin-prompt", action="append", metavar="FILE", help="keep this system prompt or question computed")
 
     add = parser.add_argument_group("engine").add_argument
     add("--backend", metavar="NAME", help="cpu or torch (default: auto)")

@@ -1,5 +1,6 @@
 """The prefixes that the engine keeps for good: system prompts, and the questions of decisions."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date
@@ -19,6 +20,7 @@ from headrace.text.samples import ANSWER, QUESTION, TOOLS
 
 # What may follow a pinned text. Each of these can merge with the token before it.
 _BEGINNINGS = ("", "a", "A", "s", "1", " a", "  a", "\na", "\n\na", "\ta", ".", "'s", '"', "(", "-", "中")
+_QUESTION_TYPE = re.compile(r"\Wtype\W\s*:\W+(?:predicate|choice|score)\W", re.IGNORECASE)  # in any quotes
 
 
 class Pins:
@@ -94,23 +96,15 @@ class Pins:
 
 def _read(text: str) -> Sequence[str | Question]:
     """JSON with a question, a list of them or a whole request for a decision is that. Any other text is itself."""
-    try:
-        value = msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
+    if not (text.lstrip().startswith(("{", "[")) and _QUESTION_TYPE.search(text)):
         return [text]
-    match value:
-        case {"type": str(), "instructions": _}:
-            given = [value]
-        case [{"type": str(), "instructions": _}, *_]:
-            given = list(value)
-        case {"questions": [{"type": str(), "instructions": _}, *_]}:
-            given = value["questions"]
-        case _:
-            return [text]
     try:
+        given = msgspec.json.decode(text)
+        if isinstance(given, dict):
+            given = given.get("questions", [given])
         questions = msgspec.convert(given, list[AnyQuestion], strict=False)
         return [question.checked(f"questions[{index}]") for index, question in enumerate(questions)]
-    except (msgspec.ValidationError, InvalidRequestError) as error:
+    except (msgspec.DecodeError, InvalidRequestError, RecursionError) as error:
         raise ConfigError(f"pin_prompt holds a question that is wrong: {error}") from None
 
 

@@ -83,3 +83,11 @@ def test_a_decision_is_the_same_alone_and_under_load(real_server):
     with ThreadPoolExecutor(8) as pool:
         replies = pool.map(lambda text: decide(real_server, text, question), [*"abc", "My card is gone.", *"defg"])
         assert list(replies)[3].answers == alone.answers
+
+
+def test_labels_that_begin_alike_get_probabilities_of_their_own(real_server):
+    levels = [{"label": label} for label in ("Very bad", "Bad", "OK", "Good", "Very good")]
+    question = {"type": "score", "instructions": "How positive is the message?", "levels": levels}
+    (answer,) = decide(real_server, "It is good.", question).answers
+    very_bad, *_, good, very_good = (each.probability for each in answer.probabilities)
+    assert very_bad < 0.01 and 0.1 < very_good < good
