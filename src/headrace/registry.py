@@ -44,8 +44,9 @@ class Lease:
 
 
 class Registry:
-    def __init__(self, models: Iterable[Model]) -> None:
+    def __init__(self, models: Iterable[Model], force_include_usage: bool = False) -> None:
         self.models = list(models)
+        self.force_include_usage = force_include_usage  # OpenAI's streams report usage, whether asked to or not
 
     @property
     def names(self) -> list[str]:

@@ -13,6 +13,8 @@ from headrace.metrics.recorder import Recorder
 
 DROPPED_LINES = "headrace:log_lines_dropped"
 
+# Prefixes match to the token, but routers size their view of a prompt by this, and expect vLLM's.
+_BLOCK_SIZE = 16
 _FINISH_REASONS = ("stop", "length", "repetition", "abort", "error")
 _REFUSAL_REASONS = ("max_num_queued_reqs", "max_num_queued_tokens", "max_ttft")
 _KV_USAGE = "The share of the KV cache that running sequences hold."
@@ -62,8 +64,8 @@ class EngineCollector(Collector):
             "vllm:cache_config_info",
             "The KV cache's settings.",
             1,
-            block_size="1",  # prefixes match to the token
-            num_gpu_blocks=str(recorder.info.kv_capacity_tokens),
+            block_size=str(_BLOCK_SIZE),
+            num_gpu_blocks=str(recorder.info.kv_capacity_tokens // _BLOCK_SIZE),
             enable_prefix_caching=str(recorder.config.enable_prefix_caching),
         )
 

@@ -14,9 +14,12 @@ from starlette.types import Receive, Scope, Send
 from headrace.limits import MAX_BODY_BYTES
 from headrace.protocols.failures import BodyTooLargeError, Failure, to_failure
 from headrace.protocols.long_json import encode_in_turns
+from headrace.receipt import current_receipt
 from headrace.registry import Lease, Model
 
 encode_json = msgspec.json.Encoder().encode
+
+BODY_SEND = "headrace.body_send"  # in a scope: the `send` beneath the wrappers that only look at a reply's head
 
 
 class StreamFormat(NamedTuple):
@@ -45,10 +48,14 @@ class Exchange:
         self.stream: StreamFormat | None = None
         self.leases = ExitStack()
         self._send = send
+        self._body_send: Send = scope.get(BODY_SEND, send)
 
     def hold(self, lease: Lease) -> Model:
         """Keep a model until the handler has ended."""
-        return self.leases.enter_context(lease)
+        model = self.leases.enter_context(lease)
+        if receipt := current_receipt.get():
+            receipt.model = model.names[0]
+        return model
 
     async def reply(self, value: object = None, status: int = 200, extra: Sequence[tuple[bytes, bytes]] = ()) -> None:
         """Send `value` as JSON, or an empty body for None, with any `extra` headers."""
@@ -72,7 +79,7 @@ class Exchange:
 
     def write(self, events: bytes) -> Awaitable[None]:
         """Send framed events. This waits while the client is not reading, and its mailbox merges meanwhile."""
-        return self._send({"type": "http.response.body", "body": events, "more_body": True})
+        return self._body_send({"type": "http.response.body", "body": events, "more_body": True})
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,7 @@ class Endpoint:
 
     handler: Callable[[Exchange], Awaitable[None]]
     error_body: Callable[[Failure], object]
+    request_type: object = None  # of the JSON body, for /openapi.json
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, send)
@@ -92,6 +100,8 @@ class Endpoint:
             return
         except Exception as error:
             failure = to_failure(error)
+            if receipt := current_receipt.get():
+                receipt.failure_status = failure.status
             if exchange.stream:
                 await exchange.write(exchange.stream.event(self.error_body(failure)))
             else:
