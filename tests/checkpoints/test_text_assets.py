@@ -203,9 +203,9 @@ def test_smollm2_in_gguf_tokenises_as_on_the_hub():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "gpt-2"])
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "gpt-2", "refact"])
 def test_real_gguf_vocabularies_give_the_ids_that_llama_cpp_expects(name):
-    """llama.cpp's source carries the vocabularies of Llama 2, Llama 3, Qwen2 and GPT-2, with texts and their ids."""
+    """llama.cpp's source carries the vocabularies of these families, with texts and their ids."""
     path = llama_cpp_source() / f"models/ggml-vocab-{name}.gguf"
     tokenizer = load_text_assets(path).tokenizer
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]

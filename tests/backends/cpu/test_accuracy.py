@@ -56,7 +56,11 @@ def test_exact_logits_agree_with_transformers(real_folder, instruction_set):
 @pytest.mark.parametrize("kind", TEXTS)
 @pytest.mark.parametrize(
     "name,count,ratio",
-    [(REAL_MODEL, 8, 1.0), pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", 2, 1.6, marks=pytest.mark.full)],
+    [
+        (REAL_MODEL, 8, 1.0),
+        pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", 2, 1.6, marks=pytest.mark.full),
+        pytest.param("ibm-granite/granite-4.0-350m", 2, 1.0, marks=pytest.mark.full),
+    ],
 )
 def test_int8_stays_as_close_to_float32_as_q8_0(name, count, ratio, kind):
     folder = locate(name)

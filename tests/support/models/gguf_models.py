@@ -38,7 +38,7 @@ def write_gguf(path, model, kind="F32", *, metadata=None, **writer_options):
         stored_type = gguf.GGMLQuantizationType[kind if parameter.ndim == 2 else "F32"]
         stored = _quantize(parameter.numpy(), stored_type, random)
         parameter.copy_(torch.tensor(gguf.dequantize(stored, stored_type)))
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+        if architecture in ("llama", "granite") and ("q_proj" in name or "k_proj" in name):
             halves = stored.reshape(-1, 2, config.head_dim // 2, *stored.shape[1:])
             stored = halves.swapaxes(1, 2).reshape(stored.shape)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), stored, raw_dtype=stored_type)
@@ -92,6 +92,11 @@ def _settings(config, architecture):
         keys.Attention.LAYERNORM_RMS_EPS: config.rms_norm_eps,
         keys.Rope.FREQ_BASE: float(config.rope_parameters["rope_theta"]),
     }
+    if architecture == "granite":
+        settings[keys.Attention.SCALE] = config.attention_multiplier
+        settings[keys.LLM.EMBEDDING_SCALE] = config.embedding_multiplier
+        settings[keys.LLM.LOGIT_SCALE] = config.logits_scaling
+        settings[keys.LLM.RESIDUAL_SCALE] = config.residual_multiplier
     return {key.format(arch=architecture): value for key, value in settings.items()}
 
 

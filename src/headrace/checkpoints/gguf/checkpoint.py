@@ -77,7 +77,7 @@ class GgufOutline:
     def _rotary_heads(self, name: str) -> int | None:
         """The number of heads in a tensor whose rows llama.cpp has reordered."""
         heads: int = self.config["num_attention_heads"]
-        if self.config["model_type"] != "llama":
+        if self.config["model_type"] not in ("llama", "granite"):
             return None
         if ".k_proj" in name:
             return self.config.get("num_key_value_heads") or heads

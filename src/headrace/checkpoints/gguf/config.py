@@ -27,6 +27,13 @@ _ROPE_KEYS = {
     "beta_fast": "rope.scaling.yarn_beta_fast",
     "beta_slow": "rope.scaling.yarn_beta_slow",
 }
+# Each of these means "none" if it is 0 or missing.
+_GRANITE_KEYS = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "logits_scaling": "logit_scale",
+    "residual_multiplier": "residual_scale",
+}
 # Keys that ask for what we do not compute, each with the values at which it asks for nothing.
 _NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "attention.causal": (True,),
@@ -72,6 +79,8 @@ def read_config(metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     own = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
     if own.get("expert_count"):
         raise CheckpointError(f"{tensors.path} is a mixture of experts, which is not supported")
+    if architecture == "granitehybrid":
+        raise CheckpointError(f"{tensors.path}: Granite with Mamba layers is not supported")
 
     config = {ours: own[theirs] for ours, theirs in _CONFIG_KEYS.items() if theirs in own}
     config["model_type"] = architecture
@@ -79,6 +88,10 @@ def read_config(metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
     if "token_embd.weight" in tensors:
         config["vocab_size"] = next(iter(tensors["token_embd.weight"].shape), 0)
     config["rope_scaling"] = _rope_scaling(own)
+    config["num_key_value_heads"] = _same_in_every_layer(config.get("num_key_value_heads"))
+    if architecture == "granite":
+        config["attention_multiplier"] = None
+        config |= {ours: own[theirs] for ours, theirs in _GRANITE_KEYS.items() if own.get(theirs)}
 
     windows = validate(own, _Windows, tensors.path)
     if windows.size:
@@ -92,8 +105,18 @@ def read_config(metadata: dict[str, Any], tensors: Tensors) -> dict[str, Any]:
 
 def refuse_unsupported_keys(metadata: dict[str, Any], tensors: Tensors) -> None:
     architecture = metadata.get("general.architecture")
-    neutral = {f"{architecture}.{key}": values for key, values in _NEUTRAL_VALUES.items()}
-    refuse_settings(metadata, neutral, tensors.path)
+    neutral = _NEUTRAL_VALUES
+    if architecture == "granite":
+        neutral = {key: values for key, values in neutral.items() if key not in _GRANITE_KEYS.values()}
+        neutral["rope.scaling.finetuned"] = (True,)  # here false turns RoPE off
+    refuse_settings(metadata, {f"{architecture}.{key}": values for key, values in neutral.items()}, tensors.path)
+
+
+def _same_in_every_layer(setting: object) -> object:
+    """Some files list a setting for each layer. A list whose entries differ stays a list, and is refused later."""
+    if isinstance(setting, tuple) and len(set(setting)) == 1:
+        return setting[0]
+    return setting
 
 
 def _rope_scaling(own: dict[str, Any]) -> dict[str, Any]:

@@ -60,7 +60,9 @@ _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
-_LLAMA3 = _Family([_WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES], whole_pieces=True, add_bos=True)
+_GPT4 = _Family([_WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES])
+_LLAMA3 = _Family(_GPT4.patterns, whole_pieces=True, add_bos=True)
+_STARCODER = _Family([r"\p{N}", _GPT2_PIECES])
 _QWEN2 = _Family([_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES], nfc=True)
 _TEKKEN = _Family([_CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES], whole_pieces=True, add_bos=True)
 _FAMILIES = {
@@ -70,7 +72,9 @@ _FAMILIES = {
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "tekken": _TEKKEN,
-    "smollm": _Family([r"\p{N}", _GPT2_PIECES]),
+    "smollm": _STARCODER,
+    "refact": _STARCODER,  # Granite 3
+    "dbrx": _GPT4,  # Granite 4
     "gpt-2": _Family([_GPT2_PIECES]),
 }
 
