@@ -41,5 +41,13 @@ class OverloadedError(HeadraceError):
         self.retry_after = retry_after
 
 
+class QuotaError(OverloadedError):
+    """A tenant has asked for more than the operator allows it. `headers` are OpenAI's, about its quotas."""
+
+    def __init__(self, message: str, retry_after: int = 1, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message, retry_after)
+        self.headers = headers or {}
+
+
 class EngineDeadError(HeadraceError):
     """The engine's process has ended or hangs. Unless it was shut down, another is on its way."""

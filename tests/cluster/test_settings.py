@@ -1,5 +1,6 @@
 """What is settled or refused before any Ray runs."""
 
+import pickle
 import subprocess
 import sys
 
@@ -35,9 +36,10 @@ def test_the_application_takes_arguments_from_a_file_or_as_text(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "sesame")
     typed = read_settings({"model": "7", "data_parallel_size": 2, "threads": 4, "enable_prefix_caching": False})
     text = read_settings({"model": "7", "data-parallel-size": "2", "threads": "4", "enable-prefix-caching": "false"})
-    assert typed == text
+    assert pickle.dumps(typed[1]) == pickle.dumps(text[1]) and typed[0] == text[0]
     settings, access = text
-    assert (settings.replicas, settings.engine.threads, settings.names, access.api_keys) == (2, 4, ["7"], ["sesame"])
+    assert (settings.replicas, settings.engine.threads, settings.names) == (2, 4, ["7"])
+    assert access.roster.tenant_of({b"x-api-key": b"sesame"}).is_operator
 
 
 @pytest.mark.parametrize("key", ["", " "])

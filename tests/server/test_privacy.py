@@ -1,10 +1,10 @@
 """What users send stays out of the log and the headers, and keys do not leak through timing."""
 
-import hmac
 import http.client
 import logging
+import pickle
 
-from headrace.server.auth import Keys
+from headrace.tenants.roster import Roster, members_for_keys
 from headrace.text.encoder import Encoder
 from tests.support.servers.ways import on
 
@@ -43,11 +43,9 @@ def test_users_text_reaches_neither_a_header_nor_the_log(server, caplog):
     assert not caplog.records
 
 
-def test_every_key_is_compared_in_constant_time_whatever_is_given(monkeypatch):
-    compare, compared = hmac.compare_digest, []
-    monkeypatch.setattr(hmac, "compare_digest", lambda *pair: compared.append(list(map(len, pair))) or compare(*pair))
-    keys = Keys(["first", "a longer second"])
+def test_keys_are_compared_only_as_hashes_whatever_is_given():
+    """How long a look-up takes then tells only of a hash, which no guess can be steered by."""
+    roster = Roster(members_for_keys(["first", "a longer second"]))
+    assert b"first" not in pickle.dumps(roster)
     for given, accepted in {"first": True, "a longer second": True, "firs": False, "": False}.items():
-        compared.clear()
-        assert bool(keys.tenant_of(f"Bearer {given}")) == accepted
-        assert compared == [[32, 32]] * 2
+        assert bool(roster.tenant_of({b"authorization": f"Bearer {given}".encode()})) == accepted

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from headrace.cli.announce import ONLY_THIS_MACHINE
 from headrace.cli.model_flags import add_model_flags
 from headrace.cli.serve_flags import add_server_flags, read_access, read_host, read_keep_alive, read_tls, read_url
+from headrace.server.access import Access
 from headrace.server.listener import ip_of, listen, raise_file_limit
 from headrace.server.log_relay import relay_output
 
@@ -35,7 +36,8 @@ def run(args: argparse.Namespace) -> None:
         listener = cleanup.enter_context(listen(read_host(args), args.port))
         url = read_url(args, listener)
         on_loopback = ip_of(listener).is_loopback
-        server = cleanup.enter_context(_create_server(args, listener))
+        access = read_access(args, listener)
+        server = cleanup.enter_context(_create_server(args, listener, access))
 
         if args.data_parallel_size != 1 or args.ray_address:
             from headrace.cli.serve_replicas import load_replicas
@@ -44,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         else:
             from headrace.cli.serve_engines import load_engines
 
-            service, start_lines = load_engines(args, url, cleanup)
+            service, start_lines = load_engines(args, url, access.roster, cleanup)
 
         relay_output(terminals=True)
         gc.freeze()  # what exists now stays for good, so the collector need not walk it between tokens
@@ -57,8 +59,7 @@ def run(args: argparse.Namespace) -> None:
             server.wait()
 
 
-def _create_server(args: argparse.Namespace, listener: socket.socket) -> "HttpServer":
-    access = read_access(args, listener)
+def _create_server(args: argparse.Namespace, listener: socket.socket, access: Access) -> "HttpServer":
     tls = read_tls(args)
 
     from headrace.server.http_server import KEEP_ALIVE_SECONDS, HttpServer, HttpSettings

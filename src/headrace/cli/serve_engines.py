@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from headrace.cli.announce import start_line
 from headrace.cli.model_flags import load_model
-from headrace.cli.serve_flags import read_host, read_keys, read_tls
+from headrace.cli.serve_flags import read_host, read_tls
 from headrace.errors import ConfigError
 from headrace.llm.async_llm import AsyncLLM
 from headrace.registry import Model, Registry
@@ -13,9 +13,10 @@ from headrace.server import monitor
 from headrace.server.app import create_app
 from headrace.server.http_server import Companion, Service
 from headrace.server.listener import address_of, listen
+from headrace.tenants.roster import Roster
 
 
-def load_engines(args: argparse.Namespace, url: str, cleanup: ExitStack) -> tuple[Service, list[str]]:
+def load_engines(args: argparse.Namespace, url: str, roster: Roster, cleanup: ExitStack) -> tuple[Service, list[str]]:
     """Blocks until all have loaded. Also gives a line about each."""
     grpc_address = _check_grpc_port(args)
     engines = cleanup.enter_context(ExitStack())
@@ -26,7 +27,7 @@ def load_engines(args: argparse.Namespace, url: str, cleanup: ExitStack) -> tupl
     if grpc_address:
         from headrace.server.grpc_server import serve_grpc
 
-        companions.append(serve_grpc(registry, grpc_address, read_keys(args), read_tls(args)))
+        companions.append(serve_grpc(registry, grpc_address, roster, read_tls(args)))
     if args.controller_address:
         from headrace.protocols.fastchat.heartbeat import heartbeat
 

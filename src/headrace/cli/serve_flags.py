@@ -14,6 +14,7 @@ from headrace.errors import ConfigError
 from headrace.server.access import Access, keys_from_environment
 from headrace.server.listener import address_of, ip_of
 from headrace.server.tls import Tls
+from headrace.tenants.roster import Roster, members_for_keys
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -62,7 +63,7 @@ def read_keys(args: argparse.Namespace) -> list[str]:
 
 def read_access(args: argparse.Namespace, listener: socket.socket) -> Access:
     return Access(
-        api_keys=read_keys(args),
+        roster=Roster(members_for_keys(read_keys(args))),
         open_worker_routes=bool(args.open_worker_routes),
         open_metrics=bool(args.open_metrics),
         hosts=_read_allowed_hosts(args, listener),

@@ -25,6 +25,7 @@ from headrace.server.access import Access, keys_from_environment
 from headrace.server.guard import Guard
 from headrace.server.paths import under_root
 from headrace.tenants import current_tenant
+from headrace.tenants.roster import Roster, members_for_keys
 
 _TEXTS = ("model", "revision", "served_model_name", "api_key", "chat_template")  # even where they look like numbers
 
@@ -82,7 +83,7 @@ def _read_access(server: _ServerArguments) -> Access:
         if not keys or not all(key.strip() for key in keys):
             raise ConfigError("api_key cannot be empty")
     return Access(
-        api_keys=keys,
+        roster=Roster(members_for_keys(keys)),
         open_worker_routes=server.open_worker_routes,
         open_metrics=server.open_metrics,
         hosts=None if server.allowed_hosts is None else _listed(server.allowed_hosts),

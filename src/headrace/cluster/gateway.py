@@ -19,6 +19,7 @@ from headrace.errors import EngineDeadError
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
 from headrace.server.paths import error_form
 from headrace.tenants import current_tenant
+from headrace.tenants.usage import current_bill
 
 PATIENCE_SECONDS = 10  # for a replica to take a request; Ray would wait for ever
 _MOST_TRIES = 3  # each costs a replica the work of tokenising, just when all are busy
@@ -50,6 +51,8 @@ class Gateway:
 
         async def pass_on(piece: Piece) -> None:
             nonlocal started
+            if piece.bill:
+                current_bill.get().catch_up(piece.bill)
             for message in piece.messages:
                 started = True
                 await send(message)
@@ -78,6 +81,7 @@ class Gateway:
             raise EngineDeadError(_NO_REPLICA) from None
         except asyncio.CancelledError:
             if task in self._running:  # its client has left
+                current_bill.get().abort()
                 raise
             raise EngineDeadError("the server is shutting down") from None
         finally:

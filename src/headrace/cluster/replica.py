@@ -18,6 +18,7 @@ from headrace.registry import Model, Registry
 from headrace.server import monitor
 from headrace.server.app import create_app
 from headrace.tenants import current_tenant
+from headrace.tenants.usage import Bill, current_bill
 
 
 class Replica:
@@ -44,14 +45,15 @@ class Replica:
         """The first piece comes at once, to say that the request has arrived. Cancelling this aborts the request."""
         name = serve.get_replica_context().replica_id.unique_id
         yield Piece(declined_by=None if await is_healthy(self._llm) else name)
-        async with aclosing(_run(self._app, request)) as batches:
+        bill = Bill()
+        async with aclosing(_run(self._app, request, bill)) as batches:
             async for messages in batches:
                 # A request under which the engine died is not passed on: it may be what killed it.
-                full = messages[0].get("status") == 503 and await is_healthy(self._llm)
-                yield Piece(messages, name if full else None)
+                full = messages[0].get("status") in (429, 503) and await is_healthy(self._llm)
+                yield Piece(messages, name if full else None, bill)
 
     async def reply(self, request: Request) -> Reply:
-        start, *rest = [message async for messages in _run(self._app, request) for message in messages]
+        start, *rest = [message async for messages in _run(self._app, request, Bill()) for message in messages]
         body = b"".join(message["body"] for message in rest)
         return Reply(serve.get_replica_context().rank.rank, start["status"], start["headers"], body)
 
@@ -61,7 +63,7 @@ class Replica:
             self._llm.shutdown()
 
 
-async def _run(app: ASGIApp, request: Request) -> AsyncGenerator[list[Message], None]:
+async def _run(app: ASGIApp, request: Request, bill: Bill) -> AsyncGenerator[list[Message], None]:
     """The reply's ASGI messages, as many at a time as are ready."""
     arriving: asyncio.Queue[Message] = asyncio.Queue()  # its client never leaves: the task is cancelled instead
     arriving.put_nowait({"type": "http.request", "body": request.body})
@@ -74,6 +76,7 @@ async def _run(app: ASGIApp, request: Request) -> AsyncGenerator[list[Message], 
 
     async def answer() -> None:
         current_tenant.set(request.tenant)
+        current_bill.set(bill)
         await app(request.scope, arriving.get, send)
 
     task = asyncio.create_task(answer())

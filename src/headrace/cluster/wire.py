@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from starlette.types import Message, Scope
 
 from headrace.tenants import Tenant, current_tenant
+from headrace.tenants.roster import KEY_HEADERS
+from headrace.tenants.usage import Bill
 
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string")
 
@@ -21,7 +23,7 @@ class Request(NamedTuple):
     def of(cls, scope: Scope, body: bytes, blocks: Sequence[int] = ()) -> "Request":
         passed_on = {key: scope[key] for key in _SCOPE_KEYS}
         # Ray keeps the arguments of calls, and the tenant says all that a replica needs of the key.
-        passed_on["headers"] = [(name, value) for name, value in scope["headers"] if name != b"authorization"]
+        passed_on["headers"] = [(name, value) for name, value in scope["headers"] if name not in KEY_HEADERS]
         return cls(passed_on, current_tenant.get(), body, blocks)
 
 
@@ -30,6 +32,7 @@ class Piece(NamedTuple):
 
     messages: Sequence[Message] = ()
     declined_by: str | None = None  # a replica that will not run the request, which another may still do
+    bill: Bill | None = None  # as it stands by now, since a request that is cancelled sends no last word
 
 
 class Reply(NamedTuple):

@@ -9,11 +9,14 @@ from typing import NamedTuple
 
 from headrace.delivery.mailbox import Mailbox
 from headrace.engine.messages import Abort, Add, Refused, SetPins, Stats, Step, Update
-from headrace.errors import EngineDeadError, InvalidRequestError, OverloadedError
+from headrace.errors import EngineDeadError, InvalidRequestError, OverloadedError, QuotaError
 from headrace.metrics.recorder import Recorder
 from headrace.process.engine_process import EngineProcess
 from headrace.process.link import EngineLink
 from headrace.process.supervisor import Supervisor
+from headrace.receipt import Receipt, current_receipt
+from headrace.tenants import Terms
+from headrace.tenants.usage import Bill, current_bill
 
 
 class StandingRefusal(NamedTuple):
@@ -22,6 +25,13 @@ class StandingRefusal(NamedTuple):
     refusal: Refused
     priority: int
     until: float
+
+
+class Payer(NamedTuple):
+    tenant: str
+    bill: Bill
+    counts_prompt: bool
+    receipt: Receipt | None
 
 
 class Dispatcher:
@@ -35,7 +45,7 @@ class Dispatcher:
         self._unanswered: dict[int, Add] = {}  # the requests that have had no token yet
         self._link = EngineLink(supervisor.process, self, self._config.step_timeout)
         self._successors: list[EngineProcess] = []  # a new engine, until `connect` takes it
-        self._tenants: dict[int, str] = {}  # of every request
+        self._payers: dict[int, Payer] = {}  # of every request
         self._standing_refusals: dict[str, StandingRefusal] = {}  # by tenant
         self._pins: SetPins | None = None  # if they are no longer those that an engine starts with
         self._closed = False
@@ -62,16 +72,18 @@ class Dispatcher:
         """Raise OverloadedError if the engine has said that it would refuse such a request."""
         standing = self._standing_refusals.get(tenant)
         if standing and priority >= standing.priority and time.monotonic() < standing.until:
-            raise self._overloaded(standing.refusal)
+            raise self._overloaded(standing.refusal, current_bill.get())
 
-    def add(self, message: Add, mailbox: Mailbox) -> None:
+    def add(self, message: Add, mailbox: Mailbox, counts_prompt: bool = True) -> None:
         link = self.connect()
         if mailbox.request_id in self.numbers:
             raise InvalidRequestError(f"request_id {mailbox.request_id!r} is already running", "request_id")
         link.send(message)
         self.mailboxes[message.request] = mailbox
         self.numbers[mailbox.request_id] = message.request
-        self._tenants[message.request] = message.scope.tenant
+        self._payers[message.request] = Payer(
+            message.scope.tenant, current_bill.get(), counts_prompt, current_receipt.get()
+        )
         self._unanswered[message.request] = message
 
     def pin(self, prompts: list[list[int]]) -> None:
@@ -81,14 +93,19 @@ class Dispatcher:
 
     def sequences_of(self, tenant: str) -> int:
         """Its unfinished choices, running or waiting."""
-        return sum(self.mailboxes[number].unfinished for number, owner in self._tenants.items() if owner == tenant)
+        numbers = (number for number, payer in self._payers.items() if payer.tenant == tenant)
+        return sum(self.mailboxes[number].unfinished for number in numbers)
 
     def abort(self, request_id: str) -> None:
-        if (number := self.numbers.get(request_id)) is not None:
-            self._link.send(Abort(number))
-            self._standing_refusals.pop(self._tenants[number], None)  # its queue may no longer be long
-            self.mailboxes[number].put_abort()
-            self._finish(number)
+        number = self.numbers.get(request_id)
+        if number is None:
+            return
+        payer = self._payers[number]
+        payer.bill.abort()
+        self._link.send(Abort(number))
+        self._standing_refusals.pop(payer.tenant, None)  # its queue may no longer be long
+        self.mailboxes[number].put_abort()
+        self._finish(number)
 
     def close(self) -> None:
         self._closed = True
@@ -104,7 +121,8 @@ class Dispatcher:
         for number in step.admitted:
             if mailbox := self.mailboxes.get(number):
                 mailbox.admit()
-        tokens = streams = 0
+        tokens = 0
+        streams = 0
         for update in step.updates:
             mailbox = self.mailboxes.get(update.request)
             if mailbox is None:  # aborted since the step began
@@ -116,8 +134,11 @@ class Dispatcher:
             except Exception as error:  # its reader gets it, and the rest of the step is not lost
                 self._link.send(Abort(update.request))
                 mailbox.fail(error)
-            tokens += choice.length - had
-            streams += had > 0
+            added = choice.length - had
+            self._payers[update.request].bill.add_output(added)
+            tokens += added
+            if had:
+                streams += 1
             if not mailbox.unfinished:
                 self._finish(update.request)
         self._recorder.step(step.stats, tokens, streams, arrived)
@@ -129,7 +150,8 @@ class Dispatcher:
         if refusal.closed_seconds:
             until = time.monotonic() + refusal.closed_seconds
             self._standing_refusals[request.scope.tenant] = StandingRefusal(refusal, request.priority, until)
-        self._forget(refusal.request).fail(self._overloaded(refusal))
+        error = self._overloaded(refusal, self._payers[refusal.request].bill)
+        self._forget(refusal.request).fail(error)
 
     def on_death(self, death: EngineDeadError) -> None:
         self._fail_all(death)
@@ -151,13 +173,29 @@ class Dispatcher:
             self._link.send(Abort(update.request, update.choice))
         elif update.finish_reason == "error" and not mailbox.unfinished:
             self._link.send(Abort(update.request))  # its other choices
-        if is_first and update.tokens and (request := self._unanswered.pop(update.request, None)):
+        if is_first and update.tokens and update.request in self._unanswered:
             mailbox.admit()
-            self._recorder.first_token(request, update.cached_tokens or 0, mailbox.metrics)
+            self._count_prompt(self._unanswered.pop(update.request), update.cached_tokens or 0, mailbox)
 
-    def _overloaded(self, refusal: Refused) -> OverloadedError:
+    def _count_prompt(self, request: Add, cached_tokens: int, mailbox: Mailbox) -> None:
+        self._recorder.first_token(request, cached_tokens, mailbox.metrics)
+        payer = self._payers[request.request]
+        if payer.counts_prompt:
+            payer.bill.add_input(len(request.prompt), cached_tokens)
+        if payer.receipt and payer.receipt.params is None:
+            times = mailbox.metrics
+            assert times.first_scheduled_time is not None and times.first_token_time is not None
+            payer.receipt.params = request.params
+            payer.receipt.queue_seconds = times.first_scheduled_time - times.arrival_time
+            payer.receipt.first_token_seconds = times.first_token_time - times.arrival_time
+
+    def _overloaded(self, refusal: Refused, bill: Bill) -> OverloadedError:
+        bill.refuse(refusal.setting)
+        cause = f"{refusal.cause} ({refusal.setting})"
+        if refusal.setting in Terms._fields:
+            return QuotaError(f"rate limit reached: {cause}", refusal.retry_after)
         self._recorder.totals.refused[refusal.setting] += 1
-        return OverloadedError(f"the server is overloaded: {refusal.cause} ({refusal.setting})", refusal.retry_after)
+        return OverloadedError(f"the server is overloaded: {cause}", refusal.retry_after)
 
     def _fail_all(self, death: EngineDeadError) -> None:
         for number, mailbox in list(self.mailboxes.items()):
@@ -173,6 +211,6 @@ class Dispatcher:
     def _forget(self, number: int) -> Mailbox:
         mailbox = self.mailboxes.pop(number)
         del self.numbers[mailbox.request_id]
-        del self._tenants[number]
+        del self._payers[number]
         self._unanswered.pop(number, None)
         return mailbox

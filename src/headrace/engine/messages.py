@@ -14,7 +14,7 @@ from headrace.config import EngineConfig
 from headrace.engine.grammars.parser import TokenizerSpec
 from headrace.engine.grammars.source import GrammarSource
 from headrace.sampling import SamplingParams
-from headrace.tenants import CacheScope
+from headrace.tenants import CacheScope, Terms
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -48,6 +48,7 @@ class Add(Message):
     grammar: GrammarSource | None = None
     refusable: bool = False
     arrived: float = 0.0  # by `time.monotonic`, which all processes of a machine share
+    terms: Terms = Terms()  # its tenant's, which hold from now on for those that came before it too
 
 
 class SetPins(Message):
@@ -85,7 +86,7 @@ class Refused(Message):
     """For a request that has had no token: a new one, one that gives way, or one that would be late."""
 
     request: int
-    setting: str  # the field of `EngineConfig` that refused it
+    setting: str  # the field of `EngineConfig` or of `Terms` that refused it
     cause: str
     retry_after: int  # seconds
     closed_seconds: float = 0.0  # for this long the front may refuse, unasked, what would queue behind it

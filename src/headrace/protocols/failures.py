@@ -10,6 +10,7 @@ from headrace.errors import (
     HeadraceError,
     InvalidRequestError,
     OverloadedError,
+    QuotaError,
     UnknownModelError,
 )
 
@@ -33,10 +34,14 @@ class Failure(NamedTuple):
     retry_after: int | None = None  # seconds
     overloaded: bool = False  # as against a 503 for an engine that is down
     overflow: bool = False  # as against any other 400
+    rate_limits: tuple[tuple[str, str], ...] = ()  # OpenAI's headers
 
     @property
     def headers(self) -> list[tuple[bytes, bytes]]:
-        return [(b"retry-after", b"%d" % self.retry_after)] if self.retry_after else []
+        headers = [(name.encode(), value.encode()) for name, value in self.rate_limits]
+        if self.retry_after:
+            headers.append((b"retry-after", b"%d" % self.retry_after))
+        return headers
 
 
 _RESTART_SECONDS = 2
@@ -55,6 +60,8 @@ def to_failure(error: Exception) -> Failure:
         logger.error("A request failed with %s: %.200a\n%s", type(error).__name__, str(error), frames)
         return Failure(500, "internal error: the server's log has the details")
     message = str(error).encode(errors="backslashreplace").decode()  # it may quote a file name that is no UTF-8
+    if isinstance(error, QuotaError):
+        return Failure(429, message, retry_after=error.retry_after, rate_limits=tuple(error.headers.items()))
     if isinstance(error, OverloadedError):
         return Failure(503, message, retry_after=error.retry_after, overloaded=True)
     if isinstance(error, EngineDeadError):

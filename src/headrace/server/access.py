@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from headrace.errors import ConfigError
+from headrace.tenants.roster import Roster
 
 
 @dataclass(frozen=True, kw_only=True)
 class Access:
-    api_keys: Sequence[str] = field(default=(), repr=False)  # the first is the operator's
+    roster: Roster = field(default_factory=Roster)
     open_worker_routes: bool = False
     open_metrics: bool = False
 

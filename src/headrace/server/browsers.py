@@ -44,7 +44,7 @@ class Browsers:
         access = self._access
         if access.origins is not None:
             origins, pattern = self._origins, None
-        elif access.api_keys:
+        elif access.roster.needs_key:
             origins, pattern = ["*"], None
         else:
             origins, pattern = [], _LOCAL_ORIGIN.pattern

@@ -1,8 +1,9 @@
 """The gRPC port, on the same event loop as the HTTP server."""
 
 import logging
+import os
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -13,9 +14,10 @@ from headrace.limits import MAX_BODY_BYTES, MAX_SILENCE_SECONDS
 from headrace.protocols.triton.rpc.service import HEALTH_METHODS, handlers
 from headrace.protocols.triton.rpc.status import Context
 from headrace.registry import Registry
-from headrace.server.auth import Keys
 from headrace.server.tls import Tls
 from headrace.tenants import current_tenant
+from headrace.tenants.caller import Caller, current_caller
+from headrace.tenants.roster import Roster
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +33,8 @@ _OPTIONS = (
 
 
 @asynccontextmanager
-async def serve_grpc(
-    registry: Registry, address: str, api_keys: Sequence[str] = (), tls: Tls | None = None
-) -> AsyncIterator[None]:
-    guards = [_RequireKey(Keys(api_keys))] if api_keys else []
-    server = grpc.aio.server(handlers=handlers(registry), interceptors=guards, options=_OPTIONS)
+async def serve_grpc(registry: Registry, address: str, roster: Roster, tls: Tls | None = None) -> AsyncIterator[None]:
+    server = grpc.aio.server(handlers=handlers(registry), interceptors=[_RequireKey(roster)], options=_OPTIONS)
     try:
         port = server.add_secure_port(address, _credentials(tls)) if tls else server.add_insecure_port(address)
     except RuntimeError:
@@ -58,14 +57,16 @@ def _credentials(tls: Tls) -> grpc.ServerCredentials:
 
 
 class _RequireKey(grpc.aio.ServerInterceptor):
-    def __init__(self, keys: Keys) -> None:
-        self._keys = keys
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
-        authorization = str(dict(details.invocation_metadata).get("authorization", ""))
-        if tenant := self._keys.tenant_of(authorization):
+        headers = {os.fsencode(name): os.fsencode(value) for name, value in details.invocation_metadata}
+        caller = Caller(self._roster, headers)
+        if tenant := caller.tenant():
+            current_caller.set(caller)
             current_tenant.set(tenant)  # each call has a task of its own, which runs its handler too
         elif details.method not in HEALTH_METHODS:
             return grpc.stream_stream_rpc_method_handler(_refuse)

@@ -5,28 +5,31 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.protocols.failures import Failure
 from headrace.server.access import Access
-from headrace.server.auth import Keys
 from headrace.server.browsers import Browsers
-from headrace.server.paths import METRICS, is_health_check, is_worker_route, refuse
+from headrace.server.metering import metered
+from headrace.server.paths import METRICS, is_health_check, is_metered, is_worker_route, refuse
 from headrace.tenants import ANONYMOUS, SOLE_TENANT, current_tenant
+from headrace.tenants.usage import Bill, current_bill
 
 _UNAUTHORIZED = JSONResponse({"error": "Unauthorized"}, 401, {"www-authenticate": "Bearer"})
-_OPERATOR_ONLY = Failure(403, "/metrics needs the operator's key, which is the first --api-key, or --open-metrics")
+_OPERATOR_ONLY = Failure(
+    403, "/metrics needs the operator's key (the first --api-key, or see --tenants), or --open-metrics"
+)
 
 
 class Guard:
     def __init__(self, app: ASGIApp, access: Access) -> None:
         self._app = app
         self._access = access
-        self._keys = Keys(access.api_keys)
+        self._roster = access.roster
         self._browsers = Browsers(access)
         self._admit_with_cors = self._browsers.with_cors(self._admit)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
-        authorization = headers.get(b"authorization", b"").decode("latin-1")
-        tenant = self._keys.tenant_of(authorization) or ANONYMOUS
+        tenant = self._roster.tenant_of(headers) or ANONYMOUS
         current_tenant.set(tenant)  # always, as a task can inherit that of the connection's last request
+        current_bill.set(Bill())
 
         needs_no_key = tenant is SOLE_TENANT or (tenant is ANONYMOUS and self._is_opened(scope["path"]))
         objection = self._browsers.objection(scope, headers) if needs_no_key else None
@@ -40,11 +43,17 @@ class Guard:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         tenant = current_tenant.get()
         if tenant.is_operator or self._is_opened(scope["path"]):
-            await self._app(scope, receive, send)
+            await self._serve(scope, receive, send)
         elif tenant is ANONYMOUS and scope["method"] != "OPTIONS" and not is_health_check(scope):
             await _UNAUTHORIZED(scope, receive, send)
         elif scope["path"].rstrip("\n") == METRICS:  # in older Starlettes, a route matches with a line end after it
             await refuse(scope, send, _OPERATOR_ONLY)
+        else:
+            await self._serve(scope, receive, send)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if is_metered(scope):
+            await metered(self._app, self._roster, scope, receive, send)
         else:
             await self._app(scope, receive, send)
 

@@ -19,6 +19,11 @@ DIAGNOSTICS = "/diagnostics"
 
 _HEALTH = re.compile(r"/health|/ping|/v2/health/(live|ready)|/v2/models/.+/ready")
 _WORKER = re.compile(r"/worker_\w+|/count_token|/model_details")
+# Of the routes that take a POST, those that run no model. Any other counts against a quota.
+_FREE = re.compile(
+    r"/ping|/(de)?tokenize|/v1/messages/count_tokens|/api/show|/v2/repository/.+"
+    r"|/worker_get_\w+|/count_token|/model_details"
+)
 
 
 class ErrorForm(NamedTuple):
@@ -32,6 +37,10 @@ def is_health_check(scope: Scope) -> bool:
     if scope["method"] in ("GET", "HEAD"):
         return bool(_HEALTH.fullmatch(scope["path"]))
     return (scope["method"], scope["path"]) == ("POST", "/ping")
+
+
+def is_metered(scope: Scope) -> bool:
+    return scope["method"] == "POST" and not _FREE.fullmatch(scope["path"])
 
 
 def is_worker_route(path: str) -> bool:

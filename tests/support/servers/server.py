@@ -19,6 +19,7 @@ from headrace.server.app import create_app
 from headrace.server.grpc_server import serve_grpc
 from headrace.server.http_server import HttpServer, HttpSettings, Service
 from headrace.server.listener import listen
+from headrace.tenants.roster import Roster, members_for_keys
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADRACE = [sys.executable, "-m", "headrace"]
@@ -85,7 +86,7 @@ class Server:
 
 
 @contextmanager
-def serve_in_thread(config, api_keys=(), grpc=False, **access):
+def serve_in_thread(config, api_keys=(), grpc=False, roster=None, **access):
     """Serves the model as "test"; the server's `llm` is its AsyncLLM, and with `grpc` it has a `grpc_address`."""
     llm = AsyncLLM(config)
     listener = listen("127.0.0.1", 0)
@@ -93,8 +94,10 @@ def serve_in_thread(config, api_keys=(), grpc=False, **access):
     server.llm = llm
     server.grpc_address = f"127.0.0.1:{free_port()}"
     registry = server.registry = Registry([Model(llm, ["test", "alias"])])
-    companions = [serve_grpc(registry, server.grpc_address, api_keys)] if grpc else []
-    settings = HttpSettings(access=Access(api_keys=api_keys, **access))
+    roster = roster or Roster(members_for_keys(api_keys))
+    server.roster = roster
+    companions = [serve_grpc(registry, server.grpc_address, roster)] if grpc else []
+    settings = HttpSettings(access=Access(roster=roster, **access))
     try:
         with HttpServer(listener, settings) as http_server, server.client:
             http_server.open(Service(create_app(registry), companions))

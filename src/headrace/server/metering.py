@@ -1,0 +1,58 @@
+"""Gives an HTTP request its bill, and holds it to its tenant's quotas."""
+
+from collections.abc import Awaitable
+from contextlib import ExitStack
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from headrace.errors import QuotaError
+from headrace.protocols.failures import Failure, to_failure
+from headrace.protocols.http import Exchange
+from headrace.server.paths import error_form, is_worker_route, refuse
+from headrace.tenants import current_tenant
+from headrace.tenants.account import Account
+from headrace.tenants.roster import Roster
+from headrace.tenants.usage import current_bill
+
+
+async def metered(app: ASGIApp, roster: Roster, scope: Scope, receive: Receive, send: Send) -> None:
+    tenant = current_tenant.get()
+    account = roster.accounts[tenant.name]
+    bill = account.new_bill()
+    current_bill.set(bill)
+    if not tenant.has_quota:
+        await app(scope, receive, send)
+        return
+    request_bytes = int(Headers(scope=scope).get("content-length", 0))
+    with ExitStack() as running:
+        try:
+            running.enter_context(account.admit(tenant, bill, request_bytes))
+        except QuotaError as error:
+            await _refuse(scope, send, to_failure(error))
+        else:
+            await app(scope, receive, _with_rate_limits(send, account))
+
+
+def _with_rate_limits(send: Send, account: Account) -> Send:
+    def send_with_headers(message: Message) -> Awaitable[None]:
+        if message["type"] == "http.response.start":
+            MutableHeaders(scope=message).update(account.headers())
+        return send(message)
+
+    return send_with_headers
+
+
+async def _refuse(scope: Scope, send: Send, failure: Failure) -> None:
+    """FastChat's clients read a failure from the body of a 200, which for a stream is a frame."""
+    path = scope["path"]
+    if not is_worker_route(path):
+        await refuse(scope, send, failure)
+        return
+    form = error_form(path)
+    if path.endswith("_stream"):
+        headers = [(b"content-type", form.stream.content_type), *failure.headers]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send({"type": "http.response.body", "body": form.stream.event(form.body(failure))})
+    else:
+        await Exchange(scope, send).reply(form.body(failure), 200, failure.headers)

@@ -1,0 +1,32 @@
+"""The sender of a stream that carries many requests. Its key may be withdrawn while the stream is open."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from headrace.tenants import Tenant, current_tenant
+from headrace.tenants.roster import Roster
+from headrace.tenants.usage import current_bill
+
+
+class Caller(NamedTuple):
+    roster: Roster
+    headers: Mapping[bytes, bytes]
+
+    def tenant(self) -> Tenant | None:
+        """Whose the key is now."""
+        return self.roster.tenant_of(self.headers)
+
+    @contextmanager
+    def metered(self, request_bytes: int) -> Iterator[None]:
+        """One request of the current tenant, with a bill of its own. Raises QuotaError."""
+        tenant = current_tenant.get()
+        account = self.roster.accounts[tenant.name]
+        bill = account.new_bill()
+        current_bill.set(bill)
+        with account.admit(tenant, bill, request_bytes):
+            yield
+
+
+current_caller: ContextVar[Caller] = ContextVar("current_caller")
