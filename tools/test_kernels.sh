@@ -51,6 +51,8 @@ find "$work/site" -name '*.so' -delete
 # The portable kernels choose among the others, so they are always needed.
 [[ $sets = *portable* ]] || cp "$packages"/headrace/backends/cpu/_kernels_portable.*so "$work/site/headrace/backends/cpu"
 "$bin/cmake" -S . -B "$work/cmake" "${options[@]}" >/dev/null
+# Also the instruction sets that this CPU cannot run.
+[ "$kind" != clang ] || "$bin/cmake" --build "$work/cmake" -j 2 >"$work/log" || { cat "$work/log" && exit 1; }
 for set in $sets; do
   "$bin/cmake" --build "$work/cmake" --target "_kernels_$set" -j 2 >"$work/log" || { cat "$work/log" && exit 1; }
   cp "$work/cmake/_kernels_$set".*so "$work/site/headrace/backends/cpu"

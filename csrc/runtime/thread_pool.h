@@ -61,11 +61,12 @@ class ThreadPool {
   }
 
  private:
-  struct Range {
+  // Without this alignment Clang calls libatomic, which is not linked, and the module fails to load.
+  struct alignas(8) Range {
     int32_t begin, end;
   };
   struct alignas(64) Thread {
-    alignas(8) std::atomic<Range> unclaimed = Range{0, 0};
+    std::atomic<Range> unclaimed = Range{0, 0};
     alignas(64) Scratch scratch;
     std::thread handle;
   };
