@@ -17,6 +17,7 @@ MAX_GRAMMAR_SECONDS = 3  # of CPU time, to compile one constraint
 MAX_GRAMMAR_BYTES = 512 << 20  # likewise
 MAX_GRAMMAR_SECONDS_PER_TOKEN = 0.01  # of CPU time, on average
 MAX_GRAMMAR_CACHE_BYTES = 128 << 20
+MAX_TENANT_GRAMMAR_BYTES = MAX_GRAMMAR_BYTES + MAX_GRAMMAR_CACHE_BYTES  # of the large grammars that one tenant holds
 MAX_TEMPLATE_SECONDS = 2  # of CPU time
 MAX_SALT_LENGTH = 128
 

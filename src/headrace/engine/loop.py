@@ -76,7 +76,8 @@ class Loop:
         failures = self._compiler.hand_over(self._release)
         for failure in failures:
             self._engine.abort(Abort(failure.request))
-        return failures
+        self._refusals += [failure for failure in failures if isinstance(failure, Refused)]
+        return [failure for failure in failures if isinstance(failure, Update)]
 
     def _release(self, spec: Add, grammar: Matcher) -> None:
         self._engine.release(spec.request, grammar)

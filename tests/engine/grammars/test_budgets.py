@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from headrace.engine.grammars.build import build_grammar
-from headrace.engine.grammars.compiled import CompiledGrammar, GrammarCache, GrammarKey
+from headrace.engine.grammars.compiled import CompiledGrammar, GrammarCache, GrammarKey, LargeGrammars
 from headrace.engine.grammars.first_bytes import FirstBytes
 from headrace.engine.grammars.lanes import FairQueue, Job
 from headrace.engine.grammars.matcher import MAX_FORCED_BYTES, Allowance, Matcher
@@ -155,6 +155,20 @@ def test_the_cache_is_bounded_in_bytes_and_kept_apart_by_tenant():
     assert [cache.get(key("a", text)) for text in "xyz"] == [None, *grammars[2:]]
     cache.record_use(grammars[2], seconds=0, failed=True)
     assert cache.get(key("a", "y")) is None
+
+
+def test_a_tenants_large_grammars_have_a_bound_that_frees_itself_and_spares_small_ones():
+    large = LargeGrammars(max_bytes=100 << 20)
+
+    def admitted(tenant, mebibytes):
+        grammar = CompiledGrammar(key(tenant), None, mebibytes << 20)
+        return grammar if large.admit(grammar) else None
+
+    held = [admitted("a", 50), admitted("a", 50)]
+    assert all(held) and not admitted("a", 10)
+    assert admitted("a", 2) and admitted("b", 100)
+    held.pop()
+    assert admitted("a", 50)
 
 
 def test_tenants_take_turns_and_a_short_constraint_passes_its_tenants_long_ones():

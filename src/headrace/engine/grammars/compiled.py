@@ -1,12 +1,13 @@
-"""Compiled grammars, and the cache that keeps them."""
+"""Compiled grammars, the cache that keeps them, and the room that requests may fill with them."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakSet
 
 from cachetools import LRUCache
 
 from headrace.engine.grammars.source import GrammarSource
-from headrace.limits import MAX_GRAMMAR_CACHE_BYTES
+from headrace.limits import MAX_GRAMMAR_CACHE_BYTES, MAX_TENANT_GRAMMAR_BYTES
 from headrace.tenants import CacheScope
 
 if TYPE_CHECKING:
@@ -18,13 +19,15 @@ _GROWTH_PER_SECOND = 400 << 20
 _MAX_GROWTH = 64 << 20  # past this a grammar is compiled again, long before its lexer's states run out
 _GROWTH_STEP = 1 << 20
 
+_LARGE_BYTES = 8 << 20  # an ordinary schema takes a fraction of this
+
 
 class GrammarKey(NamedTuple):
     scope: CacheScope  # or the time to the first token would tell what another tenant has asked for
     source: GrammarSource
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class CompiledGrammar:
     key: GrammarKey
     start: "Matcher"  # never advanced, only copied
@@ -58,3 +61,21 @@ class GrammarCache:
             del self._grammars[grammar.key]
             if not failed:
                 self.keep(grammar)
+
+
+class LargeGrammars:
+    """A request holds its grammar until it ends, cached or not. This bounds what one tenant's requests can hold."""
+
+    def __init__(self, max_bytes: int = MAX_TENANT_GRAMMAR_BYTES) -> None:
+        self._max_bytes = max_bytes
+        self._alive: WeakSet[CompiledGrammar] = WeakSet()
+
+    def admit(self, grammar: CompiledGrammar) -> bool:
+        if grammar.compiled_bytes < _LARGE_BYTES:
+            return True
+        tenant = grammar.key.scope.tenant
+        held = sum(other.compiled_bytes for other in self._alive if other.key.scope.tenant == tenant)
+        if held + grammar.compiled_bytes > self._max_bytes:
+            return False
+        self._alive.add(grammar)
+        return True

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from headrace.engine.grammars.compiled import CompiledGrammar, GrammarCache, GrammarKey
+from headrace.engine.grammars.compiled import CompiledGrammar, GrammarCache, GrammarKey, LargeGrammars
 from headrace.engine.grammars.matcher import Allowance, Matcher
-from headrace.engine.messages import Add, Update, UseTokenizer
-from headrace.errors import InvalidRequestError
+from headrace.engine.messages import Add, Refused, Update, UseTokenizer
+from headrace.errors import InvalidRequestError, OverloadedError
 
 if TYPE_CHECKING:
     from headrace.engine.grammars.lanes import Job, Outcome
@@ -17,6 +17,7 @@ class GrammarCompiler:
     def __init__(self) -> None:
         self.pending: dict[int, Add] = {}  # by request
         self._cache = GrammarCache()
+        self._large = LargeGrammars()
         self._jobs: dict[GrammarKey, Job] = {}
         self._cached: dict[int, CompiledGrammar] = {}  # for the pending requests that need no job
 
@@ -47,14 +48,16 @@ class GrammarCompiler:
             del self._jobs[job.key]
             self._lanes.cancel(job)
 
-    def hand_over(self, run: Callable[[Add, Matcher], None]) -> list[Update]:
+    def hand_over(self, run: Callable[[Add, Matcher], None]) -> list[Update | Refused]:
         """Pass on the requests that are ready, each with a matcher to make copies of. Returns those that failed."""
-        failures = []
+        failures: list[Update | Refused] = []
         for request, outcome in self._take_ready().items():
             spec = self.pending.pop(request)
             if isinstance(outcome, CompiledGrammar):
                 allowance = Allowance(on_use=partial(self._cache.record_use, outcome))
                 run(spec, outcome.start.for_request(allowance))
+            elif isinstance(outcome, OverloadedError):
+                failures.append(Refused(request, "grammar_memory", str(outcome), outcome.retry_after))
             else:
                 field = outcome.param if isinstance(outcome, InvalidRequestError) else None
                 failures.append(Update(request, 0, [], "error", error=str(outcome), param=field))
@@ -69,7 +72,10 @@ class GrammarCompiler:
                 continue
             del self._jobs[job.key]
             if isinstance(outcome, CompiledGrammar):
-                self._cache.keep(outcome)
+                if self._large.admit(outcome):
+                    self._cache.keep(outcome)
+                else:
+                    outcome = OverloadedError("the large constraints of running requests leave no room for this one")
             ready |= dict.fromkeys(job.requests, outcome)
         return ready
 
