@@ -63,7 +63,7 @@ def compile_launches(monkeypatch, capability):
         ),
         pytest.param(QWEN3, Q4_K, torch.bfloat16, (1, 64, 192, 2048), id="q4_k", marks=FULL),
         pytest.param(QWEN3, Q6_K, torch.float16, (1, 64, 192, 2048), id="q6_k", marks=FULL),
-        pytest.param(QWEN2, Q6_K, torch.float32, (1, 32, 96, 2048), id="float32", marks=FULL),
+        pytest.param(QWEN2, Q6_K, torch.float32, (1, 32, 2048), id="float32", marks=FULL),
     ],
 )
 def test_every_launch_of_a_7b_layer_compiles_and_fits(monkeypatch, capability, config, form, dtype, row_counts):

@@ -57,7 +57,7 @@ def test_a_usual_step_of_148_rows_sends_and_multiplies_160(runner, launches, sum
 
 def test_the_product_does_not_pad_a_graph_s_rows_again():
     for rows in GRAPH_ROWS:
-        if 32 <= rows <= product.TILE_BYTES // 2:
+        if 32 <= rows <= product.MAX_TILE_ROWS[2]:
             assert sum(product.tile_parts(rows)) == rows
 
 

@@ -15,10 +15,11 @@ from torch import Tensor
 from headrace.backends.torch.packing import BLOCK_INPUTS
 from headrace.backends.torch.weights import PackedWeight
 
-TILE_BYTES = 384  # of one input over a tile's rows: 192 rows of 16 bits. Two stages of that fit 99 KiB of shared memory
+MAX_TILE_ROWS = {2: 192, 4: 32}  # by the bytes of an activation; within 99 KiB of shared memory
 LEAST_ROWS = 16  # of an operand of tl.dot
 MAX_SPLITS = 8
 SLAB_BYTES = 256 << 20  # unpacked at a time
+SLAB_ALIGNMENT = 128  # outputs; cuBLAS is slower on columns that are not aligned
 UNPACK_OUTPUTS = 32
 SUM_BLOCK = 1024
 
@@ -37,10 +38,9 @@ MANY_ROWS = Blocks(outputs=128, warps=8, stages=2, programs=128)
 
 
 def packed_product(x: Tensor, weight: PackedWeight) -> Tensor:
-    row_bytes = len(x) * x.element_size()
-    if row_bytes > TILE_BYTES:
+    if len(x) > MAX_TILE_ROWS[x.element_size()]:
         return product_by_cublas(x, weight)
-    return product_on_chip(x, weight, FEW_ROWS if row_bytes <= 128 else MANY_ROWS)
+    return product_on_chip(x, weight, FEW_ROWS if len(x) <= 64 else MANY_ROWS)
 
 
 def tile_parts(rows: int) -> tuple[int, int]:
@@ -90,7 +90,8 @@ def product_by_cublas(x: Tensor, weight: PackedWeight) -> Tensor:
     x = weight.arrange(x)
     rows, inputs = x.shape
     outputs = len(weight.codes)
-    slab_outputs = min(outputs, SLAB_BYTES // (inputs * x.element_size() * BLOCK_INPUTS) * BLOCK_INPUTS or BLOCK_INPUTS)
+    slab_blocks = max(SLAB_BYTES // (SLAB_ALIGNMENT * inputs * x.element_size()), 1)
+    slab_outputs = min(slab_blocks * SLAB_ALIGNMENT, outputs)
     slab = x.new_empty((slab_outputs, inputs))
     y = x.new_empty((rows, outputs))
     for first in range(0, outputs, slab_outputs):
