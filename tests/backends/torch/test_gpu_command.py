@@ -72,6 +72,7 @@ def test_every_dependency_is_fetched_or_is_on_a_pytorch_image():
     assert set(names) <= set(listed), "list it in benchmarks/gpu/wheels.py"
 
 
+@pytest.mark.full
 def test_every_gpu_test_is_collected_with_no_cpp_build_and_no_clients(modules):
     result = run(modules, "benchmarks.gpu.pytest_offline", "--collect-only", "-q")
     assert result.returncode == 0, result.stdout + result.stderr
