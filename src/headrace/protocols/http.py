@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import NamedTuple
+from urllib.parse import quote
 
 import msgspec
 from starlette.datastructures import Headers
@@ -47,6 +48,7 @@ class Exchange:
         self.body = b""
         self.stream: StreamFormat | None = None
         self.leases = ExitStack()
+        self._reply_headers: list[tuple[bytes, bytes]] = []
         self._send = send
         self._body_send: Send = scope.get(BODY_SEND, send)
 
@@ -57,10 +59,16 @@ class Exchange:
             receipt.model = model.names[0]
         return model
 
+    def report_unenforced(self, keywords: Sequence[str]) -> None:
+        """Name what the request's schemas say and its answer is not held to. Call it before the reply begins."""
+        if keywords:
+            listed = ", ".join(quote(keyword, safe="$") for keyword in keywords)
+            self._reply_headers = [(b"x-headrace-unenforced", listed.encode())]
+
     async def reply(self, value: object = None, status: int = 200, extra: Sequence[tuple[bytes, bytes]] = ()) -> None:
         """Send `value` as JSON, or an empty body for None, with any `extra` headers."""
         pieces = [b""] if value is None else await encode_in_turns(value)
-        headers = [(b"content-length", b"%d" % sum(map(len, pieces))), *extra]
+        headers = [(b"content-length", b"%d" % sum(map(len, pieces))), *self._reply_headers, *extra]
         if value is not None:
             headers.append((b"content-type", b"application/json"))
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
@@ -74,6 +82,7 @@ class Exchange:
             (b"content-type", stream.content_type),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),  # or nginx holds the stream back
+            *self._reply_headers,
         ]
         await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 

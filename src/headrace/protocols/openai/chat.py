@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.outputs import CompletionOutput, RequestOutput
+from headrace.protocols.body import hold_to_generate, read_request
 from headrace.protocols.http import Exchange
 from headrace.protocols.logprobs import token_entries
 from headrace.protocols.openai.answer import Json, answer, check_output_limit
-from headrace.protocols.openai.body import hold_to_generate, read_request
 from headrace.protocols.openai.logprobs import prompt_logprobs
 from headrace.protocols.openai.requests import ChatRequest
 from headrace.registry import Registry

@@ -7,9 +7,9 @@ from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt, PromptBuilder
 from headrace.limits import MAX_CHOICES_IN_ALL, MAX_PROMPT_ENTRIES
 from headrace.outputs import CompletionOutput, RequestOutput
+from headrace.protocols.body import hold_to_generate, read_request
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json, answer, check_output_limit
-from headrace.protocols.openai.body import hold_to_generate, read_request
 from headrace.protocols.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from headrace.protocols.openai.requests import CompletionRequest
 from headrace.registry import Registry

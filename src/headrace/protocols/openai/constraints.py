@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.errors import InvalidRequestError
-from headrace.protocols.openai.body import ModelRequest
+from headrace.protocols.body import ModelRequest
 from headrace.sampling import StructuredOutputsParams
 
 # And the kind of constraint that each holds.

@@ -6,9 +6,9 @@ from headrace.classify.classifier import Classification, Classifier, Job
 from headrace.classify.question_types import AnyQuestion, Choice, Score
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_QUESTIONS
+from headrace.protocols.body import ModelRequest, hold_to_generate, read_request
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json
-from headrace.protocols.openai.body import ModelRequest, hold_to_generate, read_request
 from headrace.protocols.parsing import Unsupported
 from headrace.registry import Model, Registry
 from headrace.text.conversation import normalize_messages

@@ -4,8 +4,8 @@ import asyncio
 from typing import Any, ClassVar
 
 from headrace.errors import InvalidRequestError
+from headrace.protocols.body import ModelRequest, read_request
 from headrace.protocols.http import Exchange
-from headrace.protocols.openai.body import ModelRequest, read_request
 from headrace.protocols.parsing import Unsupported
 from headrace.registry import Registry
 from headrace.text.detokenizer import decode

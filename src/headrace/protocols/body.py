@@ -1,4 +1,4 @@
-"""What every POST route does first."""
+"""What every POST route of OpenAI's and Anthropic's APIs does first."""
 
 from typing import Any, ClassVar, TypeVar
 
