@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 from headrace.errors import UnknownModelError
 from headrace.llm.async_llm import AsyncLLM
+from headrace.receipt import note_model
 
 View = TypeVar("View")
 
@@ -81,5 +82,6 @@ class Registry:
     async def lease_to_generate(self, name: str | None = None, version: str = "", priority: int = 0) -> Lease:
         """Raises OverloadedError while the engine is refusing such requests, which saves tokenising one in vain."""
         model = self.find(name, version)
+        note_model(model.names[0])  # a refusal is the model's too
         model.llm.check_admission(priority)
         return Lease(model)

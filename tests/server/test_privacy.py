@@ -37,7 +37,7 @@ def test_users_text_reaches_neither_a_header_nor_the_log(server, caplog):
         connection.request("GET", path)
         response = connection.getresponse()
         assert b"set-cookie" in response.read()
-        assert {name for name, _ in response.getheaders()} == {"date", "content-length", "content-type"}
+        assert {name for name, _ in response.getheaders()} == {"date", "content-length", "content-type", "x-request-id"}
     connection.close()
     assert server.post("/v1/completions", {"model": FORGERY, "prompt": "hi"})[0] == 404
     assert not caplog.records

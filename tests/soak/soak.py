@@ -166,7 +166,7 @@ class _Run:
                 if name == "vllm:request_success_total":
                     metrics.update({"ended": value, labels["finished_reason"]: value})
                 elif name == "vllm:cache_config_info":
-                    report.kv_tokens = int(labels["num_gpu_blocks"])
+                    report.kv_tokens = int(labels["num_gpu_blocks"]) * int(labels["block_size"])
         report.metrics = metrics
         report.most_open = max(report.most_open, int(metrics[_HELD[0]] + metrics[_HELD[1]]))
         return metrics

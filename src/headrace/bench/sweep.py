@@ -12,10 +12,11 @@ from headrace.bench.clients.connect import connect
 from headrace.bench.data.tokens import CHARACTERS_PER_TOKEN, CountTokens, estimate_tokens
 from headrace.bench.figures import Figures, summarize
 from headrace.bench.job import BenchError, Job, Outcome
-from headrace.bench.scrape import OperatorKeyError, Snapshot, scrape
+from headrace.bench.scrape import OperatorKeyError, scrape
 from headrace.bench.traffic import Load, attempt, run_load
 from headrace.findings.evidence import Counters, Evidence, Point, Probe
 from headrace.findings.prefixes import PrefixSample, PrefixSurvey
+from headrace.metrics.snapshot import Snapshot
 
 _PROBES = 5
 _SURVEYED_PROMPTS = 100

@@ -6,12 +6,10 @@ import math
 
 from headrace.bench.clients.address import base_url, request_headers
 from headrace.bench.job import BenchError
-from headrace.bench.scrape import Snapshot, scrape
+from headrace.bench.scrape import scrape
 from headrace.bench.tables import findings_text
-from headrace.findings.diagnose import diagnose
-from headrace.findings.evidence import Evidence
-
-_FEWEST_REQUESTS = 5
+from headrace.findings.diagnose import FEWEST_REQUESTS, diagnose_server, has_enough_requests
+from headrace.metrics.snapshot import Snapshot
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,22 +24,24 @@ def run(args: argparse.Namespace) -> None:
         raise BenchError(f"--seconds must be a number of seconds, not {args.seconds}")
     url = base_url(args.url)
     before, after = asyncio.run(_watch(url, request_headers(url, args.api_key), args.seconds))
-    counters = after.counters_since(before)
+    evidence = after.evidence_since(before)
+    findings = diagnose_server(evidence)
+    counters = evidence.counters
     period = f"in {args.seconds:g} s" if args.seconds else "since the server started"
-    if not counters or counters.requests < _FEWEST_REQUESTS:
+    if not counters or not has_enough_requests(evidence):
         requests = counters.requests if counters else 0
+        if findings:
+            print(findings_text(findings), end="\n\n")
         print(f"{requests:.0f} requests {period} are too few to judge by. `headrace bench` can send some.")
         return
     print(
         f"{counters.requests:,.0f} requests {period}: {counters.prompt_tokens:,.0f} tokens in "
-        f"({(counters.cached_tokens or 0) / (counters.prompt_tokens or 1):.0%} cached) and "
-        f"{counters.generation_tokens:,.0f} out.\n"
+        f"({evidence.cached_share:.0%} cached) and {counters.generation_tokens:,.0f} out.\n"
     )
-    prefixes = after.prefixes_since(before)
-    print(findings_text(diagnose(Evidence(counters, prefixes))))
+    print(findings_text(findings))
     if after.diagnostics is None:
         print("Prefixes were not examined: only headrace samples them.")
-    elif len(prefixes) < _FEWEST_REQUESTS:
+    elif len(evidence.prefixes) < FEWEST_REQUESTS:
         print(
             "Too few prompts were sampled to judge their prefixes. Only this key's count, and none with a cache_salt."
         )

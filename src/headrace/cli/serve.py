@@ -12,7 +12,15 @@ from typing import TYPE_CHECKING
 
 from headrace.cli.announce import ONLY_THIS_MACHINE
 from headrace.cli.model_flags import add_model_flags
-from headrace.cli.serve_flags import add_server_flags, read_access, read_host, read_keep_alive, read_tls, read_url
+from headrace.cli.serve_flags import (
+    add_server_flags,
+    read_access,
+    read_host,
+    read_keep_alive,
+    read_reporting,
+    read_tls,
+    read_url,
+)
 from headrace.server.access import Access
 from headrace.server.listener import ip_of, listen, raise_file_limit
 from headrace.server.log_relay import relay_output
@@ -37,6 +45,7 @@ def run(args: argparse.Namespace) -> None:
         url = read_url(args, listener)
         on_loopback = ip_of(listener).is_loopback
         access = read_access(args, listener)
+        read_reporting(args).start()
         server = cleanup.enter_context(_create_server(args, listener, access))
 
         if args.data_parallel_size != 1 or args.ray_address:

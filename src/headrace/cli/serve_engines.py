@@ -21,6 +21,7 @@ def load_engines(args: argparse.Namespace, url: str, roster: Roster, cleanup: Ex
     grpc_address = _check_grpc_port(args)
     engines = cleanup.enter_context(ExitStack())
     registry = _load_repository(args, engines) if args.model_repository else _load_one(args, engines)
+    registry.force_include_usage = bool(args.enable_force_include_usage)
     monitor.log_load(registry)
 
     companions: list[Companion] = [monitor.watch_engines(registry)]

@@ -8,11 +8,13 @@ import re
 import socket
 from contextlib import suppress
 from pathlib import Path
+from typing import get_args
 from urllib.parse import urlsplit
 
 from headrace.errors import ConfigError
 from headrace.server.access import Access, keys_from_environment
 from headrace.server.listener import address_of, ip_of
+from headrace.server.reporting import LogFormat, Reporting, routes_in
 from headrace.server.tls import Tls
 from headrace.tenants.roster import Roster, members_for_keys
 
@@ -24,6 +26,12 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add("--served-model-name", nargs="+", action="extend", metavar="NAME", help="names to answer to (default: MODEL)")
     add("--root-path", type=_root_path, default="", metavar="PATH", help="the prefix under which a proxy shows it")
     add("--shutdown-timeout", type=_seconds, default=10, metavar="SECONDS", help="to finish requests (default: 10)")
+    add("--enable-force-include-usage", action=argparse.BooleanOptionalAction, help="usage in all of OpenAI's streams")
+
+    add = parser.add_argument_group("monitoring").add_argument
+    add("--access-log", choices=get_args(LogFormat), default="off", help="a line a request, on stdout (default: off)")
+    add("--disable-access-log-for-endpoints", default="", metavar="ROUTES", help="such as /health,/metrics")
+    add("--otlp-traces-endpoint", metavar="URL", help="send a span for each request to this OpenTelemetry receiver")
 
     add = parser.add_argument_group("access").add_argument
     add("--api-key", nargs="+", action="extend", type=_key, metavar="KEY", help="require one; each is a tenant")
@@ -79,6 +87,14 @@ def _read_allowed_hosts(args: argparse.Namespace, listener: socket.socket) -> li
         return ["*"]  # we cannot know the names that other machines have for this one
     own_names = [name for name in (args.host, args.worker_address) if name]
     return [*own_names, *(args.allowed_hosts or ())]
+
+
+def read_reporting(args: argparse.Namespace) -> Reporting:
+    return Reporting(
+        access_log=args.access_log,
+        unlogged_routes=routes_in(args.disable_access_log_for_endpoints),
+        traces_endpoint=args.otlp_traces_endpoint,
+    )
 
 
 def read_keep_alive(default: int) -> int:

@@ -50,5 +50,6 @@ def _read_settings(args: argparse.Namespace, url: str) -> Settings:
         replicas=args.data_parallel_size,
         names=args.served_model_name or [engine.model],
         chat_template=None if args.chat_template is None else read_template(args.chat_template),
+        force_include_usage=bool(args.enable_force_include_usage),
         fastchat=(args.controller_address, args.worker_address or url) if args.controller_address else None,
     )

@@ -22,8 +22,9 @@ from headrace.cluster.settings import Settings
 from headrace.errors import ConfigError
 from headrace.inputs.engine_args import engine_config
 from headrace.server.access import Access, keys_from_environment
-from headrace.server.guard import Guard
 from headrace.server.paths import under_root
+from headrace.server.reception import Reception
+from headrace.server.reporting import LogFormat, Reporting, routes_in
 from headrace.tenants import current_tenant
 from headrace.tenants.roster import Roster, members_for_keys
 
@@ -39,10 +40,15 @@ class _ServerArguments(msgspec.Struct):
     open_metrics: bool = False
     allowed_hosts: str | list[str] | None = None
     allowed_origins: str | list[str] | None = None
+    enable_force_include_usage: bool = False
+    access_log: LogFormat = "off"
+    disable_access_log_for_endpoints: str = ""
+    otlp_traces_endpoint: str | None = None
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     settings, access = read_settings(args)
+    reporting = _read_reporting(args)
     # This runs before the workers of a new cluster have joined, so what they have cannot decide.
     share = claim(settings.engine, settings.replicas, nodes=[])
     if not share.gpus and settings.engine.threads is None:
@@ -52,17 +58,12 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         max_ongoing_requests=MOST_REQUESTS * settings.replicas,
         logging_config=QUIET,
     )(Ingress)
-    return ingress.bind(bind_replicas(settings, share), settings.replicas, access, secrets.token_hex(8))
+    return ingress.bind(bind_replicas(settings, share), settings.replicas, access, reporting, secrets.token_hex(8))
 
 
 def read_settings(args: Mapping[str, Any]) -> tuple[Settings, Access]:
     """`args` are the engine's settings and a few of the server's, named as in Python or as flags."""
-    given = {name.replace("-", "_"): value for name, value in args.items()}
-    given |= {name: _value(text) for name, text in given.items() if isinstance(text, str) and name not in _TEXTS}
-    try:
-        server = msgspec.convert(given, _ServerArguments)
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"a setting is wrong: {error}") from None
+    given, server = _parse(args)
     engine = engine_config({name: value for name, value in given.items() if name not in server.__struct_fields__})
     if server.chat_template is not None and "{{" not in server.chat_template:
         raise ConfigError("chat_template must be the text of a Jinja template")
@@ -71,8 +72,27 @@ def read_settings(args: Mapping[str, Any]) -> tuple[Settings, Access]:
         replicas=server.data_parallel_size,
         names=_listed(server.served_model_name) or [engine.model],
         chat_template=server.chat_template,
+        force_include_usage=server.enable_force_include_usage,
     )
     return settings, _read_access(server)
+
+
+def _parse(args: Mapping[str, Any]) -> tuple[dict[str, Any], _ServerArguments]:
+    given = {name.replace("-", "_"): value for name, value in args.items()}
+    given |= {name: _value(text) for name, text in given.items() if isinstance(text, str) and name not in _TEXTS}
+    try:
+        return given, msgspec.convert(given, _ServerArguments)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"a setting is wrong: {error}") from None
+
+
+def _read_reporting(args: Mapping[str, Any]) -> Reporting:
+    _, server = _parse(args)
+    return Reporting(
+        access_log=server.access_log,
+        unlogged_routes=routes_in(server.disable_access_log_for_endpoints),
+        traces_endpoint=server.otlp_traces_endpoint,
+    )
 
 
 def _read_access(server: _ServerArguments) -> Access:
@@ -105,11 +125,14 @@ def _listed(value: str | list[str]) -> list[str]:
 class Ingress:
     """The gateway, behind Ray's HTTP proxy."""
 
-    def __init__(self, replicas: DeploymentHandle[Replica], count: int, access: Access, build_id: str) -> None:
+    def __init__(
+        self, replicas: DeploymentHandle[Replica], count: int, access: Access, reporting: Reporting, build_id: str
+    ) -> None:
         keep_to_loopback()
         self._gateway = Gateway(replicas, count)
         self._build_id = build_id
-        self._app = Guard(self._pass_on, access)
+        reporting.start()
+        self._app = Reception(self._pass_on, access)
 
     async def __call__(self, _: Request) -> Response:
         return _Delegated(self._app)

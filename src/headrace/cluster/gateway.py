@@ -53,9 +53,11 @@ class Gateway:
             nonlocal started
             if piece.bill:
                 current_bill.get().catch_up(piece.bill)
+            if piece.receipt:
+                request.receipt.catch_up(piece.receipt)
             for message in piece.messages:
                 started = True
-                await send(message)
+                await (exchange.write(message["body"]) if message.get("more_body") else send(message))
 
         try:
             with self._reporting_failures():

@@ -9,9 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.cluster.wire import Reply
 from headrace.metrics.prefix_samples import newest_last
-from headrace.metrics.prometheus import DROPPED_LINES, dropped_lines_metric, render
-from headrace.server.log_relay import dropped_lines
-from headrace.server.paths import DIAGNOSTICS, METRICS
+from headrace.metrics.prometheus import render
+from headrace.server.paths import DIAGNOSTICS, METRICS, OVERVIEW
 
 Merge = Callable[[Sequence[Reply]], bytes]
 
@@ -23,20 +22,21 @@ def merge_for(path: str) -> Merge | None:
         return _metrics
     if path == DIAGNOSTICS:
         return _diagnostics
+    if path == OVERVIEW:
+        return _joined
     if _COUNTS.fullmatch(path):
         return _counts
     return None
 
 
 def _metrics(replies: Sequence[Reply]) -> bytes:
-    """Each replica's samples, under its own `engine` label. Their logs reach the operator through ours."""
-    families = [dropped_lines_metric(dropped_lines())]
+    """Each replica's samples, under its own `engine` label."""
+    families = []
     for reply in replies:
         label = {"engine": str(reply.rank)}
         for family in text_string_to_metric_families(reply.body.decode()):
-            if family.name != DROPPED_LINES:
-                family.samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]
-                families.append(family)
+            family.samples = [sample._replace(labels=sample.labels | label) for sample in family.samples]
+            families.append(family)
     return render(families)
 
 
@@ -47,6 +47,10 @@ def _diagnostics(replies: Sequence[Reply]) -> bytes:
         "prefixes": newest_last(page["prefixes"] for page in pages),
     }
     return msgspec.json.encode(merged)
+
+
+def _joined(replies: Sequence[Reply]) -> bytes:
+    return msgspec.json.encode([item for reply in replies for item in msgspec.json.decode(reply.body)])
 
 
 def _counts(replies: Sequence[Reply]) -> bytes:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, aclosing
+from copy import copy
 
 from ray import serve
 from starlette.types import ASGIApp, Message
@@ -14,6 +15,7 @@ from headrace.cluster.wire import Piece, Reply, Request
 from headrace.engine.messages import Ready
 from headrace.llm.async_llm import AsyncLLM, is_healthy
 from headrace.protocols.fastchat.heartbeat import heartbeat
+from headrace.receipt import current_receipt
 from headrace.registry import Model, Registry
 from headrace.server import monitor
 from headrace.server.app import create_app
@@ -27,7 +29,7 @@ class Replica:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("headrace").setLevel(logging.INFO)
         self._llm = AsyncLLM(settings.engine, chat_template=settings.chat_template)
-        registry = Registry([Model(self._llm, settings.names)])
+        registry = Registry([Model(self._llm, settings.names)], settings.force_include_usage)
         self._app = create_app(registry)
         monitor.log_load(registry)
         self._companions = AsyncExitStack()
@@ -46,11 +48,15 @@ class Replica:
         name = serve.get_replica_context().replica_id.unique_id
         yield Piece(declined_by=None if await is_healthy(self._llm) else name)
         bill = Bill()
+        told = None
         async with aclosing(_run(self._app, request, bill)) as batches:
             async for messages in batches:
                 # A request under which the engine died is not passed on: it may be what killed it.
                 full = messages[0].get("status") in (429, 503) and await is_healthy(self._llm)
-                yield Piece(messages, name if full else None, bill)
+                news = None
+                if request.receipt != told:
+                    news = told = copy(request.receipt)
+                yield Piece(messages, name if full else None, bill, news)
 
     async def reply(self, request: Request) -> Reply:
         start, *rest = [message async for messages in _run(self._app, request, Bill()) for message in messages]
@@ -77,6 +83,7 @@ async def _run(app: ASGIApp, request: Request, bill: Bill) -> AsyncGenerator[lis
     async def answer() -> None:
         current_tenant.set(request.tenant)
         current_bill.set(bill)
+        current_receipt.set(request.receipt)
         await app(request.scope, arriving.get, send)
 
     task = asyncio.create_task(answer())

@@ -13,6 +13,7 @@ class Settings:
     replicas: int
     names: Sequence[str]
     chat_template: str | None = None  # its text
+    force_include_usage: bool = False
     fastchat: tuple[str, str] | None = None  # the controller's URL, and the gateway's
 
     def __post_init__(self) -> None:

@@ -42,6 +42,23 @@ class Counters:
 
 
 @dataclass(frozen=True)
+class TenantCounters:
+    requests: float  # that ran
+    computed_tokens: float = 0
+    aborts: float = 0
+    refusals: dict[str, float] = field(default_factory=dict)  # by limit
+
+
+@dataclass(frozen=True)
+class Losses:
+    """The requests that got no whole answer."""
+
+    tenants: dict[str, TenantCounters] = field(default_factory=dict)  # "" is all, where a server names none
+    errors: float = 0
+    engine_restarts: float = 0
+
+
+@dataclass(frozen=True)
 class Evidence:
     counters: Counters | None = None
     prefixes: list[PrefixSample] = field(default_factory=list)
@@ -49,6 +66,7 @@ class Evidence:
     sweep: list[Point] = field(default_factory=list)  # ascending
     probe: Probe | None = None
     started_cold: bool = False  # the benchmark saw to it that the server had none of the prompts cached
+    losses: Losses = field(default_factory=Losses)
 
     @property
     def cached_share(self) -> float:

@@ -104,14 +104,14 @@ _SPECULATION = {
 _REPORTING = {
     **ignored(NOTHING, """
         aggregate_engine_logging cudagraph_metrics disable_fastapi_docs disable_log_requests disable_log_stats
-        disable_uvicorn_access_log enable_force_include_usage enable_layerwise_nvtx_tracing enable_log_deltas
+        disable_uvicorn_access_log enable_layerwise_nvtx_tracing enable_log_deltas
         enable_log_outputs enable_log_requests enable_logging_iteration_details enable_mfu_metrics enable_offline_docs
         enable_per_request_metrics enable_request_id_headers enable_server_load_tracking fail_on_environ_validation
         jit_monitor_verbose kv_cache_metrics log_error_stack ray_workers_use_nsight
     """),
     **ignored(ONE, """
-        custom_histogram_buckets disable_access_log_for_endpoints fingerprint_mode fingerprint_value jit_monitor_mode
-        kv_cache_metrics_sample log_config_file log_level logging_config max_log_len otlp_traces_endpoint
+        custom_histogram_buckets fingerprint_mode fingerprint_value jit_monitor_mode
+        kv_cache_metrics_sample log_config_file log_level logging_config max_log_len
         per_request_spec_decode_metrics profiler_config show_hidden_metrics_for_version uvicorn_log_level
         watchdog_config
     """),

@@ -73,6 +73,11 @@ class AsyncLLM:
         return self._dispatcher.stats
 
     @property
+    def pid(self) -> int:
+        """Of the engine's process."""
+        return self._process.pid
+
+    @property
     def _process(self) -> EngineProcess:
         return self._supervisor.process
 

@@ -13,7 +13,7 @@ def one_two_five(limit: int) -> list[int]:
 
 
 class Histogram:
-    def __init__(self, description: str, bounds: Sequence[float] = SECONDS) -> None:
+    def __init__(self, description: str = "", bounds: Sequence[float] = SECONDS) -> None:
         self.description = description
         self.bounds = bounds  # upper and inclusive
         self.counts = [0] * (len(bounds) + 1)  # the last is for what lies above them all

@@ -11,8 +11,6 @@ from prometheus_client.utils import floatToGoString
 from headrace.metrics.histogram import Histogram
 from headrace.metrics.recorder import Recorder
 
-DROPPED_LINES = "headrace:log_lines_dropped"
-
 # Prefixes match to the token, but routers size their view of a prompt by this, and expect vLLM's.
 _BLOCK_SIZE = 16
 _FINISH_REASONS = ("stop", "length", "repetition", "abort", "error")
@@ -25,8 +23,14 @@ def render(families: Iterable[Metric]) -> bytes:
     return generate_latest(_Joined(families))
 
 
-def dropped_lines_metric(lines: int) -> Metric:
-    return CounterMetricFamily(DROPPED_LINES, "Lines that were dropped because nobody read the log.", lines)
+def label_value(text: str) -> str:
+    """The library escapes quotes and line ends, but fails on a name from a path that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def buckets(histogram: Histogram) -> list[tuple[str, int]]:
+    bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+    return list(zip(bounds, accumulate(histogram.counts), strict=True))
 
 
 class _Joined(Collector):
@@ -43,8 +47,7 @@ class _Joined(Collector):
 class EngineCollector(Collector):
     def __init__(self, recorder: Recorder, model_name: str, engine: int = 0) -> None:
         self._recorder = recorder
-        # The library escapes quotes and line ends, but fails on a name from a path that is not UTF-8.
-        self._labels = {"model_name": model_name.encode(errors="backslashreplace").decode(), "engine": str(engine)}
+        self._labels = {"model_name": label_value(model_name), "engine": str(engine)}
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
@@ -124,8 +127,6 @@ class EngineCollector(Collector):
         return family
 
     def _histogram(self, name: str, histogram: Histogram) -> Metric:
-        bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
-        buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
         family = HistogramMetricFamily(name, histogram.description, labels=list(self._labels))
-        family.add_metric(list(self._labels.values()), buckets, histogram.sum)
+        family.add_metric(list(self._labels.values()), buckets(histogram), histogram.sum)
         return family

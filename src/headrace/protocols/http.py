@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from headrace.limits import MAX_BODY_BYTES
 from headrace.protocols.failures import BodyTooLargeError, Failure, to_failure
 from headrace.protocols.long_json import encode_in_turns
-from headrace.receipt import current_receipt
+from headrace.receipt import note_failure, note_model
 from headrace.registry import Lease, Model
 
 encode_json = msgspec.json.Encoder().encode
@@ -55,8 +55,7 @@ class Exchange:
     def hold(self, lease: Lease) -> Model:
         """Keep a model until the handler has ended."""
         model = self.leases.enter_context(lease)
-        if receipt := current_receipt.get():
-            receipt.model = model.names[0]
+        note_model(model.names[0])
         return model
 
     def report_unenforced(self, keywords: Sequence[str]) -> None:
@@ -109,8 +108,7 @@ class Endpoint:
             return
         except Exception as error:
             failure = to_failure(error)
-            if receipt := current_receipt.get():
-                receipt.failure_status = failure.status
+            note_failure(failure.status)
             if exchange.stream:
                 await exchange.write(exchange.stream.event(self.error_body(failure)))
             else:

@@ -1,7 +1,7 @@
 """The app: each protocol's routes, and the server's own. Only requests that have passed `Guard` may reach it."""
 
 import time
-from functools import partial
+from functools import cache, partial
 
 from starlette.exceptions import HTTPException
 from starlette.routing import Route, Router
@@ -17,12 +17,15 @@ from headrace.protocols.openai import routes as openai
 from headrace.protocols.triton import routes as triton
 from headrace.registry import Registry
 from headrace.server import monitor
+from headrace.server.openapi import describe
 from headrace.server.paths import refuse
 
 
 def routes(registry: Registry) -> list[Route]:
     health = Endpoint(partial(_health, registry), openai.error_body)
-    return [
+    document = cache(lambda: describe(table))
+    openapi = Endpoint(lambda exchange: exchange.reply(document()), openai.error_body)
+    table: list[Route] = [
         # These need no key, so they come first: no other route's pattern can take their paths.
         Route("/health", health, methods=["GET"]),
         Route("/ping", health, methods=["GET", "POST"]),
@@ -33,7 +36,9 @@ def routes(registry: Registry) -> list[Route]:
         *fastchat.routes(registry),
         *monitor.routes(registry),
         Route("/version", Endpoint(_version, openai.error_body), methods=["GET"]),
+        Route("/openapi.json", openapi, methods=["GET"]),
     ]
+    return table
 
 
 def create_app(registry: Registry) -> ASGIApp:

@@ -17,10 +17,10 @@ from starlette.types import ASGIApp
 
 from headrace.server.access import Access
 from headrace.server.connection import CHECK_SECONDS, PATIENCE_SECONDS, Connection
-from headrace.server.guard import Guard
 from headrace.server.listener import BACKLOG
 from headrace.server.loading import Loading
 from headrace.server.paths import under_root
+from headrace.server.reception import Reception
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,8 @@ class HttpServer:
     def __init__(self, listener: socket.socket, settings: HttpSettings) -> None:
         self._listener = listener
         self._loading = Loading()
-        self._server = _Uvicorn(under_root(settings.root_path, Guard(self._loading, settings.access)), settings)
+        reception = Reception(self._loading, settings.access)
+        self._server = _Uvicorn(under_root(settings.root_path, reception), settings)
         self._loop: futures.Future[asyncio.AbstractEventLoop] = futures.Future()
         self._ended: futures.Future[None] = futures.Future()
 

@@ -1,4 +1,4 @@
-"""What an operator can see: Prometheus's page, the samples that `headrace doctor` reads, and the log."""
+"""The engines' part of what an operator can see, which `figures.py` completes."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -12,20 +12,24 @@ from headrace.metrics.load_log import LoadLog
 from headrace.metrics.prefix_samples import newest_last
 from headrace.protocols.http import encode_json
 from headrace.registry import Registry
-from headrace.server.log_relay import dropped_lines
-from headrace.server.paths import DIAGNOSTICS, METRICS
+from headrace.server.overview import view_of
+from headrace.server.paths import DIAGNOSTICS, METRICS, OVERVIEW
 from headrace.tenants import current_tenant
+
+METRICS_TYPE = "text/plain; version=0.0.4"
 
 
 def routes(registry: Registry) -> list[Route]:
     async def metrics(_: Request) -> Response:
         # Imported late: a server that nobody scrapes need not hold the library.
-        from headrace.metrics.prometheus import EngineCollector, dropped_lines_metric, render
+        from prometheus_client import Metric
 
-        families = [dropped_lines_metric(dropped_lines())]
+        from headrace.metrics.prometheus import EngineCollector, render
+
+        families: list[Metric] = []
         for number, llm in enumerate(registry.engines):
             families += EngineCollector(llm.metrics, registry.name_of(llm), number).collect()
-        return Response(render(families), media_type="text/plain; version=0.0.4")
+        return Response(render(families), media_type=METRICS_TYPE)
 
     async def diagnostics(_: Request) -> Response:
         """Only of the caller's own prompts, even for the operator."""
@@ -36,7 +40,15 @@ def routes(registry: Registry) -> list[Route]:
         }
         return Response(encode_json(body), media_type="application/json")
 
-    return [Route(METRICS, metrics), Route(DIAGNOSTICS, diagnostics)]
+    async def overview(_: Request) -> Response:
+        views = [view_of(llm, registry.name_of(llm), current_tenant.get()) for llm in registry.engines]
+        return Response(encode_json(views), media_type="application/json")
+
+    return [
+        Route(METRICS, metrics),
+        Route(DIAGNOSTICS, diagnostics, include_in_schema=False),
+        Route(OVERVIEW, overview, include_in_schema=False),
+    ]
 
 
 @asynccontextmanager

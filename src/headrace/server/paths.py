@@ -16,6 +16,8 @@ from headrace.protocols.triton import routes as triton
 
 METRICS = "/metrics"
 DIAGNOSTICS = "/diagnostics"
+OVERVIEW = "/overview"
+LIVE = "/live"
 
 _HEALTH = re.compile(r"/health|/ping|/v2/health/(live|ready)|/v2/models/.+/ready")
 _WORKER = re.compile(r"/worker_\w+|/count_token|/model_details")
@@ -41,6 +43,11 @@ def is_health_check(scope: Scope) -> bool:
 
 def is_metered(scope: Scope) -> bool:
     return scope["method"] == "POST" and not _FREE.fullmatch(scope["path"])
+
+
+def is_polled(path: str) -> bool:
+    """Whether probes, Prometheus or the page ask for it every few seconds."""
+    return path in (LIVE, METRICS, OVERVIEW) or bool(_HEALTH.fullmatch(path))
 
 
 def is_worker_route(path: str) -> bool:

@@ -8,9 +8,17 @@ from starlette.routing import Route
 
 from headrace.protocols.failures import Failure, UnsupportedError, to_failure
 from headrace.protocols.fastchat.conversation import describe_conversation
-from headrace.protocols.fastchat.generate import FRAMES, count_tokens, generate, generate_stream
+from headrace.protocols.fastchat.generate import (
+    FRAMES,
+    GenerateRequest,
+    PromptRequest,
+    count_tokens,
+    generate,
+    generate_stream,
+)
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.load import visible_load
+from headrace.receipt import note_failure
 from headrace.registry import Registry
 
 __all__ = ["FRAMES", "error_body", "routes", "status"]
@@ -24,18 +32,18 @@ _INTERNAL = 50001
 
 
 def routes(registry: Registry) -> list[Route]:
-    handlers: dict[str, Handler] = {
-        "/worker_generate_stream": generate_stream,
-        "/worker_generate": generate,
-        "/count_token": count_tokens,
-        "/worker_get_status": _report_status,
-        "/model_details": _describe_model,
-        "/worker_get_conv_template": _describe_conversation,
-        "/worker_get_embeddings": _refuse_embeddings,
-    }
+    def post(path: str, handler: Handler, request_type: object = None, offered: bool = True) -> Route:
+        endpoint = Endpoint(partial(_failing_with_200, handler, registry), error_body, request_type)
+        return Route(path, endpoint, methods=["POST"], include_in_schema=offered)
+
     return [
-        Route(path, Endpoint(partial(_failing_with_200, handler, registry), error_body), methods=["POST"])
-        for path, handler in handlers.items()
+        post("/worker_generate_stream", generate_stream, GenerateRequest),
+        post("/worker_generate", generate, GenerateRequest),
+        post("/count_token", count_tokens, PromptRequest),
+        post("/worker_get_status", _report_status),
+        post("/model_details", _describe_model),
+        post("/worker_get_conv_template", _describe_conversation),
+        post("/worker_get_embeddings", _refuse_embeddings, offered=False),
     ]
 
 
@@ -77,4 +85,6 @@ async def _failing_with_200(handler: Handler, registry: Registry, exchange: Exch
     except Exception as error:
         if exchange.stream:
             raise
-        await exchange.reply(error_body(to_failure(error)))
+        failure = to_failure(error)
+        note_failure(failure.status)
+        await exchange.reply(error_body(failure))

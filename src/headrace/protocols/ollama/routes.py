@@ -11,6 +11,7 @@ from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.ollama import listings
 from headrace.protocols.ollama.chat import chat
 from headrace.protocols.ollama.generate import generate
+from headrace.protocols.ollama.requests import ChatRequest, GenerateRequest
 from headrace.registry import Registry
 
 API_VERSION = "0.24.0"  # of Ollama, not ours: clients choose features by it
@@ -32,23 +33,24 @@ def routes(registry: Registry) -> list[Route]:
     listings.listed_models(registry)  # which starts to read their cards
     return [
         Route("/", PlainTextResponse("Ollama is running"), methods=["GET"]),
-        _route("chat", partial(chat, registry), "POST"),
-        _route("generate", partial(generate, registry), "POST"),
-        _route("show", partial(listings.show, registry), "POST"),
+        _route("chat", partial(chat, registry), "POST", ChatRequest),
+        _route("generate", partial(generate, registry), "POST", GenerateRequest),
+        _route("show", partial(listings.show, registry), "POST", listings.ShowRequest),
         _route("tags", partial(listings.list_models, registry), "GET"),
         _route("ps", partial(listings.list_running, registry), "GET"),
         _route("version", lambda exchange: exchange.reply({"version": API_VERSION}), "GET"),
         _route("status", lambda exchange: exchange.reply(_NO_CLOUD), "GET"),
-        *(
-            _route(path, partial(_refuse, reason), "POST", "DELETE", "HEAD")
-            for reason, paths in _REFUSED.items()
-            for path in paths
-        ),
+        *(_absent(path, reason) for reason, paths in _REFUSED.items() for path in paths),
     ]
 
 
-def _route(path: str, handler: Callable[[Exchange], Awaitable[None]], *methods: str) -> Route:
-    return Route(f"/api/{path}", Endpoint(handler, plain_error), methods=methods)
+def _route(path: str, handler: Callable[[Exchange], Awaitable[None]], method: str, body: object = None) -> Route:
+    return Route(f"/api/{path}", Endpoint(handler, plain_error, body), methods=[method])
+
+
+def _absent(path: str, reason: str) -> Route:
+    endpoint = Endpoint(partial(_refuse, reason), plain_error)
+    return Route(f"/api/{path}", endpoint, methods=["POST", "DELETE", "HEAD"], include_in_schema=False)
 
 
 async def _refuse(reason: str, exchange: Exchange) -> None:

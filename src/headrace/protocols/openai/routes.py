@@ -11,9 +11,12 @@ from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.load import visible_load
 from headrace.protocols.openai.chat import create_chat_completion
 from headrace.protocols.openai.completions import create_completion
-from headrace.protocols.openai.decisions import create_decision
-from headrace.protocols.openai.tokenize import detokenize, tokenize, tokenizer_info
+from headrace.protocols.openai.decisions import DecisionRequest, create_decision
+from headrace.protocols.openai.requests import ChatRequest, CompletionRequest
+from headrace.protocols.openai.tokenize import DetokenizeRequest, TokenizeRequest, detokenize, tokenize, tokenizer_info
 from headrace.registry import Model, Registry
+
+Handler = Callable[[Registry, Exchange], Awaitable[None]]
 
 _ERROR_TYPES = {
     404: "NotFoundError",
@@ -36,21 +39,27 @@ _ABSENT = {
 
 
 def routes(registry: Registry) -> list[Route]:
-    handlers: tuple[tuple[str, str, Callable[[Registry, Exchange], Awaitable[None]]], ...] = (
-        ("POST", "/v1/chat/completions", create_chat_completion),
-        ("POST", "/v1/completions", create_completion),
-        ("POST", "/v1/decisions", create_decision),
-        ("GET", "/v1/models", list_models),
-        ("GET", "/v1/models/{name:path}", show_model),
-        ("GET", "/load", report_load),
-        ("POST", "/tokenize", tokenize),
-        ("POST", "/detokenize", detokenize),
-        ("GET", "/tokenizer_info", tokenizer_info),
-        *(("POST", path, partial(refuse, reason)) for reason, paths in _ABSENT.items() for path in paths),
-    )
+    def get(path: str, handler: Handler) -> Route:
+        return Route(path, Endpoint(partial(handler, registry), error_body), methods=["GET"])
+
+    def post(path: str, handler: Handler, request_type: type) -> Route:
+        return Route(path, Endpoint(partial(handler, registry), error_body, request_type), methods=["POST"])
+
+    def absent(path: str, reason: str) -> Route:
+        endpoint = Endpoint(partial(refuse, reason, registry), error_body)
+        return Route(path, endpoint, methods=["POST"], include_in_schema=False)
+
     return [
-        Route(path, Endpoint(partial(handler, registry), error_body), methods=[method])
-        for method, path, handler in handlers
+        post("/v1/chat/completions", create_chat_completion, ChatRequest),
+        post("/v1/completions", create_completion, CompletionRequest),
+        post("/v1/decisions", create_decision, DecisionRequest),
+        get("/v1/models", list_models),
+        get("/v1/models/{name:path}", show_model),
+        get("/load", report_load),
+        post("/tokenize", tokenize, TokenizeRequest),
+        post("/detokenize", detokenize, DetokenizeRequest),
+        get("/tokenizer_info", tokenizer_info),
+        *(absent(path, reason) for reason, paths in _ABSENT.items() for path in paths),
     ]
 
 

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
+import msgspec
 from starlette.routing import Route
 
 from headrace.checks import check_text
@@ -26,25 +27,39 @@ _MODEL = "/v2/models/{model:path}"  # a name from the hub holds a slash
 _NAME_AND_VERSION = re.compile(r"(.*?)(?:/versions/(\d+))?", re.DOTALL)
 
 
+class GenerateBody(msgspec.Struct):
+    """Any other key is an input of the model if it names one, and otherwise a parameter."""
+
+    text_input: str
+    parameters: dict[str, Any] = {}
+
+
 def health_routes(registry: Registry) -> list[Route]:
     paths = ("/v2/health/live", "/v2/health/ready", f"{_MODEL}/ready")
     return [Route(path, Endpoint(partial(_ready, registry), plain_error), methods=["GET"]) for path in paths]
 
 
 def routes(registry: Registry) -> list[Route]:
-    handlers = (
-        ("POST", f"{_MODEL}/generate_stream", partial(_generate, registry, as_events=True)),
-        ("POST", f"{_MODEL}/generate", partial(_generate, registry, as_events=False)),
-        ("POST", f"{_MODEL}/infer", partial(_refuse, DECOUPLED)),
-        ("GET", f"{_MODEL}/config", partial(_config, registry)),
-        ("GET", f"{_MODEL}/stats", partial(_statistics, registry)),
-        ("GET", "/v2/models/stats", partial(_statistics, registry)),
-        ("GET", _MODEL, partial(_metadata, registry)),
-        ("GET", "/v2", lambda exchange: exchange.reply(SERVER_METADATA)),
-        ("POST", "/v2/repository/index", partial(_index, registry)),
-        ("POST", "/v2/repository/models/{action:path}", partial(_refuse, FIXED_MODELS)),
-    )
-    return [Route(path, Endpoint(handler, plain_error), methods=[method]) for method, path, handler in handlers]
+    return [
+        _route("POST", f"{_MODEL}/generate_stream", partial(_generate, registry, as_events=True), GenerateBody),
+        _route("POST", f"{_MODEL}/generate", partial(_generate, registry, as_events=False), GenerateBody),
+        _absent(f"{_MODEL}/infer", DECOUPLED),
+        _route("GET", f"{_MODEL}/config", partial(_config, registry)),
+        _route("GET", f"{_MODEL}/stats", partial(_statistics, registry)),
+        _route("GET", "/v2/models/stats", partial(_statistics, registry)),
+        _route("GET", _MODEL, partial(_metadata, registry)),
+        _route("GET", "/v2", lambda exchange: exchange.reply(SERVER_METADATA)),
+        _route("POST", "/v2/repository/index", partial(_index, registry)),
+        _absent("/v2/repository/models/{action:path}", FIXED_MODELS),
+    ]
+
+
+def _route(method: str, path: str, handler: Callable[[Exchange], Awaitable[None]], body: object = None) -> Route:
+    return Route(path, Endpoint(handler, plain_error, body), methods=[method])
+
+
+def _absent(path: str, reason: str) -> Route:
+    return Route(path, Endpoint(partial(_refuse, reason), plain_error), methods=["POST"], include_in_schema=False)
 
 
 def _named(exchange: Exchange) -> tuple[str, str]:

@@ -1,0 +1,129 @@
+"""A server's account of itself at one moment: `/metrics` under vLLM's names, and headrace's `/diagnostics`."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import msgspec
+from prometheus_client.parser import text_string_to_metric_families
+
+from headrace.findings.evidence import Counters, Evidence, Losses, TenantCounters
+from headrace.findings.prefixes import PrefixSample
+
+_DIVIDING_LABELS = ("part", "of", "reason", "finished_reason")
+
+
+class Series(NamedTuple):
+    """Engines and models are summed over."""
+
+    name: str
+    part: str = ""  # the value of the label that divides it
+    tenant: str = ""
+
+
+class Diagnostics(msgspec.Struct):
+    prefixes_sampled: int
+    prefixes: list[PrefixSample]
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """An empty one stands for the server's start."""
+
+    values: Mapping[Series, float] = field(default_factory=dict)
+    settings: Mapping[str, str] = field(default_factory=dict)
+    diagnostics: Diagnostics | None = None
+
+    @classmethod
+    def parse(cls, metrics: str, diagnostics: bytes) -> "Snapshot":
+        """Raises ValueError unless `metrics` is in Prometheus's format."""
+        values: defaultdict[Series, float] = defaultdict(float)
+        settings = {}
+        for family in text_string_to_metric_families(metrics):
+            for sample in family.samples:
+                labels = sample.labels
+                part = next((labels[label] for label in _DIVIDING_LABELS if label in labels), "")
+                values[Series(sample.name, part, labels.get("tenant", ""))] += sample.value
+                if sample.name == "vllm:cache_config_info":
+                    settings = labels
+        return cls(dict(values), settings, _decode(diagnostics))
+
+    def evidence_since(self, earlier: "Snapshot") -> Evidence:
+        return Evidence(self.counters_since(earlier), self.prefixes_since(earlier), losses=self._losses_since(earlier))
+
+    def counters_since(self, earlier: "Snapshot") -> Counters | None:
+        """None if no request has finished in between."""
+        change = self._change_since(earlier)
+        total = _totals(change)
+        requests = total.get("vllm:e2e_request_latency_seconds_count", 0)
+        if requests <= 0:
+            return None
+        blocks = self.settings.get("num_gpu_blocks", "")
+        block_size = self.settings.get("block_size", "")
+        return Counters(
+            requests=requests,
+            prompt_tokens=total.get("vllm:prompt_tokens_total", 0),
+            generation_tokens=total.get("vllm:generation_tokens_total", 0),
+            latency_seconds=total.get("vllm:e2e_request_latency_seconds_sum", 0),
+            queue_seconds=total.get("vllm:request_queue_time_seconds_sum", 0),
+            preemptions=total.get("vllm:num_preemptions_total", 0),
+            cached_tokens=total.get("vllm:prefix_cache_hits_total"),
+            step_seconds=_parts(change, "headrace:step_seconds_total"),
+            shortage_seconds=_parts(change, "headrace:shortage_seconds_total"),
+            prefix_caching={"True": True, "False": False}.get(self.settings.get("enable_prefix_caching", "")),
+            kv_capacity_tokens=int(blocks) * int(block_size) if blocks.isdigit() and block_size.isdigit() else None,
+            max_num_seqs=int(self.values.get(Series("headrace:max_num_seqs"), 0)) or None,
+        )
+
+    def prefixes_since(self, earlier: "Snapshot") -> list[PrefixSample]:
+        if not self.diagnostics:
+            return []
+        new = self.diagnostics.prefixes_sampled - (earlier.diagnostics.prefixes_sampled if earlier.diagnostics else 0)
+        return self.diagnostics.prefixes[-new:] if new > 0 else []
+
+    def _losses_since(self, earlier: "Snapshot") -> Losses:
+        change = self._change_since(earlier)
+        by_tenant: defaultdict[str, dict[Series, float]] = defaultdict(dict)
+        for series, value in change.items():
+            if series.tenant:
+                by_tenant[series.tenant][series._replace(tenant="")] = value
+        tenants = {name: _tenant_counters(own) for name, own in by_tenant.items()}
+        endings = _parts(change, "vllm:request_success_total")
+        if not tenants:  # then the engines' counts must do
+            tenants[""] = TenantCounters(
+                requests=sum(endings.values()),
+                aborts=endings.get("abort", 0),
+                refusals=_parts(change, "vllm:admission_rejections_total"),
+            )
+        restarts = change.get(Series("headrace:engine_restarts_total"), 0)
+        return Losses(tenants, errors=endings.get("error", 0), engine_restarts=restarts)
+
+    def _change_since(self, earlier: "Snapshot") -> dict[Series, float]:
+        return {series: value - earlier.values.get(series, 0) for series, value in self.values.items()}
+
+
+def _tenant_counters(change: Mapping[Series, float]) -> TenantCounters:
+    total = defaultdict(float, _totals(change))
+    uncached = total["headrace:tenant_prompt_tokens_total"] - total["headrace:tenant_cached_tokens_total"]
+    return TenantCounters(
+        requests=total["headrace:tenant_requests_total"],
+        computed_tokens=uncached + total["headrace:tenant_generation_tokens_total"],
+        aborts=total["headrace:tenant_aborts_total"],
+        refusals=_parts(change, "headrace:tenant_refusals_total"),
+    )
+
+
+def _decode(body: bytes) -> Diagnostics | None:
+    try:
+        return msgspec.json.decode(body, type=Diagnostics)
+    except msgspec.DecodeError:  # another server's 404, or ours without its key
+        return None
+
+
+def _totals(values: Mapping[Series, float]) -> dict[str, float]:
+    return {series.name: value for series, value in values.items() if not series.part and not series.tenant}
+
+
+def _parts(values: Mapping[Series, float], name: str) -> dict[str, float]:
+    return {series.part: value for series, value in values.items() if series.name == name}
