@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Scope
 from headrace.server.access import Access
 
 _LOOPBACK_ADDRESS = re.compile(r"(::ffff:)?127(\.\d+){3}|::1")
+_ADDRESS = re.compile(r"(\d+(\.\d+){3}|\[[\da-f:.]+\])(:\d+)?")
 _LOCAL_ORIGIN = re.compile(
     r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(app|file|tauri|vscode-file|vscode-webview)://.*"
 )
@@ -72,9 +73,20 @@ class Browsers:
         if b"origin" not in headers:  # a page that loads us as an image or a script does not say which it is
             return headers.get(b"sec-fetch-site") != b"cross-site" or headers.get(b"sec-fetch-dest") == b"document"
         origin = headers[b"origin"].decode("latin-1").lower()
+        if self._is_own_page(origin, headers.get(b"host", b"").decode("latin-1").lower()):
+            return True
         if self._access.origins is None:
             return bool(_LOCAL_ORIGIN.fullmatch(origin))
         return origin in self._origins
+
+    def _is_own_page(self, origin: str, host: str) -> bool:
+        """Only under an address, or a name that the operator has given: another site could own any other name."""
+        if origin not in (f"http://{host}", f"https://{host}"):
+            return False
+        if _LOCAL_HOST.fullmatch(host) or _ADDRESS.fullmatch(host):
+            return True
+        name = _host_name(host)
+        return any(fnmatchcase(name, pattern) for pattern in self._hosts if pattern != "*")
 
 
 def _host_name(address: str) -> str:

@@ -10,7 +10,6 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from headrace import __version__
 from headrace.errors import EngineDeadError
 from headrace.findings.diagnose import diagnose_server
 from headrace.findings.evidence import Finding
@@ -57,7 +56,6 @@ class Figures:
         engines = msgspec.json.decode(await self._ask(scope, OVERVIEW), type=list[EngineView])
         findings = await self._findings(scope) if scope["query_string"] == b"findings" else None
         overview = Overview(
-            version=__version__,
             tenant=tenant.label,
             is_operator=tenant.is_operator,
             engines=engines,

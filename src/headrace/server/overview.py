@@ -33,7 +33,6 @@ class TenantView(msgspec.Struct):
 
 
 class Overview(msgspec.Struct, kw_only=True):
-    version: str
     tenant: str
     is_operator: bool
     engines: list[EngineView]

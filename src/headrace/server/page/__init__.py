@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from starlette.responses import HTMLResponse
 
-_SCRIPTS = ("api.js", "plots.js", "figures.js", "trial.js", "main.js")
+_SCRIPTS = ("common.js", "plots.js", "figures.js", "trial.js", "main.js")
 
 
 @cache
