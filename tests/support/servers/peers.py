@@ -31,6 +31,24 @@ def lm_eval_environment():
     return _environment("lm-eval", ["accelerate"], ["lm-eval[api]==0.4.13"], shares_ours=True)
 
 
+def agents_environment():
+    """The libraries that agents are built with. They settle on versions of `openai` and others among themselves."""
+    libraries = ["openai", "anthropic", "openai-agents", "pydantic-ai-slim[openai,anthropic]", "instructor", "dspy"]
+    return _environment("agents", [], [*libraries, "litellm", "langchain", "langchain-openai", "langchain-anthropic"])
+
+
+def node_packages():
+    """A folder whose `node_modules` has zod and Vercel's AI SDK."""
+    packages = ["zod@4", "zod-to-json-schema", "ai", "@ai-sdk/openai", "@ai-sdk/anthropic"]
+
+    def make(folder):
+        folder.mkdir()
+        options = ["--silent", "--no-audit", "--no-fund", "--ignore-scripts", "--prefix", folder]
+        subprocess.run(["npm", "install", *options, *packages], check=True)
+
+    return made_once("node", repr(packages), make)
+
+
 def lowest_environment(pins):
     """Our own environment, below these versions. The newest transformers and SciPy would refuse some of them."""
     return _environment("lowest", [], [*pins, "transformers==5.0.0", "scipy==1.12.0"], shares_ours=True)
