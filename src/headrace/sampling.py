@@ -74,6 +74,7 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True, omit_defaults=True):
     grammar: str | None = None  # GBNF or Lark
     structural_tag: str | dict[str, Any] | None = None
 
+    strict: bool | None = None  # false leaves out the keywords of a schema that cannot be enforced, and names them
     whitespace_pattern: str | None = None  # what may stand between JSON tokens, in place of the fixed layout
     disable_any_whitespace: bool | None = None
     disable_additional_properties: bool | None = None

@@ -31,7 +31,6 @@ class Reply:
         self.prompt_tokens = len(prompt.token_ids)
         self.cached_tokens = 0  # known from the first read on
         self.completion_tokens = 0  # of all choices, so far
-        self.unenforced = prompt.reply.unenforced  # keywords of the request's schemas that do not bind the reply
         self.metrics = mailbox.metrics
         self.last_output: RequestOutput | None = None
         self._format = prompt.reply
@@ -53,6 +52,11 @@ class Reply:
     async def admitted(self) -> None:
         """Wait for this before a stream's first byte, so that a refusal sets the status."""
         await self._mailbox.admitted()
+
+    @property
+    def unenforced(self) -> tuple[str, ...]:
+        """The keywords of the request's schemas that do not bind the reply. Known once it is admitted."""
+        return self._mailbox.unenforced
 
     @property
     def finished(self) -> bool:

@@ -118,6 +118,9 @@ class Dispatcher:
 
     def on_step(self, step: Step) -> None:
         arrived = time.monotonic()
+        for number, keywords in step.unenforced.items():
+            if mailbox := self.mailboxes.get(number):
+                mailbox.unenforced = keywords
         for number in step.admitted:
             if mailbox := self.mailboxes.get(number):
                 mailbox.admit()

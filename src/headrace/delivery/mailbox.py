@@ -35,6 +35,7 @@ class Mailbox:
         self.unfinished = params.n  # choices
         self.bell = asyncio.Event()  # rung when there is something to read
         self.metrics = RequestMetrics(time.monotonic())
+        self.unenforced: tuple[str, ...] = ()  # keywords of its schemas that bind nothing; known once it is admitted
         self._holdback = holdback
         self._has_rung = False
         self._prompt = prompt

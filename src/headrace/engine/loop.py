@@ -15,6 +15,7 @@ class Loop:
         self._engine = engine
         self._compiler = GrammarCompiler()
         self._admitted: list[int] = []
+        self._unenforced: dict[int, tuple[str, ...]] = {}
         self._refusals: list[Refused] = []
 
     def run(self, messages: list[ToEngine]) -> None:
@@ -39,8 +40,9 @@ class Loop:
             updates += self._engine.step()
             has_news = True
         if has_news:
-            self._channel.send(Step(updates, self._engine.stats(), self._admitted))
+            self._channel.send(Step(updates, self._engine.stats(), self._admitted, self._unenforced))
             self._admitted = []
+            self._unenforced = {}
 
     def _handle(self, message: ToEngine) -> None:
         match message:
@@ -81,6 +83,8 @@ class Loop:
 
     def _release(self, spec: Add, grammar: Matcher) -> None:
         self._engine.release(spec.request, grammar)
+        if grammar.unenforced:
+            self._unenforced[spec.request] = grammar.unenforced
         self._announce(spec.request)
 
     def _announce(self, request: int) -> None:

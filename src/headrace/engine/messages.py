@@ -128,6 +128,7 @@ class Step(Message):
     updates: list[Update]
     stats: Stats
     admitted: list[int] = []  # new requests that are unlikely to be refused, so that their streams may begin
+    unenforced: dict[int, tuple[str, ...]] = {}  # for new requests, the keywords that their grammars leave out
 
 
 ToEngine = Start | UseTokenizer | SetPins | Add | Abort

@@ -14,7 +14,7 @@ from headrace.metrics.recorder import Recorder
 # Prefixes match to the token, but routers size their view of a prompt by this, and expect vLLM's.
 _BLOCK_SIZE = 16
 _FINISH_REASONS = ("stop", "length", "repetition", "abort", "error")
-_REFUSAL_REASONS = ("max_num_queued_reqs", "max_num_queued_tokens", "max_ttft")
+_REFUSAL_REASONS = ("max_num_queued_reqs", "max_num_queued_tokens", "max_ttft", "grammar_memory")
 _KV_USAGE = "The share of the KV cache that running sequences hold."
 
 

@@ -116,7 +116,7 @@ class Lanes:
         if verdict.grammar is None:
             return InvalidRequestError(cannot_constrain(source.kind, verdict.problem), source.field)
         tokenizer, first_bytes = self._load_vocabulary()
-        start = Matcher(source, compile_parser(tokenizer, verdict.grammar), tokenizer, first_bytes)
+        start = Matcher(source, compile_parser(tokenizer, verdict.grammar), tokenizer, first_bytes, verdict.unenforced)
         start.forced_tokens()  # once here, and not for each choice on the engine's loop
         if start.error:
             return InvalidRequestError(start.error, source.field)

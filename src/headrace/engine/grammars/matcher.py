@@ -46,6 +46,7 @@ class Matcher:
     _parser: "LLMatcher"
     _tokenizer: "LLTokenizer"
     _first_bytes: "FirstBytes"
+    unenforced: tuple[str, ...] = ()  # the keywords of its schemas that the grammar leaves out
     _allowance: Allowance = field(default_factory=Allowance)
     _last_token: int | None = None
     _digits: int = 0  # with which the output ends

@@ -23,6 +23,7 @@ class Trial(msgspec.Struct):
 
 class Verdict(msgspec.Struct):
     grammar: str | None = None  # in llguidance's form, if it compiled
+    unenforced: tuple[str, ...] = ()
     memory_bytes: int = 0
     problem: str = ""
     out_of_time: bool = False

@@ -68,7 +68,7 @@ class Request(Body, kw_only=True):
 
     def _constraint(self) -> StructuredOutputsParams | None:
         if isinstance(self.format, dict):
-            return StructuredOutputsParams(json=self.format)
+            return StructuredOutputsParams(json=self.format, strict=False)
         return StructuredOutputsParams(json_object=True) if self.format else None
 
     def chat_options(self, model: OllamaModel) -> dict[str, Any]:

@@ -21,6 +21,7 @@ _OLDER_FIELDS = {
 
 class JsonSchema(msgspec.Struct):
     schema: dict[str, Any] | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(msgspec.Struct):
@@ -33,7 +34,7 @@ class ResponseFormat(msgspec.Struct):
         if self.type == "json_schema":
             if self.json_schema is None or self.json_schema.schema is None:
                 raise InvalidRequestError("response_format.json_schema.schema is missing", "response_format")
-            return StructuredOutputsParams(json=self.json_schema.schema)
+            return StructuredOutputsParams(json=self.json_schema.schema, strict=self.json_schema.strict)
         if self.type == "structural_tag":
             return StructuredOutputsParams(structural_tag={"structures": self.structures, "triggers": self.triggers})
         if self.type == "json_object":
@@ -70,4 +71,4 @@ class ConstrainedRequest(ModelRequest, kw_only=True):
         field, constraint = found.popitem()
         if self.guided_whitespace_pattern and not constraint.whitespace_pattern:
             constraint = replace(constraint, whitespace_pattern=self.guided_whitespace_pattern)
-        return field, constraint
+        return field, replace(constraint, strict=bool(constraint.strict))
