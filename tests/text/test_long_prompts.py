@@ -97,7 +97,7 @@ async def test_smaller_chats_do_not_wait_for_the_threads_of_large_ones(builder, 
     await asyncio.sleep(0)
     try:
         tools = [{"type": "function", "function": {"name": "now", "description": PROSE}}]
-        assert await builder.from_chat(chat(repeated(PROSE, 20_000)), tools=tools, tool_choice="none")
+        assert await builder.from_chat(chat(repeated(PROSE, 15_000)), tools=tools, tool_choice="none")
         assert not large.done()
     finally:
         released.set()

@@ -2,8 +2,9 @@
 
 import pytest
 
+from headrace.chat.events import Reasoning, Text, parts_of
+from headrace.chat.parser import ReplyParser
 from headrace.errors import InvalidRequestError
-from headrace.text.reply_parser import ReplyParser
 from tests.support.backends.scripted import TEMPLATE
 
 LOOPING = "{% for m in messages %}[{% for part in m.content %}{{ part.text }};{% endfor %}]{% endfor %}"
@@ -76,8 +77,8 @@ async def test_a_developers_message_joins_the_system_message(builder_for):
 async def test_what_continues_an_open_think_block_is_reasoning(builder_for, turns, reasoning):
     builder = builder_for(THINKING)
     prompt = await builder.from_chat(chat(*turns), add_generation_prompt=False, continue_final_message=True)
-    reply = ReplyParser(prompt.reply).push(" it is</think>4", last=True)
-    assert (reply.reasoning, reply.content) == (reasoning, "4" if reasoning else " it is</think>4")
+    parts = parts_of(ReplyParser(prompt.reply).push(" it is</think>4", last=True))
+    assert parts == ([Reasoning(reasoning), Text("4")] if reasoning else [Text(" it is</think>4")])
 
 
 @pytest.mark.parametrize(

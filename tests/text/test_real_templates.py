@@ -6,10 +6,12 @@ import re
 from collections import Counter
 from functools import cache
 
+import jinja2
 import pytest
 from tokenizers import AddedToken
 
 from headrace.errors import InvalidRequestError
+from headrace.text.history import Fit
 from tests.support.models.toy_tokenizers import byte_level
 from tests.support.servers.peers import trl_package
 
@@ -147,14 +149,27 @@ async def test_ordinary_chats_have_the_ids_that_transformers_gives(name, builder
         reads_strings = "xq" in rendered([{"role": "user", "content": "xq"}], {})
     except Exception:
         reads_strings = False
+    fitter = builder.chat._writer.fitter()
+    shows_calls = fitter.traits.calls and fitter.traits.results and not fitter.describes_tools(Fit.LOOSE)
     compared = 0
     for _ in range(5):
         for messages, options in chat_shapes(ordinary, ordinary, reasoning=False):
-            ids = await ids_or_none(builder, messages, options)
-            if ids and all(isinstance(message["content"], str) for message in messages):
+            if not all(isinstance(message["content"], str) for message in messages):
+                continue
+            # Where transformers would refuse a chat or lose a part of it, ours differs on purpose.
+            if ("tools" in options and not shows_calls) or (
+                messages[0]["role"] == "system" and not fitter.traits.system
+            ):
+                continue
+            if "tools" in options and not fitter.traits.text_before_calls:
+                messages[1]["content"] = ""
+            try:
                 text = rendered(messages if reads_strings else list(map(as_parts, messages)), options)
-                assert ids == reference.encode(text, add_special_tokens=False), json.dumps(messages)
-                compared += 1
+            except (jinja2.TemplateError, TypeError):
+                continue
+            ids = await ids_or_none(builder, messages, options)
+            assert ids == reference.encode(text, add_special_tokens=False), json.dumps(messages)
+            compared += 1
     assert compared >= 5
 
 

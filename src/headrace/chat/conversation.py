@@ -27,7 +27,7 @@ class Conversation:
     continue_final_message: bool = False  # needs add_generation_prompt to be false
     add_special_tokens: bool = False
     cache_salt: str | None = None
-    opens_with_examples: bool = True  # a Modelfile's, if the model has one
+    is_opened: bool = False  # the messages of the model's Modelfile, if it has one, are in front already
 
     async def prompt(self, llm: AsyncLLM, truncation: Truncation | None = None, **options: Any) -> Prompt:
         """Raises ContextOverflowError if it leaves no room for an answer."""
@@ -38,7 +38,7 @@ class Conversation:
         return await llm.prompts.encode_chat(self._opened(llm), **self._options())
 
     def _opened(self, llm: AsyncLLM) -> list[Any]:
-        return llm.modelfile.opened(self.messages, examples=self.opens_with_examples)
+        return self.messages if self.is_opened else llm.modelfile.opened(self.messages)
 
     def _options(self) -> dict[str, Any]:
         variables: dict[str, Any] = {}

@@ -10,7 +10,7 @@ from headrace.chat.parser import ReplyParser
 from headrace.delivery.mailbox import Mailbox
 from headrace.inputs.prompts import Prompt
 from headrace.llm.async_llm import AsyncLLM
-from headrace.outputs import CompletionOutput, RequestOutput
+from headrace.outputs import CompletionOutput, PositionLogprobs
 from headrace.sampling import SamplingParams
 
 
@@ -32,7 +32,8 @@ class Reply:
         self.cached_tokens = 0  # known from the first read on
         self.completion_tokens = 0  # of all choices, so far
         self.metrics = mailbox.metrics
-        self.last_output: RequestOutput | None = None
+        self.prompt_logprobs: list[PositionLogprobs | None] | None = None  # if they were asked for
+        self.finished = False  # all has been read
         self._format = prompt.reply
         self._mailbox = mailbox
         self._parsers: dict[int, ReplyParser] = {}  # for each choice that has begun
@@ -58,15 +59,11 @@ class Reply:
         """The keywords of the request's schemas that do not bind the reply. Known once it is admitted."""
         return self._mailbox.unenforced
 
-    @property
-    def finished(self) -> bool:
-        """Whether all has been read."""
-        return self.last_output is not None and self.last_output.finished
-
     async def read(self) -> list[Delta]:
         """Wait for news. Cancelling the wait, as for a ping, loses nothing."""
         output = await self._mailbox.get()
-        self.last_output = output
+        self.finished = output.finished
+        self.prompt_logprobs = output.prompt_logprobs
         self.cached_tokens = output.num_cached_tokens
         return [self._delta(tokens) for tokens in output.outputs]
 

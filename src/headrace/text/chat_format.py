@@ -1,30 +1,29 @@
 """How one model chats: its templates, and how it marks reasoning and tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import TypeVar
 
 from headrace.config import EngineConfig
-from headrace.errors import ConfigError, InvalidRequestError
+from headrace.engine.grammars.source import CallRules
+from headrace.errors import ConfigError
+from headrace.reply_syntax import (
+    CALL_PARSERS,
+    HERMES,
+    REASONING_PARSERS,
+    CallSyntax,
+    ThinkTags,
+    detect_call_syntax,
+    detect_think_tags,
+)
 from headrace.text.chat_template import DEFAULT_BUDGET
 from headrace.text.chat_writer import Chat, ChatWriter
+from headrace.text.constraints import constraint_text
 from headrace.text.conversation import Message
 from headrace.text.marked_text import MarkedText
 from headrace.text.markers import AddedTokens
-from headrace.text.reply_format import (
-    CALL_FORMATS,
-    HERMES,
-    PLAIN,
-    THINK_TAGS,
-    ReplyFormat,
-    Thinking,
-    detect_call_format,
-    detect_think_tags,
-)
+from headrace.text.reply_format import PLAIN, ReplyFormat, Thinking
 from headrace.text.sandbox import Budget
 from headrace.text.tools import ToolUse
-
-T = TypeVar("T")
 
 _NO_TOKENS = AddedTokens()
 
@@ -41,11 +40,15 @@ class ChatFormat:
         self.source = sources["default"]
         tool_source = sources.get("tool_use", self.source)
         defaults = {**special_tokens, **(config.default_chat_template_kwargs or {})}
-        self._writer = ChatWriter(self.source, defaults, tokens)
-        self._tool_writer = self._writer if tool_source == self.source else ChatWriter(tool_source, defaults, tokens)
+        syntax = _call_syntax(config.tool_call_parser, tool_source, tokens)
+        self._writer = ChatWriter(self.source, defaults, tokens, syntax)
+        self._tool_writer = self._writer
+        if tool_source != self.source:
+            self._tool_writer = ChatWriter(tool_source, defaults, tokens, syntax)
         self.template = self._writer.template
-        self.calls = _named(config, "tool_call_parser", CALL_FORMATS, detect_call_format(tool_source))
-        self.think_tags = _named(config, "reasoning_parser", THINK_TAGS, detect_think_tags(self.source))
+        self._calls = syntax or HERMES
+        self.think_tags = _think_tags(config.reasoning_parser, self.source)
+        self.can_think = self.think_tags is not None or self._calls.channels
         self._thinks_by_default = defaults.get("enable_thinking", config.reasoning_parser is not None)
 
     def write(self, chat: Chat, budget: Budget = DEFAULT_BUDGET) -> MarkedText:
@@ -72,18 +75,16 @@ class ChatFormat:
 
     def reply_format(self, chat: Chat, prompt: MarkedText, use: ToolUse) -> ReplyFormat:
         reply = self._reasoning_format(chat, prompt.masked)
-        if not use.schemas:
-            return reply
-        reply = replace(reply, tool_names=frozenset(use.schemas), single_call=use.single_call)
-        if use.required:
-            return replace(reply, calls=(self.calls or HERMES)._replace(unmarked=True), call_grammar=use.grammar())
-        if self.calls is None:
-            raise InvalidRequestError(
-                "the model's chat template shows no known way to call tools: require or name one in "
-                "tool_choice, or start the server with --chat-template or --tool-call-parser",
-                "tools",
-            )
-        return replace(reply, calls=self.calls)
+        if not use.callable:
+            in_channels = self._calls.channels and chat.add_generation_prompt
+            return replace(reply, rules=CallRules(self._calls)) if in_channels else reply
+        described = constraint_text("tools", {name: function._asdict() for name, function in use.callable.items()})
+        return replace(
+            reply,
+            rules=CallRules(self._calls, described, use.required, use.single_call),
+            tools={name: function.parameters for name, function in use.callable.items()},
+            short_ids=self._calls in CALL_PARSERS["mistral"],
+        )
 
     def _reasoning_format(self, chat: Chat, prompt: str) -> ReplyFormat:
         tags = self.think_tags
@@ -102,8 +103,19 @@ class ChatFormat:
         return self._tool_writer if chat.variables.get("tools") else self._writer
 
 
-def _named(config: EngineConfig, setting: str, formats: Mapping[str, T], detected: T | None) -> T | None:
-    name = getattr(config, setting)
-    if name not in (None, "none", *formats):
-        raise ConfigError(f"{setting} must be one of {', '.join(formats)} or none, not {name!r}")
-    return detected if name is None else formats.get(name)
+def _call_syntax(name: str | None, template: str, tokens: AddedTokens) -> CallSyntax | None:
+    _check_name("tool_call_parser", name, CALL_PARSERS)
+    shown = detect_call_syntax(template, tokens.special | tokens.others)
+    if name is None or shown in CALL_PARSERS.get(name, ()):
+        return shown
+    return None if name == "none" else CALL_PARSERS[name][0]
+
+
+def _think_tags(name: str | None, template: str) -> ThinkTags | None:
+    _check_name("reasoning_parser", name, REASONING_PARSERS)
+    return detect_think_tags(template) if name is None else REASONING_PARSERS.get(name)
+
+
+def _check_name(setting: str, name: str | None, known: Collection[str]) -> None:
+    if name not in (None, "none", *known):
+        raise ConfigError(f"{setting} must be one of {', '.join(known)} or none, not {name!r}")

@@ -1,18 +1,27 @@
-"""Runs a template so that text stays text, and no user's message goes missing."""
+"""Runs a template so that it takes any history, text stays text, and no user's message goes missing."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 from headrace.checks import wrong_value
 from headrace.errors import InvalidRequestError
-from headrace.text.chat_template import DEFAULT_BUDGET, ChatTemplate
+from headrace.reply_syntax import HERMES, CallSyntax
+from headrace.text.chat_template import DEFAULT_BUDGET, ChatTemplate, SlowTemplateError
 from headrace.text.conversation import ROLES, Message, joined, parts_of
+from headrace.text.history import Fit, HistoryFitter, has_calls
 from headrace.text.marked_text import MarkedText
-from headrace.text.markers import AddedTokens, find_markers
+from headrace.text.markers import AddedTokens, Markers, find_markers
 from headrace.text.samples import MARK
 from headrace.text.sandbox import Budget
 from headrace.text.shield import Shield
+from headrace.text.template_traits import find_traits
+
+logger = logging.getLogger(__name__)
+
+# The fitting of a history looks these up in shielded messages and tools.
+_FITTERS_WORDS = ("arguments", "description", "function", "id", "name", "parameters", "tool_call_id", "tool_calls")
 
 
 @dataclasses.dataclass(slots=True)
@@ -26,44 +35,89 @@ class Chat:
 
 
 class ChatWriter:
-    def __init__(self, source: str, defaults: Mapping[str, Any], tokens: AddedTokens) -> None:
+    """What it has to learn about its template, it learns for the first chat, as the template is compiled then."""
+
+    def __init__(
+        self, source: str, defaults: Mapping[str, Any], tokens: AddedTokens, syntax: CallSyntax | None = None
+    ) -> None:
         self.template = ChatTemplate(source, defaults)
         self._source = source
         self._tokens = tokens
-        self._shield: Shield | None = None
+        self._syntax = syntax
+        self._fitter: HistoryFitter | None = None
+        self._markers: Markers | None = None
+        self._shields: dict[bool, Shield] = {}  # for chats with tools, and without
+        self._has_described_tools = False
 
     def write(self, chat: Chat, budget: Budget = DEFAULT_BUDGET) -> MarkedText:
         self._check_roles(chat)
-        shield = self.shield(budget)
-        hidden = [shield.hide_message(each, each["role"] in chat.roles_with_tags) for each in chat.messages]
-        variables = {name: shield.hide(value) for name, value in chat.variables.items()}
-        text = self._render(chat, hidden, variables, budget)
-        if not self._plainly_holds(text, hidden):
-            self._check_users_are_heard(chat, hidden, variables, budget)
-        if hidden == chat.messages and variables == chat.variables:
+        shield = self.shield(budget, with_tools=bool(chat.variables.get("tools")) or has_calls(chat.messages))
+        hidden = dataclasses.replace(
+            chat,
+            messages=[shield.hide_message(each, each["role"] in chat.roles_with_tags) for each in chat.messages],
+            variables={name: shield.hide(value) for name, value in chat.variables.items()},
+        )
+        text, fit = self._render_with_least_change(hidden, budget)
+        if hidden == chat:
             return MarkedText.trusted(text)
 
         shielded = shield.reveal(text)
         if shielded.masked != shielded.text:
             return shielded
         # No marker is quoted, so the template may see the signs themselves: it might escape them, or sort by them.
-        text = self._render(chat, chat.messages, chat.variables, budget)
+        plain = self._fitted(chat, fit, budget)
+        text = self._render(plain, plain.messages, budget)
         if text == shielded.text or shield.markers_in(text) == shield.markers_in(shielded.text):
             return MarkedText.trusted(text)
         return shielded
 
-    def shield(self, budget: Budget = DEFAULT_BUDGET) -> Shield:
-        """Made for the first chat, as the template is compiled then."""
-        if self._shield is None:
+    def shield(self, budget: Budget = DEFAULT_BUDGET, with_tools: bool = False) -> Shield:
+        if with_tools not in self._shields:
             words = self.template.words
-            own_roles = sorted(words.roles - {"system", "user", "assistant", "tool"})
-            markers = find_markers(self.template.sampler(budget), words.constants, own_roles, self._tokens)
-            self._shield = Shield(markers, {*words.constants, *words.attributes})
-        return self._shield
+            if self._markers is None:
+                own_roles = sorted(words.roles - {"system", "user", "assistant", "tool"})
+                self._markers = find_markers(self.template.sampler(budget), words.constants, own_roles, self._tokens)
+            markers = self._markers.with_written_calls(self._syntax or HERMES) if with_tools else self._markers
+            self._shields[with_tools] = Shield(markers, {*words.constants, *words.attributes, *_FITTERS_WORDS})
+        return self._shields[with_tools]
 
-    def _render(self, chat: Chat, messages: list[Message], variables: Mapping[str, Any], budget: Budget) -> str:
+    def fitter(self, budget: Budget = DEFAULT_BUDGET) -> HistoryFitter:
+        if self._fitter is None:
+            self._fitter = HistoryFitter(find_traits(self.template.sampler(budget)), self._syntax)
+        return self._fitter
+
+    def _render_with_least_change(self, chat: Chat, budget: Budget) -> tuple[str, Fit]:
+        refusals: list[InvalidRequestError] = []
+        tried = None
+        for fit in Fit:
+            fitted = self._fitted(chat, fit, budget)
+            if fitted == tried:
+                continue
+            tried = fitted
+            try:
+                text = self._render(fitted, fitted.messages, budget)
+                if not self._plainly_holds(text, fitted.messages):
+                    self._check_users_are_heard(fitted, budget)
+            except SlowTemplateError:
+                raise
+            except InvalidRequestError as refusal:
+                refusals.append(refusal)
+            else:
+                return text, fit
+        raise refusals[0]
+
+    def _fitted(self, chat: Chat, fit: Fit, budget: Budget) -> Chat:
+        given_tools = chat.variables.get("tools")
+        messages, tools = self.fitter(budget).fit(chat.messages, given_tools, fit)
+        if given_tools and not tools and not self._has_described_tools:
+            self._has_described_tools = True
+            logger.info("The chat template does not show these tools, so the system prompt describes them")
+        variables = {**chat.variables, "tools": tools} if given_tools else chat.variables
+        return dataclasses.replace(chat, messages=messages, variables=variables)
+
+    def _render(self, chat: Chat, messages: list[Message], budget: Budget) -> str:
         return self.template.render(
-            messages, chat.add_generation_prompt, chat.continue_final_message, variables, budget
+            messages, chat.add_generation_prompt, chat.continue_final_message, chat.variables, budget
         )
 
     def _check_roles(self, chat: Chat) -> None:
@@ -88,18 +142,16 @@ class ChatWriter:
     def _could_write(self, words: str) -> bool:
         return words in self._source or any(words in role for role in ROLES)
 
-    def _check_users_are_heard(
-        self, chat: Chat, messages: list[Message], variables: Mapping[str, Any], budget: Budget
-    ) -> None:
+    def _check_users_are_heard(self, chat: Chat, budget: Budget) -> None:
         """A template may escape or move a message, so it gets a number that it can be known by."""
-        numbered = list(messages)
+        numbered = list(chat.messages)
         expected = []
-        for index, message in enumerate(messages):
+        for index, message in enumerate(chat.messages):
             content = joined(message["content"])
             if message["role"] == "user" and content.strip():
                 numbered[index] = message | {"content": f"{MARK}_{index}_{content}"}
                 expected.append(index)
-        text = self._render(chat, numbered, variables, budget).upper()
+        text = self._render(chat, numbered, budget).upper()
         found = {rest.partition("_")[0] for rest in text.split(f"{MARK}_")[1:]}
         for index in expected:
             if str(index) not in found:

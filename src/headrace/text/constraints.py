@@ -2,6 +2,8 @@
 
 import json
 
+from msgspec.structs import replace
+
 from headrace.checks import check_text
 from headrace.engine.grammars.source import GrammarSource, cannot_constrain
 from headrace.errors import InvalidRequestError
@@ -13,16 +15,18 @@ from headrace.text.reply_format import ReplyFormat, Thinking
 
 def grammar_source(constraint: StructuredOutputsParams | None, reply: ReplyFormat) -> GrammarSource | None:
     """A reply that has to be a call has no content for `constraint` to bind."""
-    if reply.call_grammar:
-        kind, text, whitespace_pattern = "tools", reply.call_grammar, None
-    elif constraint is not None:
-        kind = constraint.kind
-        text = constraint_text(kind, getattr(constraint, kind))
-        whitespace_pattern = _whitespace_pattern(constraint)
+    rules = reply.rules
+    is_free = constraint is None and not (rules and rules.required)
+    if constraint is not None and not (rules and rules.required):
+        text = constraint_text(constraint.kind, getattr(constraint, constraint.kind))
+        source = GrammarSource(constraint.kind, text, _whitespace_pattern(constraint), calls=rules)
+    elif reply.tools:
+        source = GrammarSource("tools", "", calls=rules)
     else:
         return None
-    think_tags = None if reply.thinking is Thinking.POSSIBLE else reply.think_tags
-    return GrammarSource(kind, text, whitespace_pattern, think_tags, reply.thinking is Thinking.BEGUN)
+    if reply.thinking is Thinking.POSSIBLE and not is_free:
+        return source
+    return replace(source, think_tags=reply.think_tags, thinking_has_begun=reply.thinking is Thinking.BEGUN)
 
 
 def constraint_text(kind: str, value: object) -> str:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from headrace.reply_syntax import CALL_PARSERS, REASONING_PARSERS, CallSyntax
 from headrace.text.patterns import any_of
-from headrace.text.reply_format import CALL_FORMATS, THINK_TAGS
 from headrace.text.samples import ANSWER, CALL, MARK, QUESTION, RESULT, SYSTEM, TOOLS, Sampler
+from headrace.text.written_calls import RESULT_TAGS
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -19,10 +20,9 @@ _HEADING = re.compile(r"(?:[#@*=]+ ?)?\w[\w ]{0,30}[:\uff1a]|[#@]+ ?\w[\w ]{0,30
 _NAME_AND_SIGNS = re.compile(r"(?=.*[^\W\d_])(?=.*[^\w\s])")
 _CONTROL_OPENINGS = ("<|", "<\uff5c")
 
-_REPLY_TAGS = frozenset(
-    [tag for tags in THINK_TAGS.values() for tag in tags]
-    + [tag for form in CALL_FORMATS.values() for tag in (form.opening, form.closing) if tag]
-)
+_THINK_TEXTS = [tag for tags in REASONING_PARSERS.values() for tag in tags or ()]
+_CALL_TEXTS = [f"{syntax.opening} {syntax.closing}" for syntaxes in CALL_PARSERS.values() for syntax in syntaxes]
+_REPLY_TAGS = frozenset(_TAG.findall(" ".join(_THINK_TEXTS + _CALL_TEXTS)))
 
 
 class AddedTokens(NamedTuple):
@@ -45,6 +45,12 @@ class AddedTokens(NamedTuple):
 class Markers(NamedTuple):
     of_turns: frozenset[str]  # open or close a turn
     within_turns: frozenset[str]  # around reasoning, calls and the like
+
+    def with_written_calls(self, syntax: CallSyntax) -> "Markers":
+        """These, and those of the calls and results that may be written out for the template."""
+        of_turns = self.of_turns | (frozenset(RESULT_TAGS) - self.within_turns)
+        of_calls = frozenset(_TAG.findall(" ".join(syntax.texts)))
+        return Markers(of_turns, self.within_turns | (of_calls - of_turns))
 
 
 def find_markers(sample: Sampler, constants: Iterable[str], roles: Iterable[str], tokens: AddedTokens) -> Markers:

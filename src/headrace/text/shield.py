@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from headrace.checks import check_text
-from headrace.text.conversation import Message
+from headrace.text.conversation import THOUGHT_KEYS, Message
 from headrace.text.marked_text import MarkedText, mask
 from headrace.text.markers import Markers
 from headrace.text.patterns import any_of
@@ -18,7 +18,7 @@ from headrace.text.patterns import any_of
 _NO_SIGNS = frozenset("_-/=.,'\"\\\N{LOWER ONE EIGHTH BLOCK}")  # too common, or escaped in JSON
 _FIRST_STAND_IN = 0xD900  # lone surrogates, which no valid text holds
 _ESCAPED_STAND_IN = re.compile(r"\\u(d9[0-9a-f]{2})")  # as `tojson` and `repr` may write one
-_OWN_TEXT = ("content", "reasoning", "reasoning_content")
+_OWN_TEXT = ("content", *THOUGHT_KEYS)
 
 
 class Shield:

@@ -2,26 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_TOOLS
-from headrace.text.constraints import constraint_text
+from headrace.schema_branches import Schema
 
-_NO_PARAMETERS: dict[str, Any] = {"properties": {}}
+_NO_PARAMETERS: Schema = {"properties": {}}
+
+
+class Function(NamedTuple):
+    parameters: Schema
+    strict: bool
 
 
 @dataclass(frozen=True)
 class ToolUse:
     tools: list[Any]  # as they were given, for the template
-    schemas: dict[str, Mapping[str, Any]]  # of the functions that may be called, by name
+    callable: dict[str, Function]  # by name
     required: bool
     single_call: bool
-
-    def grammar(self) -> str:
-        """What the engine makes the grammar of a call from."""
-        return constraint_text("tools", {"schemas": self.schemas, "single_call": self.single_call})
 
 
 def read_tools(tools: object, choice: object, parallel: bool) -> ToolUse:
@@ -29,20 +30,22 @@ def read_tools(tools: object, choice: object, parallel: bool) -> ToolUse:
         raise InvalidRequestError("tools must be a list", "tools")
     given = list(tools or ())
     check_count("tools", given, MAX_TOOLS)
-    schemas = dict(_function(tool, f"tools[{index}]") for index, tool in enumerate(given))
+    functions = dict(_function(tool, f"tools[{index}]") for index, tool in enumerate(given))
     match choice:
-        case None | "auto" | "none":
-            return ToolUse(given, {} if choice == "none" else schemas, False, not parallel)
-        case "required" if schemas:
-            return ToolUse(given, schemas, True, not parallel)
-        case {"type": "function", "function": {"name": str(name)}} if name in schemas:
-            return ToolUse(given, {name: schemas[name]}, True, True)
+        case None | "auto":
+            return ToolUse(given, functions, required=False, single_call=not parallel)
+        case "none":
+            return ToolUse(given, {}, required=False, single_call=False)
+        case "required" if functions:
+            return ToolUse(given, functions, required=True, single_call=not parallel)
+        case {"type": "function", "function": {"name": str(name)}} if name in functions:
+            return ToolUse(given, {name: functions[name]}, required=True, single_call=True)
     raise InvalidRequestError(
         "tool_choice must be 'none', 'auto', 'required' (with tools) or name a function in tools", "tool_choice"
     )
 
 
-def _function(tool: object, field: str) -> tuple[str, Mapping[str, Any]]:
+def _function(tool: object, field: str) -> tuple[str, Function]:
     match tool:
         case {"function": {"name": str(name), **rest}} if name:
             if not name.isprintable() or '"' in name or "\\" in name:
@@ -50,5 +53,5 @@ def _function(tool: object, field: str) -> tuple[str, Mapping[str, Any]]:
             schema = rest.get("parameters") or _NO_PARAMETERS
             if not isinstance(schema, Mapping):
                 raise InvalidRequestError(f"{field}.function.parameters must be a JSON schema", field)
-            return name, dict(schema)
+            return name, Function(dict(schema), rest.get("strict") is True)
     raise InvalidRequestError(f'{field} must have the form {{"type": "function", "function": {{"name": ...}}}}', field)

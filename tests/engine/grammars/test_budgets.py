@@ -15,8 +15,9 @@ from headrace.engine.grammars.parser import TokenizerSpec, compile_parser, load_
 from headrace.engine.grammars.source import GrammarSource
 from headrace.limits import MAX_TOOLS
 from headrace.tenants import CacheScope
+from tests.support.backends.scripted import TEMPLATE, ScriptedModel
 from tests.support.models.toy_tokenizers import EOS, byte_level, sentencepiece
-from tests.support.servers.server import is_idle, wait_until
+from tests.support.servers.server import is_idle, serve_in_thread, wait_until
 
 CHAINED_DEFINITIONS = {
     "$ref": "#/$defs/0",
@@ -97,12 +98,15 @@ def test_endless_forced_text_is_written_as_far_as_it_is_asked_for(server, fields
     assert {choice["text"] for choice in reply["choices"]} == {"a" * 300}
 
 
-def test_the_most_tools_that_a_request_may_have_can_be_required(server, script):
+def test_the_most_tools_that_a_request_may_have_can_be_required(tmp_path):
     parameters = {"properties": {"city": {"type": "string", "description": "Where. " * 20}}}
     tools = [{"type": "function", "function": {"name": f"f{n}", "parameters": parameters}} for n in range(MAX_TOOLS)]
-    script.spell_out('[{"name": "f1000", "arguments": {"city": "Rome", "mood": 1}}]')
+    names_only = "{# <tool_call> #}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+    script = ScriptedModel(tmp_path, template=names_only + TEMPLATE)
+    script.spell_out('<tool_call>{"name": "f1000", "arguments": {"city": "Rome", "mood": 1}}')
     body = {"messages": [{"role": "user", "content": "hi"}], "tools": tools, "tool_choice": "required"}
-    status, reply = server.post("/v1/chat/completions", body | {"max_tokens": 99})
+    with serve_in_thread(script.config()) as server:
+        status, reply = server.post("/v1/chat/completions", body | {"max_tokens": 99})
     assert status == 200, reply
     call = reply["choices"][0]["message"]["tool_calls"][0]["function"]
     assert (call["name"], json.loads(call["arguments"])) == ("f1000", {"city": "Rome"})

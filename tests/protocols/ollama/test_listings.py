@@ -21,7 +21,7 @@ def test_liveness_and_a_version_of_three_numbers(server):
 
 
 def test_capabilities_come_from_the_template(client, capable):
-    assert client.show("alias").capabilities == ["completion"]
+    assert client.show("alias").capabilities == ["completion", "tools"]
     assert capable.ollama.show("test").capabilities == ["completion", "tools", "thinking"]
 
 

@@ -59,7 +59,7 @@ WRONG = [
     (CHAT, "max_completion_tokens", 0),
     (CHAT, "top_logprobs", 2),
     (CHAT, "continue_final_message", True),
-    (CHAT, "tools", [{"type": "function", "function": {"name": "add"}}]),  # the template knows no calls
+    (CHAT, "tools", [{"type": "function", "function": {"name": '"'}}]),
     (CHAT, "tools", [{"type": "web_search"}]),
     (CHAT, "tool_choice", "required"),
     (COMPLETIONS, "logprobs", 21),

@@ -114,7 +114,7 @@ def test_calls_are_plain_text_unless_tools_may_be_used(servers, options):
 def test_a_required_or_named_call_is_made_whatever_the_model_would_say(servers, name, stream):
     choice = ask(servers[name], "No.", stream, tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False)
     assert (calls_of(choice), choice.finish_reason) == ([{"name": "now", "arguments": {}}], "tool_calls")
-    choice = ask(servers[name], json.dumps([FIRST, SECOND]), stream, tools=TOOLS, tool_choice="required")
+    choice = ask(servers[name], TWO_CALLS[name], stream, tools=TOOLS, tool_choice="required")
     assert calls_of(choice) == [FIRST, SECOND]
     choice = ask(
         servers[name], "No.", stream, tools=TOOLS, tool_choice={"type": "function", "function": {"name": "add"}}
@@ -152,7 +152,7 @@ def test_a_constraint_waits_for_reasoning_that_was_asked_for(servers, name, open
     [
         ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
         ({"tool_choice": "required", "tools": [{"function": {"name": "f", "parameters": {"type": "set"}}}]}, "tools"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]}, "mess"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]}, "mess"),
     ],
 )
 def test_a_wrong_tool_or_call_is_named(servers, options, param):

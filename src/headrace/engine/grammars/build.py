@@ -9,6 +9,7 @@ from llguidance import LLMatcher, StructTag, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from headrace.engine.grammars.closed_schema import close_objects
+from headrace.engine.grammars.reply import ANSWER, ReplyGrammar
 from headrace.engine.grammars.source import GrammarSource
 
 # With no free whitespace a model cannot run on in it, and all between two values is forced.
@@ -24,19 +25,11 @@ _GBNF_WORD = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|#.*|[\w-]+')  #
 
 def build_grammar(source: GrammarSource, added_ids: Mapping[str, int]) -> str:
     """Raises ValueError for a constraint that is wrong."""
-    whole = {"lark_grammar": f"{_NO_FORCING}\n{_reply(source, added_ids)}"}
-    answer = {"name": "answer", **_answer(source, added_ids)}
-    return _to_json({"grammars": [whole, answer]})
-
-
-def _reply(source: GrammarSource, added_ids: Mapping[str, int]) -> str:
-    """The answer, and before it any free thought."""
-    if source.think_tags is None:
-        return "start: @answer"
-    opening, closing = (f"<[{added_ids[tag]}]>" if tag in added_ids else _to_json(tag) for tag in source.think_tags)
-    lazy = "" if source.think_tags[1] in added_ids else "[lazy]"  # or the free text would run over the tag
-    thought = "thought GAP" if source.thinking_has_begun else f"({opening} thought GAP)?"
-    return f"start: {thought} @answer\nthought{lazy}: /(?s:.*)/ {closing}\nGAP: /\\n{{0,2}}/"
+    reply = ReplyGrammar(source, added_ids, lambda schema, strict: _schema(schema, None), lambda keyword, strict: None)
+    grammars = [{"lark_grammar": f"{_NO_FORCING}\n{reply.text()}"}]
+    if source.kind != "tools":
+        grammars.append({"name": ANSWER, **_answer(source, added_ids)})
+    return _to_json({"grammars": grammars})
 
 
 def _answer(source: GrammarSource, added_ids: Mapping[str, int]) -> dict[str, Any]:
@@ -52,8 +45,6 @@ def _answer(source: GrammarSource, added_ids: Mapping[str, int]) -> dict[str, An
             lark = f"start: /{regex_to_lark(text)}/"
         case "structural_tag":
             lark = _structural_tag(json.loads(text), source.whitespace_pattern, added_ids)
-        case "tools":
-            lark = _tool_calls(**json.loads(text))
         case _:
             lark = text if _LARK_START.search(text) else _from_gbnf(text)
     return {"lark_grammar": lark}
@@ -107,17 +98,6 @@ def _structure(structure: object, triggers: list[str], whitespace_pattern: str |
                 if trigger and begin.startswith(trigger):
                     return StructTag(trigger=trigger, begin=begin, grammar=_schema(schema, whitespace_pattern), end=end)
     raise ValueError("each structure needs a schema, an end, and a begin that opens with a trigger")
-
-
-def _tool_calls(schemas: dict[str, dict[str, Any]], single_call: bool) -> str:
-    """Each schema stands alone, so that its `$ref`s keep their meaning."""
-    calls = []
-    for name, schema in schemas.items():
-        head = _to_json(f'{{"name": "{name}", "arguments": ')
-        arguments = _to_json(_schema({"type": "object", **schema}, None))
-        calls.append(f'{head} %json {arguments} "}}"')
-    start = "call" if single_call else '"[" call (", " call)* "]"'
-    return f"start: {start}\ncall: " + "\n  | ".join(calls)
 
 
 def _to_json(value: object) -> str:

@@ -2,13 +2,23 @@
 
 import msgspec
 
+from headrace.reply_syntax import CallSyntax
+
+
+class CallRules(msgspec.Struct, frozen=True, array_like=True):
+    syntax: CallSyntax
+    tools: str = ""  # as JSON: for each name, its `parameters` and whether they are `strict`
+    required: bool = False
+    single: bool = False
+
 
 class GrammarSource(msgspec.Struct, frozen=True, array_like=True):
-    kind: str  # one of `StructuredOutputsParams`, or "tools"
+    kind: str  # one of `StructuredOutputsParams`, or "tools" if only calls are constrained
     text: str  # a regular expression or a grammar as it is, and any other kind as JSON
     whitespace_pattern: str | None = None
     think_tags: tuple[str, str] | None = None  # set if the model may think before it answers
     thinking_has_begun: bool = False
+    calls: CallRules | None = None
 
     @property
     def field(self) -> str:

@@ -30,7 +30,10 @@ _BY_SIGNAL: dict[int, str] = {signal.SIGSEGV: _TOO_DEEP, signal.SIGBUS: _TOO_DEE
 
 def serve(engine: Connection) -> None:
     spec = msgspec.msgpack.decode(engine.recv_bytes(), type=TokenizerSpec)
-    judge = partial(_judge, load_tokenizer(spec), spec.added_ids)
+    tokenizer = load_tokenizer(spec)
+    # No text matches these tokens, so a grammar names them. The ends are llguidance's own business.
+    named = {text: token for text, token in spec.added_ids.items() if tokenizer.is_special_token(token)}
+    judge = partial(_judge, tokenizer, {text: token for text, token in named.items() if token not in spec.eos_ids})
     del spec
     threading.stack_size(STACK_BYTES)
     while True:

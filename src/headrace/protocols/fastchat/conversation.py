@@ -9,10 +9,7 @@ import re
 import secrets
 from typing import Any
 
-from headrace.errors import InvalidRequestError
-from headrace.inputs.prompts import PromptBuilder
 from headrace.limits import MAX_MESSAGES
-from headrace.text.samples import MARK
 
 Message = dict[str, str]
 
@@ -38,7 +35,7 @@ def describe_conversation() -> dict[str, Any]:
     }
 
 
-async def read_chat(prompt: str, builder: PromptBuilder) -> dict[str, Any] | None:
+def read_chat(prompt: str) -> dict[str, Any] | None:
     """The arguments of `from_chat` for a prompt that was rendered from our description. Any other prompt is raw."""
     opening = _OPENING.match(prompt)
     if opening is None:
@@ -51,9 +48,7 @@ async def read_chat(prompt: str, builder: PromptBuilder) -> dict[str, Any] | Non
         continues = False
     else:
         continues = bool(messages) and messages[-1]["role"] == "assistant"
-    if system and messages and not await _takes_system(builder):
-        messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
-    elif system:
+    if system:
         messages.insert(0, {"role": "system", "content": system})
     return {"messages": messages, "add_generation_prompt": not continues, "continue_final_message": continues}
 
@@ -61,11 +56,3 @@ async def read_chat(prompt: str, builder: PromptBuilder) -> dict[str, Any] | Non
 def _message(piece: str) -> Message:
     role, _, content = piece.partition("\n")
     return {"role": role, "content": content}
-
-
-async def _takes_system(builder: PromptBuilder) -> bool:
-    try:
-        probe = await builder.from_chat([{"role": "system", "content": MARK}, {"role": "user", "content": "?"}])
-    except InvalidRequestError:
-        return False
-    return MARK in (probe.text or "")

@@ -15,7 +15,6 @@ from headrace.protocols.http import Exchange, StreamFormat
 from headrace.protocols.parsing import Unsupported, convert_fields, parse_body
 from headrace.registry import Registry
 from headrace.sampling import RequestOutputKind, SamplingParams
-from headrace.text.reply_format import ReplyFormat, Thinking
 
 Json = dict[str, Any]
 
@@ -66,7 +65,7 @@ R = TypeVar("R", bound=PromptRequest)
 async def count_tokens(registry: Registry, exchange: Exchange) -> None:
     request = await _read_request(exchange, PromptRequest, {})
     builder = exchange.hold(await registry.lease()).llm.prompts
-    chat = await read_chat(request.prompt, builder)
+    chat = read_chat(request.prompt)
     if chat:
         ids = await builder.encode_chat(**chat, cache_salt=request.cache_salt)
     else:
@@ -101,20 +100,15 @@ async def _submit(registry: Registry, exchange: Exchange, kind: RequestOutputKin
     request = await _read_request(exchange, GenerateRequest, _UNSUPPORTED)
     llm = exchange.hold(await registry.lease_to_generate(request.model)).llm
     params = request.sampling_params(llm.sampling_defaults, kind)
-    chat = await read_chat(request.prompt, llm.prompts)
+    chat = read_chat(request.prompt)
     if chat:
         prompt = await llm.prompts.from_chat(**chat, cache_salt=request.cache_salt, field="prompt")
     else:
         prompt = await llm.prompts.from_text(request.prompt, cache_salt=request.cache_salt)
     opening = request.prompt if request.echo else ""
     if chat and chat["add_generation_prompt"]:
-        opening += _opened_by_template(prompt.reply)
+        opening += prompt.reply.opened_thought  # a frame has no field for reasoning
     return opening, await llm.add_request(f"fastchat-{secrets.token_hex(16)}", prompt, params)
-
-
-def _opened_by_template(reply: ReplyFormat) -> str:
-    """A frame has no field for reasoning, so its readers need both tags in the text."""
-    return f"{reply.think_tags.opening}\n" if reply.think_tags and reply.thinking is Thinking.BEGUN else ""
 
 
 def _frame(opening: str, output: RequestOutput) -> Json:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Awaitable, Callable
 
-from headrace.errors import ContextOverflowError, InvalidRequestError
+from headrace.errors import ContextOverflowError
 from headrace.inputs.prompts import Prompt
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Answer, Json
@@ -26,21 +26,17 @@ async def chat(registry: Registry, exchange: Exchange) -> None:
     if not request.messages:
         await answer.loaded()
         return
-    if request.tools and "tools" not in model.capabilities:
-        raise InvalidRequestError(f"{request.model!r} does not support tools", "tools")
     params = request.sampling_params(model)
     given = await off_loop_if_large(exchange.body, lambda: in_openai_form(request.messages))
     messages = model.llm.modelfile.opened(given)
     continues = messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]
 
     def build(kept: list[Json]) -> Awaitable[Prompt]:
-        return model.llm.prompts.from_chat(
-            joined(kept),
-            add_generation_prompt=not continues,
-            continue_final_message=continues,
-            tools=request.tools,
-            **request.chat_options(model),
-        )
+        conversation = request.conversation(model, joined(kept))
+        conversation.tools = request.tools
+        conversation.add_generation_prompt = not continues
+        conversation.continue_final_message = continues
+        return conversation.prompt(model.llm)
 
     kept = messages
     try:

@@ -50,21 +50,18 @@ def _form(text: str, beside: Json) -> Json:
 
 
 async def _prompt(model: OllamaModel, request: GenerateRequest, truncation: Truncation | None = None) -> Prompt:
+    turns = [{"role": "user", "content": request.prompt}]
+    if request.system:
+        turns.insert(0, {"role": "system", "content": request.system})
+    # A context holds the Modelfile's examples already.
+    conversation = request.conversation(model, joined(model.llm.modelfile.opened(turns, examples=not request.context)))
     builder = model.llm.prompts
-    modelfile = model.llm.modelfile
-    options = request.chat_options(model)
-    is_base_model = builder.chat is None and not modelfile.wraps_prompts
+    is_base_model = builder.chat is None and not model.llm.modelfile.wraps_prompts
     if request.raw or (is_base_model and not request.system):
         return await builder.from_text(
             request.prompt, context=request.context, truncation=truncation, cache_salt=request.salt
         )
-    turns = [{"role": "user", "content": request.prompt}]
-    if request.system:
-        turns.insert(0, {"role": "system", "content": request.system})
-    turns = modelfile.opened(turns, examples=not request.context)  # a context holds them already
-    return await builder.from_chat(
-        joined(turns), context=request.context, truncation=truncation, field="prompt", **options
-    )
+    return await conversation.prompt(model.llm, truncation, context=request.context, field="prompt")
 
 
 async def _cut_prompt(model: OllamaModel, request: GenerateRequest, room: int) -> Prompt:

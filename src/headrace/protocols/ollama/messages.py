@@ -1,24 +1,22 @@
-"""Ollama's messages, brought to the form that chat templates are written for."""
+"""Ollama's messages, brought to the form that the chat layer takes."""
 
-from collections.abc import Iterator
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any
 
 from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
-from headrace.limits import MAX_MESSAGES, MAX_TOOLS
+from headrace.limits import MAX_MESSAGES
 
 Json = dict[str, Any]
 
 
 def in_openai_form(messages: list[Json]) -> list[Json]:
     check_count("messages", messages, MAX_MESSAGES)
-    call_ids = _CallIds()
-    return [_turn(message, f"messages[{position}]", call_ids) for position, message in enumerate(messages)]
+    return [_turn(message, f"messages[{position}]") for position, message in enumerate(messages)]
 
 
 def joined(messages: list[Json]) -> list[Json]:
-    """Texts in a row from one role become one message, as in Ollama. Some templates insist that roles alternate."""
+    """Texts in a row from one role become one message, as in Ollama."""
     turns: list[Json] = []
     for role, run in groupby(messages, _role_if_plain):
         if role is None:
@@ -36,43 +34,16 @@ def _role_if_plain(message: Json) -> str | None:
     return str(role)
 
 
-class _CallIds:
-    """Ollama's clients may leave ids out, and some templates insist on ids of nine characters, so all get new ones."""
-
-    def __init__(self) -> None:
-        self._new_ids: Iterator[str] = (f"{number:09}" for number in count(1))
-        self._unanswered: dict[str, object] = {}  # the client's id, by ours
-
-    def of_calls(self, calls: list[Json]) -> list[Json]:
-        self._unanswered = {next(self._new_ids): call.get("id") for call in calls}
-        return [call | {"id": ours} for call, ours in zip(calls, self._unanswered, strict=True)]
-
-    def of_result(self, given_id: object) -> str | None:
-        """A result that names no call answers the oldest one."""
-        if not self._unanswered:
-            return None
-        named = (ours for ours, theirs in self._unanswered.items() if theirs == given_id)
-        ours = next(named, next(iter(self._unanswered)))
-        del self._unanswered[ours]
-        return ours
-
-
-def _turn(message: Json, field: str, call_ids: _CallIds) -> Json:
+def _turn(message: Json, field: str) -> Json:
     if message.get("images"):
         raise InvalidRequestError(f"{field}.images is not supported", "messages")
     role = message.get("role")
     content = message.get("content")
-    calls = message.get("tool_calls")
-    turn = {
+    return {
         "role": role.lower() if isinstance(role, str) else role,
         "content": "" if content is None else content,
         "reasoning": message.get("thinking") or None,
         "name": message.get("tool_name") or None,
-        "tool_calls": calls,
+        "tool_calls": message.get("tool_calls"),
+        "tool_call_id": message.get("tool_call_id") or None,
     }
-    if calls and isinstance(calls, list) and all(isinstance(call, dict) for call in calls):
-        check_count(f"{field}.tool_calls", calls, MAX_TOOLS)  # each result searches them
-        turn["tool_calls"] = call_ids.of_calls(calls)
-    elif turn["role"] == "tool":
-        turn["tool_call_id"] = call_ids.of_result(message.get("tool_call_id"))
-    return turn

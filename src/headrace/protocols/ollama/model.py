@@ -16,9 +16,9 @@ class OllamaModel:
         self.names = list(dict.fromkeys(map(tagged, served.names)))
         self.capabilities = ["completion"]
         chat = self.llm.prompts.chat
-        if chat and chat.calls:
+        if chat:
             self.capabilities.append("tools")
-        if chat and chat.think_tags:
+        if chat and chat.can_think:
             self.capabilities.append("thinking")
 
         # Read now, since the files may go or change later, but on a thread, so that the start does not wait.

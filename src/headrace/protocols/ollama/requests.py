@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
+from headrace.chat.conversation import Conversation
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.inputs.ollama_options import DEFAULT_PENALTY_WINDOW, sampling_fields
@@ -71,25 +72,18 @@ class Request(Body, kw_only=True):
             return StructuredOutputsParams(json=self.format, strict=False)
         return StructuredOutputsParams(json_object=True) if self.format else None
 
-    def chat_options(self, model: OllamaModel) -> dict[str, Any]:
-        """For `PromptBuilder.from_chat`."""
-        return {
-            "cache_salt": self.salt,
-            "chat_template_kwargs": self._template_variables(model),
-            "skip_thinking": self.think is False,  # some templates have no switch for it
-        }
-
-    def _template_variables(self, model: OllamaModel) -> dict[str, Any]:
-        """A model that can think does, unless the request or the server says otherwise."""
+    def conversation(self, model: OllamaModel, messages: list[Any]) -> Conversation:
+        """`messages` open with the Modelfile's. A model that can think does, unless it is told otherwise."""
+        conversation = Conversation(messages, cache_salt=self.salt, is_opened=True)
         if "thinking" not in model.capabilities:
             if self.think:
                 raise InvalidRequestError(f"{self.model!r} does not support thinking", "think")
-            return {}
-        if self.think is None:
-            return {"enable_thinking": True, **(model.llm.config.default_chat_template_kwargs or {})}
-        if isinstance(self.think, str):
-            return {"enable_thinking": True, "reasoning_effort": self.think}
-        return {"enable_thinking": self.think}
+        elif self.think is None:
+            conversation.variables = {"enable_thinking": True, **(model.llm.config.default_chat_template_kwargs or {})}
+        else:
+            conversation.thinking = bool(self.think)
+            conversation.reasoning_effort = self.think if isinstance(self.think, str) else None
+        return conversation
 
 
 class ChatRequest(Request, kw_only=True):

@@ -1,41 +1,24 @@
-"""What chat and completions share: running a request's prompts, and the reply around their choices."""
+"""What chat and completions share: the reply around their choices, whole or streamed."""
 
 import secrets
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from headrace.checks import check_integer
-from headrace.delivery.mailbox import Mailbox, merge
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt
-from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.http import Exchange, StreamFormat, encode_json
 from headrace.protocols.long_json import encode_in_turns
-from headrace.protocols.openai.batch import add_batch
 from headrace.protocols.openai.requests import GenerationRequest, StreamOptions
 from headrace.registry import Model
-from headrace.sampling import SamplingParams
 
 Json = dict[str, Any]
 
 EVENTS = StreamFormat(b"text/event-stream; charset=utf-8", b"data: ", b"\n\n", ending=b"data: [DONE]\n\n")
-
-
-class Form(Protocol):
-    """How a route writes the choices of one request."""
-
-    id_prefix: str
-    whole_object: str
-    chunk_object: str
-
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
-        """`choices`, and any other field of the reply that is the route's own."""
-
-    def chunks(self, index: int, output: RequestOutput, delta: CompletionOutput) -> list[Json]:
-        """The choice of each chunk that carries this delta."""
+_CHUNK_CLOSING = b"]}" + EVENTS.suffix
 
 
 @dataclass(slots=True)
@@ -67,73 +50,59 @@ def check_output_limit(name: str, limit: int | None, model: Model, lowest: int =
         raise InvalidRequestError(f"{name} is {limit}, and this model's maximum context length is {context}", name)
 
 
-async def answer(
-    exchange: Exchange,
-    model: Model,
-    request: GenerationRequest,
-    prompts: Sequence[Prompt],
-    params: SamplingParams,
-    form: Form,
-) -> None:
-    own_id = secrets.token_hex(16)  # a client's need not be unique
-    head = {
-        "id": f"{form.id_prefix}-{request.request_id or own_id}",
-        "object": form.chunk_object if request.stream else form.whole_object,
-        "created": int(time.time()),
-        "model": model.names[0],
-    }
-    usage = Usage(
-        prompt_tokens=sum(len(prompt.token_ids) for prompt in prompts),
-        counts_completions=request.max_tokens != 0,
-        truncated_tokens=sum(prompt.truncated for prompt in prompts),
-    )
-    with ExitStack() as running:
-        try:
-            mailboxes = await add_batch(model, own_id, prompts, params, request.priority, running)
-            if request.stream:
-                await mailboxes[0].admitted()  # so that a refusal sets the status
-            else:
-                outputs = [await mailbox.get() for mailbox in mailboxes]
-        except InvalidRequestError as error:
-            if error.param == "structured_outputs":
-                error.param, _ = request.constraint()  # as the client named it
-            raise
-        if request.stream:
-            await _stream(exchange, head, mailboxes, params.n, form, usage, request.stream_options or StreamOptions())
-            return
-    usage.completion_tokens = sum(len(choice.token_ids) for output in outputs for choice in output.outputs)
-    usage.cached_tokens = sum(output.num_cached_tokens for output in outputs)
-    await exchange.reply(head | form.whole(outputs) | {"usage": usage.json()})
+@contextmanager
+def naming_constraint(request: GenerationRequest) -> Iterator[None]:
+    """An error in the constraint names the field that the client gave it in."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        if error.param == "structured_outputs":
+            error.param, _ = request.constraint()
+        raise
 
 
-async def _stream(
-    exchange: Exchange,
-    head: Json,
-    mailboxes: Sequence[Mailbox],
-    choices_each: int,
-    form: Form,
-    usage: Usage,
-    options: StreamOptions,
-) -> None:
-    # This loop runs for every token, so all that a chunk has in common with the others is encoded once.
-    opening = EVENTS.prefix + encode_json(head)[:-1] + b',"choices":['
-    closing = b"]}" + EVENTS.suffix
-    running_usage = options.include_usage and options.continuous_usage_stats
-    begun: set[int] = set()
-    await exchange.start_stream(EVENTS)
-    async for position, output in merge(mailboxes):
-        if position not in begun:
-            begun.add(position)
-            usage.cached_tokens += output.num_cached_tokens
-        events = b""
-        for delta in output.outputs:
-            usage.completion_tokens += len(delta.token_ids)
-            if running_usage:
-                closing = b'],"usage":%b}%b' % (encode_json(usage.json()), EVENTS.suffix)
-            for choice in form.chunks(position * choices_each + delta.index, output, delta):
-                encoded = b"".join(await encode_in_turns(choice)) if choice["logprobs"] else encode_json(choice)
-                events += opening + encoded + closing
-        if events:
-            await exchange.write(events)
-    if options.include_usage:
-        await exchange.write(EVENTS.event(head | {"choices": [], "usage": usage.json()}))
+class Envelope:
+    """Its owner keeps `usage` up to date."""
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        model: Model,
+        request: GenerationRequest,
+        prompts: Sequence[Prompt],
+        id_prefix: str,
+        kind: str,
+    ) -> None:
+        self.usage = Usage(
+            prompt_tokens=sum(len(prompt.token_ids) for prompt in prompts),
+            counts_completions=request.max_tokens != 0,
+            truncated_tokens=sum(prompt.truncated for prompt in prompts),
+        )
+        self._exchange = exchange
+        self._options = request.stream_options or StreamOptions()
+        self._running_usage = self._options.include_usage and self._options.continuous_usage_stats
+        self._head = {
+            "id": f"{id_prefix}-{request.request_id or secrets.token_hex(16)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model.names[0],
+        }
+        # There is a chunk for every token, so all that they have in common is encoded once.
+        self._chunk_opening = EVENTS.prefix + encode_json(self._head)[:-1] + b',"choices":['
+
+    async def send_whole(self, fields: Json) -> None:
+        await self._exchange.reply(self._head | fields | {"usage": self.usage.json()})
+
+    def chunk(self, encoded_choice: bytes) -> bytes:
+        if self._running_usage:
+            usage = encode_json(self.usage.json())
+            return b'%b%b],"usage":%b}%b' % (self._chunk_opening, encoded_choice, usage, EVENTS.suffix)
+        return self._chunk_opening + encoded_choice + _CHUNK_CLOSING
+
+    async def long_chunk(self, choice: Json) -> bytes:
+        """For a choice that holds log probabilities."""
+        return self.chunk(b"".join(await encode_in_turns(choice)))
+
+    async def end_stream(self) -> None:
+        if self._options.include_usage:
+            await self._exchange.write(EVENTS.event(self._head | {"choices": [], "usage": self.usage.json()}))

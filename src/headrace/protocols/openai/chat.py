@@ -1,19 +1,16 @@
 """POST /v1/chat/completions"""
 
-from collections.abc import Sequence
-
+from headrace.chat.events import Arguments, Call, CallStart, End, Event, Reasoning, Text, parts_of
+from headrace.chat.reply import Delta, Reply
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
-from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.body import hold_to_generate, read_request
-from headrace.protocols.http import Exchange
+from headrace.protocols.http import Exchange, encode_json
 from headrace.protocols.logprobs import token_entries
-from headrace.protocols.openai.answer import Json, answer, check_output_limit
+from headrace.protocols.openai.answer import EVENTS, Envelope, Json, check_output_limit, naming_constraint
 from headrace.protocols.openai.logprobs import prompt_logprobs
 from headrace.protocols.openai.requests import ChatRequest
 from headrace.registry import Registry
-from headrace.text.reply_format import ReplyFormat
-from headrace.text.reply_parser import Reply, ReplyParser, ToolCall
 from headrace.text.vocabulary import Vocabulary
 
 
@@ -31,77 +28,108 @@ async def create_chat_completion(registry: Registry, exchange: Exchange) -> None
         max_tokens=request.max_completion_tokens or request.max_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
     )
-    prompt = await model.llm.prompts.from_chat(
-        model.llm.modelfile.opened(request.messages),
-        add_generation_prompt=request.add_generation_prompt,
-        continue_final_message=request.continue_final_message,
-        chat_template_kwargs=request.template_variables(),
-        tools=request.tools,
-        tool_choice=request.tool_choice,
-        parallel_tool_calls=request.parallel_tool_calls,
-        add_special_tokens=request.add_special_tokens,
-        cache_salt=request.cache_salt,
-        truncation=request.truncation(params.max_tokens),
-    )
-    await answer(exchange, model, request, [prompt], params, ChatForm(request, prompt.reply, model.llm.vocabulary))
+    prompt = await request.conversation().prompt(model.llm, request.truncation(params.max_tokens))
+    kind = "chat.completion.chunk" if request.stream else "chat.completion"
+    envelope = Envelope(exchange, model, request, [prompt], "chatcmpl", kind)
+    form = ChatForm(request, model.llm.vocabulary)
+    with naming_constraint(request), await Reply.start(model.llm, prompt, params, request.priority) as reply:
+        await reply.admitted()  # so that a refusal sets the status
+        exchange.report_unenforced(reply.unenforced)
+        if request.stream:
+            await exchange.start_stream(EVENTS)
+            await _stream(exchange, envelope, reply, form)
+            return
+        fields: Json = {"choices": [form.whole(delta) for delta in await reply.read()]}
+    if request.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = prompt_logprobs(reply.prompt_logprobs)
+    envelope.usage.completion_tokens = reply.completion_tokens
+    envelope.usage.cached_tokens = reply.cached_tokens
+    await envelope.send_whole(fields)
+
+
+async def _stream(exchange: Exchange, envelope: Envelope, reply: Reply, form: "ChatForm") -> None:
+    usage = envelope.usage
+    while not reply.finished:
+        events = b""
+        for delta in await reply.read():
+            usage.completion_tokens += len(delta.tokens.token_ids)
+            usage.cached_tokens = reply.cached_tokens
+            for choice in form.chunks(delta):
+                if choice["logprobs"]:
+                    events += await envelope.long_chunk(choice)
+                else:
+                    events += envelope.chunk(encode_json(choice))
+        if events:
+            await exchange.write(events)
+    await envelope.end_stream()
 
 
 class ChatForm:
-    id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
-    chunk_object = "chat.completion.chunk"
+    """Spells the events of one request's choices."""
 
-    def __init__(self, request: ChatRequest, reply_format: ReplyFormat, vocabulary: Vocabulary) -> None:
+    def __init__(self, request: ChatRequest, vocabulary: Vocabulary) -> None:
         self._request = request
-        self._reply_format = reply_format
         self._vocabulary = vocabulary
-        self._parsers: dict[int, ReplyParser] = {}  # for each choice that has begun
+        self._latest_call: dict[int, int] = {}  # its index, for each choice that has begun
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
-        (output,) = outputs
-        choices = []
-        for completion in output.outputs:
-            parser = ReplyParser(self._reply_format)
-            reply = parser.push(completion.text, last=True)
-            message = {"role": "assistant", "content": None if reply.calls or reply.reasoning else ""}
-            choices.append(self._choice("message", message | self._parts(reply), completion, parser.called))
-        if self._request.prompt_logprobs is None:
-            return {"choices": choices}
-        return {"choices": choices, "prompt_logprobs": prompt_logprobs(output.prompt_logprobs)}
+    def whole(self, delta: Delta) -> Json:
+        parts = parts_of(delta.events)
+        text = "".join(part.text for part in parts if isinstance(part, Text))
+        reasoning = "".join(part.text for part in parts if isinstance(part, Reasoning))
+        calls = [_call(part.id, part.name, part.arguments) for part in parts if isinstance(part, Call)]
+        message: Json = {"role": "assistant", "content": text or (None if parts else "")}
+        self._add_reasoning(message, reasoning)
+        if calls:
+            message["tool_calls"] = calls
+        return self._choice("message", message, delta)
 
-    def chunks(self, index: int, output: RequestOutput, delta: CompletionOutput) -> list[Json]:
+    def chunks(self, delta: Delta) -> list[Json]:
         chunks = []
-        if (parser := self._parsers.get(index)) is None:
-            parser = self._parsers[index] = ReplyParser(self._reply_format)
-            chunks.append(self._choice("delta", {"role": "assistant", "content": ""}, CompletionOutput(index, "", [])))
-        parts = self._parts(parser.push(delta.text, last=delta.finish_reason is not None))
-        if parts or delta.finish_reason or delta.logprobs:
-            chunks.append(self._choice("delta", parts or {"content": ""}, delta, parser.called))
+        index = delta.tokens.index
+        if index not in self._latest_call:
+            self._latest_call[index] = 0
+            opening = {"role": "assistant", "content": ""}
+            chunks.append({"index": index, "delta": opening, "logprobs": None, "finish_reason": None})
+        news = self._news(index, delta.events)
+        if news or delta.tokens.finish_reason or delta.tokens.logprobs:
+            chunks.append(self._choice("delta", news or {"content": ""}, delta))
         return chunks
 
-    def _parts(self, reply: Reply) -> Json:
-        parts: Json = {"content": reply.content} if reply.content else {}
-        if reply.reasoning and self._request.include_reasoning:
-            parts["reasoning"] = parts["reasoning_content"] = reply.reasoning  # clients read either name
-        if reply.calls:
-            parts["tool_calls"] = [self._call(call) for call in reply.calls]
-        return parts
+    def _news(self, index: int, events: list[Event]) -> Json:
+        news: Json = {}
+        for event in events:
+            if type(event) is Text:
+                news["content"] = news.get("content", "") + event.text
+            elif type(event) is Reasoning:
+                self._add_reasoning(news, event.text)
+            elif type(event) is CallStart:
+                self._latest_call[index] = event.index
+                news.setdefault("tool_calls", []).append({"index": event.index, **_call(event.id, event.name, "")})
+            elif type(event) is Arguments:
+                going_on = {"index": self._latest_call[index], "function": {"arguments": ""}}
+                news.setdefault("tool_calls", [going_on])[-1]["function"]["arguments"] += event.text
+        return news
 
-    def _call(self, call: ToolCall) -> Json:
-        index = {"index": call.index} if self._request.stream else {}
-        if call.name is None:
-            return index | {"function": {"arguments": call.arguments}}
-        return index | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+    def _add_reasoning(self, message: Json, text: str) -> None:
+        if text and self._request.include_reasoning:
+            message["reasoning"] = message.get("reasoning", "") + text
+            message["reasoning_content"] = message["reasoning"]  # clients read either name
 
-    def _choice(self, key: str, message: Json, completion: CompletionOutput, called: bool = False) -> Json:
+    def _choice(self, key: str, message: Json, delta: Delta) -> Json:
         request = self._request
-        choice = {"index": completion.index, key: message, "logprobs": None, "finish_reason": completion.finish_reason}
-        if completion.logprobs is not None:
+        tokens = delta.tokens
+        choice: Json = {"index": tokens.index, key: message, "logprobs": None, "finish_reason": None}
+        if tokens.logprobs is not None:
             top = len(set(request.logprob_token_ids or ())) or request.top_logprobs
-            entries = token_entries(completion.token_ids, completion.logprobs, top, self._vocabulary)
-            choice["logprobs"] = {"content": entries}
-        if completion.finish_reason:
-            choice["stop_reason"] = completion.stop_reason
-            if called and completion.finish_reason == "stop" and not isinstance(request.tool_choice, dict):
-                choice["finish_reason"] = "tool_calls"  # a call that the request named ends with "stop"
+            choice["logprobs"] = {"content": token_entries(tokens.token_ids, tokens.logprobs, top, self._vocabulary)}
+        if tokens.finish_reason:
+            end = delta.events[-1]
+            assert isinstance(end, End)
+            was_named = end.reason == "tool_calls" and isinstance(request.tool_choice, dict)
+            choice["finish_reason"] = "stop" if was_named else end.reason
+            choice["stop_reason"] = end.stop
         return choice
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,15 +1,19 @@
 """POST /v1/completions"""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
+from contextlib import ExitStack
 
+from headrace.delivery.mailbox import Mailbox, merge
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt, PromptBuilder
 from headrace.limits import MAX_CHOICES_IN_ALL, MAX_PROMPT_ENTRIES
 from headrace.outputs import CompletionOutput, RequestOutput
 from headrace.protocols.body import hold_to_generate, read_request
-from headrace.protocols.http import Exchange
-from headrace.protocols.openai.answer import Json, answer, check_output_limit
+from headrace.protocols.http import Exchange, encode_json
+from headrace.protocols.openai.answer import EVENTS, Envelope, Json, check_output_limit, naming_constraint
+from headrace.protocols.openai.batch import add_batch
 from headrace.protocols.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from headrace.protocols.openai.requests import CompletionRequest
 from headrace.registry import Registry
@@ -36,7 +40,37 @@ async def create_completion(registry: Registry, exchange: Exchange) -> None:
     if request.echo or params.prompt_logprobs is not None:
         _check_repetition(prompts, params, "echo" if request.echo else "prompt_logprobs")
     form = CompletionForm(request, model.llm.vocabulary, params.skip_special_tokens)
-    await answer(exchange, model, request, prompts, params, form)
+    envelope = Envelope(exchange, model, request, prompts, "cmpl", "text_completion")
+    with ExitStack() as running, naming_constraint(request):
+        mailboxes = await add_batch(model, secrets.token_hex(16), prompts, params, request.priority, running)
+        if request.stream:
+            await mailboxes[0].admitted()  # so that a refusal sets the status
+            await exchange.start_stream(EVENTS)
+            await _stream(exchange, envelope, mailboxes, params.n, form)
+            return
+        outputs = [await mailbox.get() for mailbox in mailboxes]
+    pairs = [(output, completion) for output in outputs for completion in output.outputs]
+    envelope.usage.completion_tokens = sum(len(completion.token_ids) for _, completion in pairs)
+    envelope.usage.cached_tokens = sum(output.num_cached_tokens for output in outputs)
+    await envelope.send_whole({"choices": [form.choice(index, *pair) for index, pair in enumerate(pairs)]})
+
+
+async def _stream(
+    exchange: Exchange, envelope: Envelope, mailboxes: Sequence[Mailbox], choices_each: int, form: "CompletionForm"
+) -> None:
+    begun: set[int] = set()
+    async for position, output in merge(mailboxes):
+        if position not in begun:
+            begun.add(position)
+            envelope.usage.cached_tokens += output.num_cached_tokens
+        events = b""
+        for delta in output.outputs:
+            envelope.usage.completion_tokens += len(delta.token_ids)
+            choice = form.choice(position * choices_each + delta.index, output, delta)
+            events += await envelope.long_chunk(choice) if choice["logprobs"] else envelope.chunk(encode_json(choice))
+        if events:
+            await exchange.write(events)
+    await envelope.end_stream()
 
 
 async def _prompts(request: CompletionRequest, params: SamplingParams, builder: PromptBuilder) -> list[Prompt]:
@@ -73,9 +107,6 @@ def _check_repetition(prompts: list[Prompt], params: SamplingParams, field: str)
 
 
 class CompletionForm:
-    id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
-
     def __init__(self, request: CompletionRequest, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
         self._request = request
         self._vocabulary = vocabulary
@@ -83,14 +114,7 @@ class CompletionForm:
         self._echoed: set[int] = set()  # the choices whose prompt has been sent
         self._logprobs: dict[int, CompletionLogprobs] = {}  # by choice
 
-    def whole(self, outputs: Sequence[RequestOutput]) -> Json:
-        pairs = ((output, completion) for output in outputs for completion in output.outputs)
-        return {"choices": [self._choice(index, *pair) for index, pair in enumerate(pairs)]}
-
-    def chunks(self, index: int, output: RequestOutput, delta: CompletionOutput) -> list[Json]:
-        return [self._choice(index, output, delta)]
-
-    def _choice(self, index: int, output: RequestOutput, completion: CompletionOutput) -> Json:
+    def choice(self, index: int, output: RequestOutput, completion: CompletionOutput) -> Json:
         request = self._request
         if request.max_tokens == 0:
             completion = CompletionOutput(index, "", [], finish_reason="length")

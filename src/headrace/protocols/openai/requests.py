@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
+from headrace.chat.conversation import Conversation
 from headrace.errors import InvalidRequestError
 from headrace.inputs.truncation import Truncation
 from headrace.llm.async_llm import AsyncLLM
@@ -131,10 +132,21 @@ class ChatRequest(GenerationRequest, kw_only=True):
     reasoning: Reasoning | None = None  # Ollama's spelling of it
     include_reasoning: bool = True
 
-    def template_variables(self) -> dict[str, Any]:
-        effort = self.reasoning_effort or (self.reasoning and self.reasoning.effort)
-        implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-        return implied | (self.chat_template_kwargs or {})
+    def conversation(self) -> Conversation:
+        effort = self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
+        return Conversation(
+            self.messages,
+            self.tools,
+            self.tool_choice,
+            self.parallel_tool_calls,
+            thinking=effort != "none" if effort else None,
+            reasoning_effort=effort,
+            variables=self.chat_template_kwargs or {},
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            add_special_tokens=self.add_special_tokens,
+            cache_salt=self.cache_salt,
+        )
 
 
 class CompletionRequest(GenerationRequest, kw_only=True):

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any, ClassVar
 
+from headrace.chat.conversation import Conversation
 from headrace.errors import InvalidRequestError
 from headrace.protocols.body import ModelRequest, read_request
 from headrace.protocols.http import Exchange
@@ -39,16 +40,17 @@ async def tokenize(registry: Registry, exchange: Exchange) -> None:
         add_special_tokens = request.add_special_tokens is not False
         ids = await prompts.encode(request.prompt, add_special_tokens, request.cache_salt, "prompt")
     else:
-        ids = await prompts.encode_chat(
-            model.llm.modelfile.opened(request.messages or []),
-            add_special_tokens=bool(request.add_special_tokens),
-            cache_salt=request.cache_salt,
+        conversation = Conversation(
+            request.messages or [],
+            request.tools,
+            tool_choice="none",
+            variables=request.chat_template_kwargs or {},
             add_generation_prompt=request.add_generation_prompt,
             continue_final_message=request.continue_final_message,
-            chat_template_kwargs=request.chat_template_kwargs,
-            tools=request.tools,
-            tool_choice="none",
+            add_special_tokens=bool(request.add_special_tokens),
+            cache_salt=request.cache_salt,
         )
+        ids = await conversation.token_ids(model.llm)
     pieces = None
     if request.return_token_strs:
         pieces = await asyncio.to_thread(lambda: [model.llm.get_tokenizer().id_to_token(token) for token in ids])
