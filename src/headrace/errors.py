@@ -29,6 +29,10 @@ class UnknownModelError(InvalidRequestError):
     """The request names a model that is not served here."""
 
 
+class NotStoredError(InvalidRequestError):
+    """The request names a response that is not kept here for its tenant."""
+
+
 class GenerationError(HeadraceError):
     """One request failed inside the engine. The others go on."""
 

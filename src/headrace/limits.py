@@ -39,6 +39,9 @@ MAX_STREAM_REQUESTS = 2048
 MAX_STREAM_BYTES = 64 << 20
 MAX_TENANT_STREAM_BYTES = 256 << 20
 
+MAX_STORED_BYTES = 64 << 20  # of one tenant's responses
+MAX_NAMESPACE_LENGTH = 256  # the name of each of its tools repeats it
+
 MAX_QUESTIONS = 400
 MAX_LABELS = 255
 

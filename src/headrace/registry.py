@@ -45,9 +45,10 @@ class Lease:
 
 
 class Registry:
-    def __init__(self, models: Iterable[Model], force_include_usage: bool = False) -> None:
+    def __init__(self, models: Iterable[Model], force_include_usage: bool = False, replica: str = "") -> None:
         self.models = list(models)
         self.force_include_usage = force_include_usage  # OpenAI's streams report usage, whether asked to or not
+        self.replica = replica  # the name of this server, if it is one of several
 
     @property
     def names(self) -> list[str]:

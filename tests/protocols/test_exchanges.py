@@ -9,7 +9,7 @@ from headrace.protocols import parsing
 from tests.support.servers.server import is_idle, wait_until
 from tests.support.servers.ways import RefusedError, on, read_events
 
-PROTOCOLS = ("openai", "ollama", "fastchat")
+PROTOCOLS = ("openai", "responses", "anthropic", "ollama", "fastchat")
 
 
 def leases(server):

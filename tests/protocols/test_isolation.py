@@ -15,7 +15,7 @@ def computed_by(server, send):
     return server.llm.stats.computed_tokens - before
 
 
-@on("openai", "ollama", "fastchat", streams=[False])
+@on("openai", "responses", "anthropic", "ollama", "fastchat", streams=[False])
 def test_only_requests_with_one_salt_share_a_prompt(way, server):
     path, body = way.request(f"salted {way}".ljust(200, "x"))
 

@@ -85,7 +85,7 @@ def test_a_prompt_past_the_context_is_refused_with_both_lengths_and_never_cut(wa
         way.ask(server, "x" * (CONTEXT + 150 - TEMPLATE_TOKENS * way.is_chat))
 
 
-@on("openai", "ollama", "triton")
+@on("openai", "responses", "anthropic", "ollama", "triton")
 def test_a_seed_reaches_the_engine(way, server, submitted):
     way.ask(server, seed=11, temperature=1)
     assert (submitted[0].params.seed, submitted[0].params.temperature) == (11, 1)
@@ -97,7 +97,7 @@ def test_the_end_id_of_generation_config_stops_the_model_too(way, server, say):
     assert way.ask(server, max_tokens=4)[:2] == ("ok", "stop")
 
 
-@on("openai", "triton")
+@on("openai", "responses", "anthropic", "triton")
 def test_ignore_eos_disables_every_end_id(way, server, say):
     say("ok", END_OF_TURN, EOS, end="yes")
     assert way.ask(server, max_tokens=4, ignore_eos=True)[:2] == ("okyes", "length")
@@ -118,7 +118,7 @@ def test_text_parts_are_joined_by_newlines_in_any_role_and_an_image_is_refused(w
         way.ask(server, [{"role": role, "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}, last])
 
 
-@on("openai", "ollama", "triton")
+@on("openai", "responses", "anthropic", "ollama", "triton")
 def test_a_schema_leaves_no_room_to_run_on_in_whitespace(way, server, say):
     say(end="\n")
     schema = {"properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}

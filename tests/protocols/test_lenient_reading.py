@@ -58,7 +58,7 @@ def test_the_keys_of_a_schema_keep_their_case(server):
     assert json.loads(server.post("/api/generate", body)[1]["response"]) == {"Name": 1}
 
 
-@on("openai", "ollama", "http", "fastchat", streams=[False])
+@on("openai", "responses", "anthropic", "ollama", "http", "fastchat", streams=[False])
 def test_a_lone_surrogate_is_refused_wherever_it_stands(way, server):
     path, body = way.request()
     with pytest.raises(RefusedError, match="user in the body holds a lone surrogate"):

@@ -13,7 +13,7 @@ from tests.support.backends.scripted import CONTEXT, ScriptedModel
 from tests.support.servers.server import PATIENCE_SECONDS, serve_in_thread, wait_until
 from tests.support.servers.ways import RefusedError, Way, on, read_events
 
-over_http = on("openai", "ollama", "http", "fastchat", streams=[False])
+over_http = on("openai", "responses", "anthropic", "ollama", "http", "fastchat", streams=[False])
 whole = on(streams=[False])
 
 

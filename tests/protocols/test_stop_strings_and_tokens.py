@@ -26,13 +26,13 @@ def test_a_stop_string_may_end_in_the_models_end_token(way, server, script):
     assert way.ask(server, stop=["\n</s>"])[:2] == ("ok", "stop")
 
 
-@on("openai", "triton")
+@on("openai", "responses", "anthropic", "triton")
 def test_a_special_stop_string_is_shown_when_that_is_asked_for(way, server, script):
     script.say("ok", "<|a|>", "<|user|>", "yes")
     assert way.ask(server, stop=["<|user|>"], include_stop_str_in_output=True).text == "ok<|user|>"
 
 
-@on("openai", "triton")
+@on("openai", "responses", "anthropic", "triton")
 def test_a_stop_string_counts_if_it_ends_after_min_tokens_wherever_it_began(way, server, script):
     script.say("4", ",", " ", "5", ",", " ", "6", end="ok")
     assert way.ask(server, stop=[", 5"], min_tokens=3, max_tokens=8)[:2] == ("4", "stop")

@@ -69,11 +69,11 @@ def post(server, path, body):
         connection.close()
 
 
-@on("openai", "ollama", "http")
+@on("openai", "responses", "anthropic", "ollama", "http")
 def test_a_refusal_is_a_503_with_retry_after_in_the_protocols_own_form(full, way):
     status, retry_after, body = post(full, *way.request())
     assert (status, int(retry_after) >= 1) == (503, True)
-    assert full.bound in (body["error"]["message"] if way.route.startswith("openai") else body["error"])
+    assert full.bound in (body["error"] if way.route.startswith(("ollama", "triton")) else body["error"]["message"])
 
 
 @on("fastchat")
@@ -138,7 +138,7 @@ def test_a_request_with_many_parts_is_admitted_whole(bounded, script):
     assert bounded.post("/v1/decisions", {"input": "hi", "questions": [QUESTION] * 3})[0] == 200
 
 
-@on("openai", "ollama", "http", streams=[False])
+@on("openai", "responses", "anthropic", "ollama", "http", streams=[False])
 def test_while_a_refusal_stands_others_are_refused_before_they_are_tokenised(server, script, way, monkeypatch):
     script.say_for_ever()
     dispatcher = server.llm._dispatcher

@@ -3,14 +3,19 @@
 import re
 from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
-from itertools import takewhile
+from itertools import accumulate, pairwise, takewhile
 from zlib import crc32
 
 import msgspec
 
-BLOCK_BYTES = 64
-MOST_BLOCKS = 1024  # of one prompt
-REMEMBERED_BLOCKS = 1 << 16  # for each replica: 4 MiB of text, or about a million tokens
+from headrace.protocols.responses import ids
+from headrace.protocols.responses.routes import PATH as RESPONSES
+
+# Later blocks are longer, so that conversations are told apart even behind a coding agent's long opening.
+BLOCK_BYTES = [64] * 512 + [1024] * 512
+MOST_BLOCKS = len(BLOCK_BYTES)  # of one prompt
+_READ_BYTES = 2 * sum(BLOCK_BYTES)  # with room for what is taken out
+REMEMBERED_BLOCKS = 1 << 16  # for each replica: at least 4 MiB of text, or about a million tokens
 LEAST_MATCH = 1 / 8  # of a prompt; otherwise a greeting that all prompts share would draw them to one replica
 # A replica is overloaded above this ratio to the least load, plus this slack.
 LOAD_RATIO = 1.25
@@ -18,6 +23,8 @@ LOAD_SLACK = 8
 
 # Wherever a protocol has it: at the top of the body, among its options, or in JSON inside a string.
 _SALT = re.compile(rb'cache_salt\\*"\s*:\s*\\*"([^"]*)', re.IGNORECASE)
+# What Anthropic's clients change from turn to turn, and the model never sees.
+_UNSEEN = re.compile(rb'x-anthropic-billing-header:[^"\\]*|,"cache_control":\{[^{}]*\}')
 _NULL = msgspec.Raw(b"null")
 _EMPTY = (b"null", b'""', b"[]")
 
@@ -29,12 +36,32 @@ class _Prompt(msgspec.Struct):
     """
 
     system: msgspec.Raw = _NULL
+    instructions: msgspec.Raw = _NULL
     tools: msgspec.Raw = _NULL
     messages: msgspec.Raw = _NULL
     context: msgspec.Raw = _NULL
     prompt: msgspec.Raw = _NULL
     text_input: msgspec.Raw = _NULL
     input: msgspec.Raw = _NULL
+
+
+class _Sequel(msgspec.Struct):
+    previous_response_id: str | None = None
+
+
+def holder_of(path: str, body: bytes) -> str | None:
+    """The replica that has stored what a request refers to, which its id tells."""
+    if not path.startswith(RESPONSES):
+        return None
+    if path != RESPONSES:
+        return ids.replica_of(path.rpartition("/")[2])
+    try:
+        stored_id = msgspec.json.decode(body, type=_Sequel).previous_response_id
+    except (ValueError, RecursionError):  # the replica will say what is wrong
+        return None
+    if not stored_id and b'"item_reference"' in body:
+        stored_id = ids.first_id_in(body)
+    return ids.replica_of(stored_id or "")
 
 
 def prefix_blocks(body: bytes, tenant: str = "") -> list[int]:
@@ -48,10 +75,13 @@ def prefix_blocks(body: bytes, tenant: str = "") -> list[int]:
     except (ValueError, RecursionError):  # the replica will say what is wrong
         return []
     text = b",".join(field for field in unspaced if field not in _EMPTY)
+    text = _UNSEEN.sub(b"", text[:_READ_BYTES])
     blocks = []
     so_far = hash((tenant, *_SALT.findall(body)))
-    for number in range(min(len(text) // BLOCK_BYTES, MOST_BLOCKS)):
-        so_far = hash((so_far, text[number * BLOCK_BYTES : (number + 1) * BLOCK_BYTES]))
+    for start, end in pairwise(accumulate(BLOCK_BYTES, initial=0)):
+        if end > len(text):
+            break
+        so_far = hash((so_far, text[start:end]))
         blocks.append(so_far)
     return blocks
 

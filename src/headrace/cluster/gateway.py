@@ -11,7 +11,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 from starlette.types import Receive, Scope, Send
 
-from headrace.cluster.affinity import prefix_blocks
+from headrace.cluster.affinity import holder_of, prefix_blocks
 from headrace.cluster.merge import Merge, merge_for
 from headrace.cluster.replica import Replica
 from headrace.cluster.wire import Piece, Reply, Request
@@ -46,7 +46,8 @@ class Gateway:
 
     async def _ask_one(self, stream: StreamFormat, send: Send, exchange: Exchange) -> None:
         blocks = prefix_blocks(exchange.body, current_tenant.get().name)
-        request = Request.of(exchange.scope, exchange.body, blocks)
+        holder = holder_of(exchange.scope["path"], exchange.body)
+        request = Request.of(exchange.scope, exchange.body, blocks, holder)
         started = False
 
         async def pass_on(piece: Piece) -> None:
@@ -96,7 +97,7 @@ class Gateway:
         try:
             piece: Piece | None = await asyncio.wait_for(anext(response), PATIENCE_SECONDS)
             while piece is not None:
-                if piece.declined_by and len(request.avoid) + 1 < self._tries:
+                if piece.declined_by and not request.holder and len(request.avoid) + 1 < self._tries:
                     response.cancel()
                     return piece.declined_by
                 await pass_on(piece)

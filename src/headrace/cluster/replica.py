@@ -29,7 +29,8 @@ class Replica:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("headrace").setLevel(logging.INFO)
         self._llm = AsyncLLM(settings.engine, chat_template=settings.chat_template)
-        registry = Registry([Model(self._llm, settings.names)], settings.force_include_usage)
+        name = serve.get_replica_context().replica_id.unique_id
+        registry = Registry([Model(self._llm, settings.names)], settings.force_include_usage, replica=name)
         self._app = create_app(registry)
         monitor.log_load(registry)
         self._companions = AsyncExitStack()

@@ -21,6 +21,8 @@ class PrefixRouter(RequestRouter):
         pending_request.routing_context.should_backoff = True  # or Ray would spin while the replica does not answer
         request: Request = pending_request.args[0]
         replicas = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        if request.holder in replicas:  # once it has ended, any other can say that the response is lost
+            return [[replicas[request.holder]]]
         # Ray forgets the load of a replica that has had no request for a while; its next request brings it back.
         loads = {name: self.replica_queue_len_cache.get(each.replica_id) or 0 for name, each in replicas.items()}
         chosen = self._affinity.choose(request.blocks, loads, request.avoid, request.tenant.name)

@@ -20,13 +20,14 @@ class Request(NamedTuple):
     body: bytes
     blocks: Sequence[int] = ()  # of its prompt, for the router
     avoid: Sequence[str] = ()  # the replicas that have declined it
+    holder: str | None = None  # the replica that has the stored response which it needs
 
     @classmethod
-    def of(cls, scope: Scope, body: bytes, blocks: Sequence[int] = ()) -> "Request":
+    def of(cls, scope: Scope, body: bytes, blocks: Sequence[int] = (), holder: str | None = None) -> "Request":
         passed_on = {key: scope[key] for key in _SCOPE_KEYS}
         # Ray keeps the arguments of calls, and the tenant says all that a replica needs of the key.
         passed_on["headers"] = [(name, value) for name, value in scope["headers"] if name not in KEY_HEADERS]
-        return cls(passed_on, current_tenant.get(), current_receipt.get() or Receipt(), body, blocks)
+        return cls(passed_on, current_tenant.get(), current_receipt.get() or Receipt(), body, blocks, holder=holder)
 
 
 class Piece(NamedTuple):

@@ -9,6 +9,7 @@ from headrace.errors import (
     EngineDeadError,
     HeadraceError,
     InvalidRequestError,
+    NotStoredError,
     OverloadedError,
     QuotaError,
     UnknownModelError,
@@ -47,6 +48,7 @@ class Failure(NamedTuple):
 _RESTART_SECONDS = 2
 _STATUSES = (
     (UnknownModelError, 404),
+    (NotStoredError, 404),
     (BodyTooLargeError, 413),
     (InvalidRequestError, 400),
     (UnsupportedError, 501),

@@ -27,12 +27,12 @@ _MISSING = re.compile(r"Object missing required field `(?P<field>.*)`")
 
 async def parse_body(body: bytes, parse: Callable[[dict[str, Any]], T]) -> T:
     """Give the body's fields to `parse`."""
-    return await off_loop_if_large(body, lambda: parse(parse_object(body)))
+    return await off_loop_if_large(len(body), lambda: parse(parse_object(body)))
 
 
-async def off_loop_if_large(body: bytes, work: Callable[[], T]) -> T:
-    """For work that grows with the body. That of a large one is done on a thread, so that it stalls no stream."""
-    if len(body) <= _INLINE_BYTES:
+async def off_loop_if_large(input_bytes: int, work: Callable[[], T]) -> T:
+    """For work that grows with its input. That on a large one is done on a thread, so that it stalls no stream."""
+    if input_bytes <= _INLINE_BYTES:
         return work()
     return await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, work)
 

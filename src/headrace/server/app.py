@@ -9,11 +9,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace import __version__
 from headrace.delivery.arrival import arrival_time
+from headrace.protocols.anthropic import routes as anthropic
 from headrace.protocols.failures import Failure
 from headrace.protocols.fastchat import routes as fastchat
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.ollama import routes as ollama
 from headrace.protocols.openai import routes as openai
+from headrace.protocols.responses import routes as responses
 from headrace.protocols.triton import routes as triton
 from headrace.registry import Registry
 from headrace.server import monitor
@@ -31,6 +33,8 @@ def routes(registry: Registry) -> list[Route]:
         Route("/ping", health, methods=["GET", "POST"]),
         *triton.health_routes(registry),
         *openai.routes(registry),
+        *responses.routes(registry),
+        *anthropic.routes(registry),
         *triton.routes(registry),
         *ollama.routes(registry),
         *fastchat.routes(registry),

@@ -7,11 +7,12 @@ from headrace.protocols.failures import Failure
 from headrace.server.access import Access
 from headrace.server.browsers import Browsers
 from headrace.server.metering import metered
-from headrace.server.paths import METRICS, is_health_check, is_metered, is_worker_route, refuse
+from headrace.server.paths import METRICS, is_anthropic_route, is_health_check, is_metered, is_worker_route, refuse
 from headrace.tenants import ANONYMOUS, SOLE_TENANT, current_tenant
 from headrace.tenants.usage import Bill, current_bill
 
 _UNAUTHORIZED = JSONResponse({"error": "Unauthorized"}, 401, {"www-authenticate": "Bearer"})
+_WRONG_KEY = Failure(401, "the API key is missing or wrong")
 _OPERATOR_ONLY = Failure(
     403, "/metrics needs the operator's key (the first --api-key, or see --tenants), or --open-metrics"
 )
@@ -45,7 +46,7 @@ class Guard:
         if tenant.is_operator or self._is_opened(scope["path"]):
             await self._serve(scope, receive, send)
         elif tenant is ANONYMOUS and scope["method"] != "OPTIONS" and not is_health_check(scope):
-            await _UNAUTHORIZED(scope, receive, send)
+            await _refuse_key(scope, receive, send)
         elif scope["path"].rstrip("\n") == METRICS:  # in older Starlettes, a route matches with a line end after it
             await refuse(scope, send, _OPERATOR_ONLY)
         else:
@@ -62,3 +63,11 @@ class Guard:
         if path == METRICS:
             return self._access.open_metrics
         return self._access.open_worker_routes and is_worker_route(path)
+
+
+async def _refuse_key(scope: Scope, receive: Receive, send: Send) -> None:
+    """vLLM's answer, except to Anthropic's clients, which read an error's type."""
+    if is_anthropic_route(scope["path"]):
+        await refuse(scope, send, _WRONG_KEY, (b"www-authenticate", b"Bearer"))
+    else:
+        await _UNAUTHORIZED(scope, receive, send)

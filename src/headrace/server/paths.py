@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from headrace.protocols.anthropic import routes as anthropic
 from headrace.protocols.failures import Failure, plain_error
 from headrace.protocols.fastchat import routes as fastchat
 from headrace.protocols.http import Exchange, StreamFormat
+from headrace.protocols.named_events import NAMED_EVENTS
 from headrace.protocols.ollama.answer import LINES
 from headrace.protocols.openai import routes as openai
 from headrace.protocols.openai.answer import EVENTS
+from headrace.protocols.responses import routes as responses
 from headrace.protocols.triton import routes as triton
 
 METRICS = "/metrics"
@@ -54,7 +57,15 @@ def is_worker_route(path: str) -> bool:
     return bool(_WORKER.fullmatch(path))
 
 
+def is_anthropic_route(path: str) -> bool:
+    return path.startswith(anthropic.PATH)
+
+
 def error_form(path: str) -> ErrorForm:
+    if is_anthropic_route(path):
+        return ErrorForm(anthropic.error_body, NAMED_EVENTS)
+    if path.startswith(responses.PATH):
+        return ErrorForm(responses.error_body, NAMED_EVENTS)
     if is_worker_route(path):
         return ErrorForm(fastchat.error_body, fastchat.FRAMES)
     match path.removeprefix("/").partition("/")[0]:

@@ -12,6 +12,8 @@ from tests.support.servers.triton import Stream
 ROUTES = [
     "openai chat",
     "openai completions",
+    "responses",
+    "anthropic",
     "ollama chat",
     "ollama generate",
     "triton http",
@@ -19,6 +21,9 @@ ROUTES = [
     "fastchat",
 ]
 _OLLAMA_NAMES = {"max_tokens": "num_predict"}
+_RESPONSES_NAMES = {"max_tokens": "max_output_tokens"}
+_ANTHROPIC_NAMES = {"stop": "stop_sequences"}
+_ANTHROPIC_REASONS = {"end_turn": "stop", "stop_sequence": "stop", "max_tokens": "length"}
 _FASTCHAT_NAMES = {"max_tokens": "max_new_tokens"}
 _TRITON_OUTPUTS = {"return_finish_reason": True, "return_num_input_tokens": True, "exclude_input_in_output": True}
 
@@ -39,7 +44,7 @@ class Way(NamedTuple):
 
     @property
     def is_chat(self):
-        return self.route.endswith("chat") and self.route != "fastchat"
+        return self.route in ("openai chat", "responses", "anthropic", "ollama chat")
 
     def request(self, prompt="hi", schema=None, **sampling):
         """The path and the body. `sampling` has vLLM's names; for a chat, `prompt` may be its messages."""
@@ -50,6 +55,16 @@ class Way(NamedTuple):
         if self.route.startswith("openai"):
             usage = {"stream_options": {"include_usage": True} if self.stream else None}
             return f"/v1/{'chat/' * self.is_chat}completions", given | usage | constraint | sampling
+        if self.route == "responses":
+            given["input"] = given.pop("messages")
+            text = schema and {"format": {"type": "json_schema", "name": "answer", "schema": schema}}
+            fields = {_RESPONSES_NAMES.get(name, name): value for name, value in sampling.items()}
+            return "/v1/responses", given | {"text": text} | fields
+        if self.route == "anthropic":
+            output_config = schema and {"format": {"type": "json_schema", "schema": schema}}
+            fields = {_ANTHROPIC_NAMES.get(name, name): value for name, value in sampling.items()}
+            fields["max_tokens"] = fields.get("max_tokens") or 32_000  # it is required
+            return "/v1/messages", given | {"output_config": output_config} | fields
         if self.route.startswith("ollama"):
             options = {_OLLAMA_NAMES.get(name, name): value for name, value in sampling.items()}
             return f"/api/{self.route.split()[1]}", given | {"raw": True, "format": schema, "options": options}
@@ -80,6 +95,10 @@ class Way(NamedTuple):
             choices = [choice for event in events for choice in event["choices"]]
             texts = [c.get("delta", c.get("message"))["content"] if self.is_chat else c["text"] for c in choices]
             return Answer("".join(texts), choices[-1]["finish_reason"], last["usage"]["prompt_tokens"])
+        if self.route == "responses":
+            return _responses_answer(events)
+        if self.route == "anthropic":
+            return _anthropic_answer(events)
         if self.route.startswith("ollama"):
             texts = [event["message"]["content"] if self.is_chat else event["response"] for event in events]
             return Answer("".join(texts), last["done_reason"], last.get("prompt_eval_count"))
@@ -89,10 +108,32 @@ class Way(NamedTuple):
         return Answer("".join(e["text_output"] for e in events), last["finish_reason"], last["num_input_tokens"])
 
 
+def _responses_answer(events):
+    response = events[-1].get("response", events[-1])
+    texts = [part["text"] for item in response["output"] for part in item["content"]]
+    if len(events) > 1:
+        assert "".join(event.get("delta", "") for event in events) == "".join(texts)
+    reason = {"completed": "stop", "incomplete": "length"}[response["status"]]
+    return Answer("".join(texts), reason, response["usage"]["input_tokens"])
+
+
+def _anthropic_answer(events):
+    if len(events) > 1:
+        blocks = [event["delta"] for event in events if event["type"] == "content_block_delta"]
+        ending = events[-2]["delta"] | events[-2]
+    else:
+        (ending,) = events
+        blocks = ending["content"]
+    prompt_tokens = sum(count for name, count in ending["usage"].items() if name.endswith("input_tokens"))
+    return Answer("".join(block["text"] for block in blocks), _ANTHROPIC_REASONS[ending["stop_reason"]], prompt_tokens)
+
+
 def read_events(status, body):
     """The JSON objects of a reply in any framing. Any error but the request's own fails the test."""
     pieces = (piece.removeprefix(b"data: ") for piece in re.split(b"[\n\0]", body))
-    events = [json.loads(piece) for piece in pieces if piece not in (b"", b"[DONE]")]
+    events = [
+        json.loads(piece) for piece in pieces if piece not in (b"", b"[DONE]") and not piece.startswith(b"event: ")
+    ]
     last = events[-1]
     if status == 200 and not last.get("error") and not last.get("error_code"):
         return events

@@ -27,7 +27,7 @@ async def chat(registry: Registry, exchange: Exchange) -> None:
         await answer.loaded()
         return
     params = request.sampling_params(model)
-    given = await off_loop_if_large(exchange.body, lambda: in_openai_form(request.messages))
+    given = await off_loop_if_large(len(exchange.body), lambda: in_openai_form(request.messages))
     messages = model.llm.modelfile.opened(given)
     continues = messages[-1]["role"] == "assistant" and not messages[-1]["tool_calls"]
 

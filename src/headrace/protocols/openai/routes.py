@@ -33,8 +33,6 @@ _ABSENT = {
     "LoRA adapters are not supported": ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"],
     "batches are not supported: requests that are sent together run together": ["/v1/chat/completions/batch"],
     "SageMaker's route is not supported: use /v1/chat/completions": ["/invocations"],
-    "Anthropic's API is not supported: use /v1/chat/completions": ["/v1/messages", "/v1/messages/count_tokens"],
-    "the Responses API is not supported: use /v1/chat/completions": ["/v1/responses"],
 }
 
 
