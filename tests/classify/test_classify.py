@@ -5,34 +5,42 @@ from headrace.classify.question import Question
 from tests.support.backends.scripted import ScriptedModel
 from tests.support.models.toy_tokenizers import sentencepiece
 
-INSTRUCTIONS = "Classify the bank customer's message."
-LABELS = ["card", "card lost", "card lost abroad", "card arrival", "balance", "查询余额", "查询账单"]
+INTENTS = ["card", "card lost", "card lost abroad", "card arrival", "balance", "查询余额", "查询账单"]
+# The two that begin with "Very" hold nearly half of the mass together, though neither is the best.
+LEVELS = ["Very bad", "Bad", "OK", "Good", "Very good"]
 
 
-def test_the_best_label_and_its_probability_are_those_of_transformers(real_folder):
+@pytest.mark.parametrize(
+    ("instructions", "labels", "texts"),
+    [
+        ("Classify the bank customer's message.", INTENTS, ["My card is lost.", "What is my balance?", "我要查询余额"]),
+        ("Rate the review.", LEVELS, ["It is good."]),
+    ],
+    ids=["intents", "levels"],
+)
+def test_every_probability_is_that_of_a_full_expansion_by_transformers(real_folder, instructions, labels, texts):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    texts = ["My card is lost.", "What is my balance?", "我要查询余额"]
     llm = LLM(real_folder, quantization="none", kv_cache_memory_bytes=1 << 27)
-    results = llm.classify(texts, LABELS, INSTRUCTIONS, use_tqdm=False)
+    results = llm.classify(texts, labels, instructions, use_tqdm=False)
     llm.shutdown()
 
     tokenizer = AutoTokenizer.from_pretrained(real_folder)
     model = AutoModelForCausalLM.from_pretrained(real_folder, dtype=torch.float32)
-    paths = [[*tokenizer.encode(label), tokenizer.eos_token_id] for label in LABELS]
+    paths = [[*tokenizer.encode(label), tokenizer.eos_token_id] for label in labels]
     for text, result in zip(texts, results, strict=True):
-        system = Question(INSTRUCTIONS, dict.fromkeys(LABELS)).system_prompt
+        system = Question(instructions, dict.fromkeys(labels)).system_prompt
         messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
         prompt = tokenizer.encode(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        exact = dict.fromkeys(LABELS, 1.0)
+        exact = dict.fromkeys(labels, 1.0)
         width = max(map(len, paths))
         with torch.no_grad():
             cache = model(torch.tensor([prompt[:-1]]), logits_to_keep=1).past_key_values
             cache.batch_repeat_interleave(len(paths))
             padded = torch.tensor([(prompt[-1:] + path + [0] * width)[:width] for path in paths])
             next_tokens = model(padded, past_key_values=cache).logits.softmax(-1)
-        for label, path, rows in zip(LABELS, paths, next_tokens, strict=True):
+        for label, path, rows in zip(labels, paths, next_tokens, strict=True):
             for depth, token in enumerate(path):
                 rivals = {other[depth] for other in paths if other[:depth] == path[:depth]}
                 exact[label] *= float(rows[depth, token] / rows[depth, list(rivals)].sum())

@@ -87,7 +87,8 @@ def test_a_decision_is_the_same_alone_and_under_load(real_server):
 
 def test_labels_that_begin_alike_get_probabilities_of_their_own(real_server):
     levels = [{"label": label} for label in ("Very bad", "Bad", "OK", "Good", "Very good")]
-    question = {"type": "score", "instructions": "How positive is the message?", "levels": levels}
+    question = {"type": "score", "instructions": "Rate the review.", "levels": levels}
     (answer,) = decide(real_server, "It is good.", question).answers
     very_bad, *_, good, very_good = (each.probability for each in answer.probabilities)
     assert very_bad < 0.01 and 0.1 < very_good < good
+    assert answer.score == pytest.approx(3.37, abs=0.1)
