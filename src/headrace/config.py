@@ -29,6 +29,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     revision: str | None = None
     download_dir: str | None = None
+    hf_token: str | None = None  # in place of HF_TOKEN
     tokenizer: str | None = None
     load_format: str = "auto"  # "dummy" makes random weights from config.json, and reads none
 
@@ -74,7 +75,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise ConfigError(f"{name} must be a whole number of at least 1, not {value!r}")
-        if not isinstance(self.max_logprobs, int) or self.max_logprobs < 0:  # vLLM's -1 would leave replies unbounded
+        if not isinstance(self.max_logprobs, int) or self.max_logprobs < 0:
             raise ConfigError(f"max_logprobs must be a whole number of at least 0, not {self.max_logprobs!r}")
         for name in ("max_ttft", "step_timeout"):
             value = getattr(self, name)

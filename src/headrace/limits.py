@@ -25,6 +25,7 @@ LOWEST_TOP_P = 1e-5  # stands for 0, in the protocols that allow it
 MAX_CHOICES = 128
 MAX_CHOICES_IN_ALL = 2048  # prompts times `n`
 MAX_STOP_STRINGS = 64
+MAX_UNLIMITED_LOGPROBS = 1024  # what `--max-logprobs -1` stands for, since a step's memory is planned for it
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in `stop_token_ids`, and in `logprob_token_ids`
 MAX_BIASED_TOKENS = 32_768

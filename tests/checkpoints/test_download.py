@@ -157,6 +157,12 @@ def test_the_token_goes_to_the_hub_and_not_to_its_storage(model_hub):
     assert {headers["authorization"] for _, _, headers in storage.requests} == {None}
 
 
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_a_token_among_the_settings_wins_over_the_variable(model_hub, load_format):
+    locate_model(EngineConfig(model=REPO, hf_token="hf_given", load_format=load_format, device="cpu"))
+    assert {headers["authorization"] for _, _, headers in model_hub.requests} == {"Bearer hf_given"}
+
+
 def test_a_file_that_changes_during_the_download_is_not_spliced(model_hub):
     def publish_other_weights(path):
         model_hub.files[WEIGHTS] = model_hub.files[WEIGHTS][::-1]

@@ -110,12 +110,11 @@ def test_shortenings_work_in_every_spelling(capsys):
         "--masked-token-ids 1 2",
         "--watermark-config.key 1",
         "--tokenizer-revision v2",
-        "--hf-token secret",
         "--enable-ssl-refresh",
         "--h11-max-header-count 10",
         "--structured-outputs-config.enable_in_reasoning true --structured-outputs-config.backend auto",
         "--exclude-tools-when-tool-choice-none",
-        "--device-ids 1,3",
+        "--device-ids GPU-secret",
     ],
 )
 def test_what_changes_answers_or_security_stops_the_start(flags):
@@ -128,11 +127,12 @@ def test_what_changes_answers_or_security_stops_the_start(flags):
     "flags",
     [
         "--hf-overrides {} --tool-parser-plugin= --worker-cls auto --no-headless --hf-token --config-format hf",
+        "--no-hf-token --hf-token true",
         "--load-format runai_streamer --kv-cache-dtype bfloat16 --h11-max-header-count 256 --tokenizer-revision main",
         "--structured-outputs-config.backend xgrammar --structured-outputs-config.disable_additional_properties true",
         "--max-lora-rank 64 --disable-lora --cpu-offload-gb 4 --enable-chunked-prefill False --enable-log-stats",
         "--quantization None --max-model-len None --reasoning-parser= --rope-scaling None --enforce-eager=true",
-        "-O 2 -O.level=3 -sc.method ngram -cc.custom_ops+ a,b -dpl 1 -ep --cudagraph-capture-sizes 1 2 4",
+        "-O 2 -O.level=3 -sc.method ngram -cc.custom_ops+ a,b -dpl 1 -pp 2 -ep --cudagraph-capture-sizes 1 2 4",
     ],
 )
 def test_a_default_or_harmless_value_changes_nothing(flags):
@@ -146,7 +146,10 @@ def test_a_default_or_harmless_value_changes_nothing(flags):
         ("--load-format dummy", {"load_format": "dummy"}),
         ("--disable-prefix-caching", {"enable_prefix_caching": False}),
         ("--device-memory-utilization 0.5", {"gpu_memory_utilization": 0.5}),
-        ("--device-ids 2,3", {"device": "cuda:2"}),
+        ("--device-ids 2,3", {"device": "cuda:2,3"}),
+        ("--device-ids [3,1]", {"device": "cuda:3,1"}),
+        ("--hf-token hf_secret", {"hf_token": "hf_secret"}),
+        ("--max-logprobs -1", {"max_logprobs": 1024}),
         ("--structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         ("--revision v2 --tokenizer-revision v2", {"revision": "v2"}),
         (

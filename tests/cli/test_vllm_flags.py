@@ -19,7 +19,7 @@ def config(line):
 
 def test_a_vllm_command_line_is_taken_with_one_note(caplog):
     line = (
-        "--enforce-eager m --max_model_len=8K --trust_remote_code --swap-space 4 -O3 -pp 1 --kv-cache-dtype auto "
+        "--enforce-eager m --max_model_len=8K --trust_remote_code --swap-space 4 -O3 -pp 2 --kv-cache-dtype auto "
         "--enable-auto-tool-choice --tool-call-parser hermes --no-enable_prefix_caching --scheduling-policy priority "
         "-cc.mode 3 --override-generation-config.top_k 5 --override-generation-config.min_p=0.1 --no-enable-lora"
     )
@@ -33,7 +33,8 @@ def test_a_vllm_command_line_is_taken_with_one_note(caplog):
         )
     (note,) = caplog.messages
     assert note.endswith(
-        ": --enforce-eager, --trust-remote-code, --compilation-config, --optimization-level, --swap-space"
+        ": --enforce-eager, --trust-remote-code, --compilation-config, --optimization-level, "
+        "--pipeline-parallel-size, --swap-space"
     )
 
 
@@ -51,7 +52,6 @@ def test_other_ways_to_say_the_defaults(line):
         "--middleware auth.Check",
         "--kv-cache-dtype fp8",
         "--task embed",
-        "--pipeline-parallel-size 2",
     ],
 )
 def test_a_flag_that_would_change_answers_or_security_is_refused_by_name(flags, capsys):

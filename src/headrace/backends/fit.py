@@ -8,7 +8,7 @@ import math
 
 from headrace.backends.cpu.memory_plan import plan_kv_pages, size_text
 from headrace.backends.cpu.resources import free_memory
-from headrace.backends.load import settle_backend, visible_gpus
+from headrace.backends.load import gpu_numbers, settle_backend, visible_gpus
 from headrace.checkpoints.weights import Matrix, QuantizedForm
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
@@ -63,12 +63,7 @@ def _check_host(config: EngineConfig, weight_bytes: int, token_bytes: int) -> No
 
 def _check_gpus(config: EngineConfig, weight_bytes: int, token_bytes: int) -> None:
     ranks = config.tensor_parallel_size
-    first = int(config.device.partition(":")[2] or 0)
-    count = visible_gpus()
-    if count < first + ranks:
-        asked = f"device is {config.device} and tensor_parallel_size is {ranks}"
-        raise ConfigError(f"{asked}, but the number of visible GPUs is {count}")
-    total = min(gpu_bytes(number) for number in range(first, first + ranks))
+    total = min(gpu_bytes(number) for number in gpu_numbers(config.device, ranks, visible_gpus()))
     allowed = int(total * (config.gpu_memory_utilization or 1))
     kv_bytes = config.kv_cache_memory_bytes or (config.max_model_len or 1) * token_bytes // ranks
     needed = weight_bytes // ranks + kv_bytes

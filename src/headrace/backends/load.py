@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 BackendFactory = Callable[[EngineConfig, str, int, Progress], Backend]
 
 BACKENDS = ("auto", "cpu", "torch")
-_DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]{1,2})?")
+_DEVICE = re.compile(r"auto|cpu|cuda(:[0-9]{1,2}(,[0-9]{1,2})*)?")
 
 
 def load_backend(config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> Backend:
@@ -60,6 +60,20 @@ def visible_gpus() -> int:
     return count.value if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
 
 
+def gpu_numbers(device: str, ranks: int, visible: int) -> list[int]:
+    """Each rank's GPU: those that `cuda:N,M` lists, or with `cuda:N` those from N up."""
+    numbers = [int(number) for number in (device.partition(":")[2] or "0").split(",")]
+    if len(numbers) == 1:
+        numbers = list(range(numbers[0], numbers[0] + ranks))
+    numbers = numbers[:ranks]
+    asked = f"device is {device} and tensor_parallel_size is {ranks}"
+    if len(set(numbers)) < ranks:
+        raise ConfigError(f"{asked}, but each rank needs a GPU of its own")
+    if max(numbers) >= visible:
+        raise ConfigError(f"{asked}, but the number of visible GPUs is {visible}")
+    return numbers
+
+
 def _factory_name(config: EngineConfig) -> str:
     if config.backend == "cpu":
         return "headrace.backends.cpu.backend:CpuBackend"
@@ -80,7 +94,7 @@ def _validate(config: EngineConfig) -> None:
     if config.backend not in BACKENDS:
         raise ConfigError(f"backend must be one of {', '.join(BACKENDS)}, not {config.backend!r}")
     if not _DEVICE.fullmatch(config.device):
-        raise ConfigError(f"device must be one of auto, cpu, cuda, cuda:N, not {config.device!r}")
+        raise ConfigError(f"device must be one of auto, cpu, cuda, cuda:N, cuda:N,M, not {config.device!r}")
     if config.tensor_parallel_size < 1:
         raise ConfigError(f"tensor_parallel_size must be at least 1, not {config.tensor_parallel_size}")
     if config.gpu_memory_utilization is not None and not 0 < config.gpu_memory_utilization <= 1:

@@ -17,37 +17,47 @@ def _accept(path: Path) -> None:
     return None
 
 
-def locate(model: str, revision: str | None = None, download_dir: str | None = None, check: Check = _accept) -> Path:
+def locate(
+    model: str,
+    revision: str | None = None,
+    download_dir: str | None = None,
+    check: Check = _accept,
+    token: str | None = None,
+) -> Path:
     """A folder of safetensors, or a GGUF file. The network is used only if no complete copy is on this machine.
 
     `check` is called before any weights are downloaded.
     """
-    return _locate(model, revision, download_dir, check, with_weights=True)
+    return _locate(model, revision, download_dir, check, token, with_weights=True)
 
 
-def locate_tokenizer(model: str, revision: str | None = None, download_dir: str | None = None) -> Path:
+def locate_tokenizer(
+    model: str, revision: str | None = None, download_dir: str | None = None, token: str | None = None
+) -> Path:
     """As `locate`, but it fetches only the settings, the tokenizer and the templates, or a GGUF file's header."""
-    return _locate(model, revision, download_dir, _accept, with_weights=False)
+    return _locate(model, revision, download_dir, _accept, token, with_weights=False)
 
 
-def _locate(model: str, revision: str | None, download_dir: str | None, check: Check, with_weights: bool) -> Path:
+def _locate(
+    model: str, revision: str | None, download_dir: str | None, check: Check, token: str | None, with_weights: bool
+) -> Path:
     path = os.path.expanduser(model)  # noqa: PTH111 (pathlib raises on names that cannot be paths)
     try:
         if os.path.exists(path):  # noqa: PTH110
             return _local(Path(path), with_weights)
         blob = find_in_ollama(model) if revision is None else None
-        return blob or find_or_download(_hub_request(model, revision, with_weights), download_dir, check)
+        return blob or find_or_download(_hub_request(model, revision, token, with_weights), download_dir, check)
     except OSError as error:
         raise CheckpointError(f"{error.filename or model} cannot be read: {error.strerror}") from None
 
 
-def _hub_request(model: str, revision: str | None, with_weights: bool) -> Request:
+def _hub_request(model: str, revision: str | None, token: str | None, with_weights: bool) -> Request:
     name = _HUB_NAME.fullmatch(model)
     if name is None:
         raise CheckpointError(
             f"{model!r} is not a file, a folder, a model that Ollama has pulled, or a hub name such as `owner/model`"
         )
-    return Request(name["repo"], name["tag"] or "", revision or "main", with_weights)
+    return Request(name["repo"], name["tag"] or "", revision or "main", with_weights, token)
 
 
 def _local(path: Path, with_weights: bool) -> Path:

@@ -3,7 +3,9 @@
 from headrace.cli.flag_names import Dialect
 from headrace.inputs.foreign import Takes, always_on, ignored, refused
 
-NOTHING, ONE, SEVERAL = Takes.NOTHING, Takes.ONE, Takes.SEVERAL
+NOTHING = Takes.NOTHING
+ONE = Takes.ONE
+SEVERAL = Takes.SEVERAL
 
 VLLM_BENCH_FLAGS = {
     **always_on("custom_skip_chat_template skip_chat_template"),

@@ -28,6 +28,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--revision", metavar="REV", help="the hub's branch, tag or commit")
     add("--download-dir", metavar="DIR", help="where downloads go (default: the Hugging Face cache)")
+    add("--hf-token", nargs="?", metavar="TOKEN", help="for private and gated models (default: HF_TOKEN)")
+    add("--no-hf-token", dest="hf_token", action="store_const", const=None, help=argparse.SUPPRESS)
     add("--tokenizer", metavar="MODEL", help="take the tokenizer and template from another model")
     add("--dtype", choices=get_args(Dtype), metavar="TYPE", help="auto, or a float type, which keeps weights exact")
     add("--quantization", "-q", metavar="NAME", help="'none' keeps weights exact (default on a CPU: int8)")
@@ -50,7 +52,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("engine").add_argument
     add("--backend", metavar="NAME", help="cpu or torch (default: auto)")
-    add("--device", metavar="NAME", help="cpu, cuda or cuda:N (default: auto)")
+    add("--device", metavar="NAME", help="cpu, cuda, cuda:N or cuda:N,M (default: auto)")
     add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs to split the model over (default: 1)")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="the share of a GPU's memory to use")
     add("--threads", type=int, metavar="N", help="default: the physical cores that this process may use")

@@ -31,7 +31,7 @@ _ALIASES = {
 _HONOURED = """
     allow_credentials allowed_headers allowed_methods allowed_origins api_key chat_template config
     default_chat_template_kwargs download_dir dtype enable_prefix_caching generation_config gpu_memory_utilization
-    grpc_port help host kv_cache_memory_bytes load_format max_logprobs max_model_len max_num_batched_tokens
+    grpc_port help hf_token host kv_cache_memory_bytes load_format max_logprobs max_model_len max_num_batched_tokens
     max_num_queued_reqs max_num_queued_tokens max_num_seqs model override_generation_config port quantization
     reasoning_parser revision root_path scheduling_policy seed shutdown_timeout ssl_ca_certs ssl_cert_reqs ssl_certfile
     disable_access_log_for_endpoints enable_force_include_usage otlp_traces_endpoint

@@ -14,6 +14,7 @@ from headrace.errors import ConfigError
 from headrace.inputs.foreign import pass_over, plain_name
 from headrace.inputs.vllm_environment import ignored_variables, with_environment
 from headrace.inputs.vllm_settings import VLLM_SETTINGS
+from headrace.limits import MAX_UNLIMITED_LOGPROBS
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,8 @@ _LOADERS = ("fastsafetensors", "hf", "instanttensor", "npcache", "pt", "runai_st
 
 def engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
     """From names or flags, and the environment. Raises ConfigError for one that is refused or unknown."""
-    settings, others = {}, {}
+    settings = {}
+    others = {}
     for key, value in arguments.items():
         if value is None:
             continue
@@ -58,20 +60,12 @@ def _take_what_is_honoured(name: str, value: Any, settings: dict[str, Any]) -> A
         is_the_models = settings.get("tokenizer") in (None, settings.get("model"))
         revision = settings.get("revision", "main") if is_the_models else "main"
         return None if str(value) == revision else value
-    if name == "device_ids" and (first := _first_of_a_row(value)) is not None:
-        settings["device"] = f"cuda:{first}"
-        return None
+    if name == "device_ids":
+        numbers = re.sub(r"[][ ]", "", str(value))  # from "2,5" or [2, 5]
+        if re.fullmatch(r"[0-9]+(,[0-9]+)*", numbers):
+            settings["device"] = f"cuda:{numbers}"
+            return None
     return value
-
-
-def _first_of_a_row(device_ids: object) -> int | None:
-    """2 for "2,3" or [2, 3], and None for "2,5"."""
-    text = re.sub(r"[][ ]", "", str(device_ids))
-    if not re.fullmatch(r"[0-9]{1,2}(,[0-9]{1,2})*", text):
-        return None
-    numbers = [int(number) for number in text.split(",")]
-    is_row = numbers == list(range(numbers[0], numbers[0] + len(numbers)))
-    return numbers[0] if is_row else None
 
 
 def _convert(settings: Mapping[str, Any]) -> EngineConfig:
@@ -91,6 +85,11 @@ def _plain_value(name: str, value: object) -> object:
         return str(value).removeprefix("torch.")
     if name == "max_model_len" and value in (-1, "-1", "auto"):
         return None
+    if name == "max_logprobs" and value in (-1, "-1"):
+        return MAX_UNLIMITED_LOGPROBS
+    if name == "hf_token":
+        is_switch = str(value).lower() in ("true", "false", "none")  # each leaves it to HF_TOKEN or the saved token
+        return None if is_switch else str(value).strip() or None
     if name == "load_format" and value in _LOADERS:
         return None
     if name != "model" and value in ("", "None"):

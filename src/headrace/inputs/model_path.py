@@ -1,5 +1,6 @@
 """Finds the model that the settings name. One that cannot run with them is refused before its weights are fetched."""
 
+from functools import partial
 from pathlib import Path
 
 from headrace.checkpoints.locate import locate, locate_tokenizer
@@ -9,8 +10,8 @@ from headrace.inputs.model_text import load_model_text
 
 def locate_model(config: EngineConfig) -> Path:
     if config.load_format == "dummy":
-        return locate_tokenizer(config.model, config.revision, config.download_dir)
-    return locate(config.model, config.revision, config.download_dir, lambda outline: _check(config, outline))
+        return locate_tokenizer(config.model, config.revision, config.download_dir, config.hf_token)
+    return locate(config.model, config.revision, config.download_dir, partial(_check, config), config.hf_token)
 
 
 def _check(config: EngineConfig, outline: Path) -> None:

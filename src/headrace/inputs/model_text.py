@@ -15,7 +15,7 @@ def load_model_text(path: Path, config: EngineConfig, chat_template: str | None)
     own = load_text_assets(path)
     assets = own
     if config.tokenizer not in (None, config.model):
-        assets = load_text_assets(locate_tokenizer(str(config.tokenizer), None, config.download_dir))
+        assets = load_text_assets(locate_tokenizer(str(config.tokenizer), None, config.download_dir, config.hf_token))
     ends = own.eos_token_ids | assets.eos_token_ids
     if config.generation_config == "auto":
         defaults = own.generation_defaults

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from headrace.inputs.foreign import Foreign, Takes, always_on, ignored, refused
 from headrace.limits import MAX_HEAD_BYTES
 
-NOTHING, ONE, SEVERAL = Takes.NOTHING, Takes.ONE, Takes.SEVERAL
+NOTHING = Takes.NOTHING
+ONE = Takes.ONE
+SEVERAL = Takes.SEVERAL
 
 _ALWAYS_ON = always_on("""
     enable_auto_tool_choice enable_prompt_tokens_details enable_reasoning enable_tokenizer_info_endpoint
@@ -86,7 +88,8 @@ _PARALLELISM = {
         dp_supervisor_probe_failure_threshold dp_supervisor_probe_interval_s dp_supervisor_probe_timeout_s
         dp_sync_interval elastic_ep_max_dp_size eplb_config eplb_step_interval eplb_window_size
         expert_placement_strategy fault_tolerance_config headless_client_handshake_address master_addr master_port
-        nnodes node_rank num_redundant_experts pp_microbatch_min_tokens prefill_context_parallel_size ubatch_size
+        nnodes node_rank num_redundant_experts pipeline_parallel_size pp_microbatch_min_tokens
+        prefill_context_parallel_size ubatch_size
     """),
 }  # fmt: skip
 
@@ -221,7 +224,6 @@ _CHANGE_SECURITY = {
     "h11_max_header_count": Foreign(ONE, "a request's head is limited by its size alone", _no_limit_below(256)),
     "h11_max_incomplete_event_size": Foreign(ONE, "a request's head may have 64 KiB", _no_limit_below(MAX_HEAD_BYTES)),
     "headless": refused(NOTHING, "for more machines, see --ray-address"),
-    "hf_token": refused(Takes.ONE_OR_NOTHING, "set HF_TOKEN instead", True),
     "logits_processor_pattern": refused(ONE, _PLUG_INS),
     "max_tokenize_tokens": Foreign(ONE, "a text is limited by its characters alone", _no_limit_below(2**17)),
     "middleware": refused(ONE, f"{_PLUG_INS}: put a proxy in front"),
@@ -234,8 +236,7 @@ _CHANGE_SECURITY = {
 # To pass these over would put the model on other devices than those that were meant.
 _CHOOSE_DEVICES = {
     "data_parallel_size": refused(ONE, "only `headrace serve --data-parallel-size` starts replicas", 1),
-    "device_ids": refused(ONE, "set CUDA_VISIBLE_DEVICES for GPUs that are not numbered in a row"),
-    "pipeline_parallel_size": refused(ONE, "use tensor_parallel_size", 1),
+    "device_ids": refused(ONE, "give the GPUs' numbers, or put their UUIDs in CUDA_VISIBLE_DEVICES"),
 }
 
 VLLM_FLAGS = {

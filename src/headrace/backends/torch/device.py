@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from headrace.backends.cpu.resources import usable_cores
+from headrace.backends.load import gpu_numbers
 from headrace.backends.torch.memory_plan import GpuMemory
 from headrace.backends.torch.sharding import Rank
 from headrace.config import EngineConfig
@@ -17,7 +18,7 @@ USUAL_MULTIPROCESSORS = 128  # steps are planned alike where there is no GPU
 
 
 def claim_device(config: EngineConfig, rank: Rank) -> torch.device:
-    """Make the rank's device this process's current one. With `cuda:N`, the ranks take the GPUs from N up."""
+    """Make the rank's device this process's current one."""
     torch.set_num_threads(config.threads or max(usable_cores() // rank.ranks, 1))
     if config.device == "cpu":
         return torch.device("cpu")
@@ -27,11 +28,7 @@ def claim_device(config: EngineConfig, rank: Rank) -> torch.device:
             f"PyTorch {torch.__version__} finds no GPU: check that it is a CUDA build, the driver, "
             "and CUDA_VISIBLE_DEVICES, or pass --device cpu"
         )
-    first = int(config.device.partition(":")[2] or 0)
-    if count < first + rank.ranks:
-        asked = f"device is {config.device} and tensor_parallel_size is {rank.ranks}"
-        raise ConfigError(f"{asked}, but the number of visible GPUs is {count}")
-    device = torch.device("cuda", first + rank.number)
+    device = torch.device("cuda", gpu_numbers(config.device, rank.ranks, count)[rank.number])
     capability = torch.cuda.get_device_capability(device)
     if capability < LEAST_CAPABILITY:
         raise ConfigError(

@@ -35,7 +35,7 @@ _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 
 def download(request: Request, cache: RepoCache, check: Check, has_copy: bool) -> Path:
     """With `has_copy`, the cache seems to hold it all. That commit is then completed, and no newer one fetched."""
-    remote = Remote(request.repo, request.revision, hasty=has_copy)
+    remote = Remote(request.repo, request.revision, request.token, hasty=has_copy)
     remote.find("config.json", is_expected=False)  # fails early if the hub or the repository is out of reach
     if has_copy:
         remote = _at_cached_commit(request, cache) or remote
@@ -48,7 +48,7 @@ def download(request: Request, cache: RepoCache, check: Check, has_copy: bool) -
 def _at_cached_commit(request: Request, cache: RepoCache) -> Remote | None:
     """None if the server cannot list and serve that commit, as some mirrors cannot."""
     commit = cache.commit()
-    remote = Remote(request.repo, commit, hasty=True)
+    remote = Remote(request.repo, commit, request.token, hasty=True)
     ours = [name for name in cache.names(commit) if name in (remote.listing or ())]
     with suppress(HubError):
         if ours and all(in_parallel(remote.find, ours)):

@@ -38,10 +38,11 @@ class RemoteFile(NamedTuple):
 
 
 class Remote:
-    def __init__(self, repo: str, revision: str, hasty: bool = False) -> None:
+    def __init__(self, repo: str, revision: str, token: str | None, hasty: bool = False) -> None:
         """A `hasty` one gives up soon on a hub that does not answer."""
         self._repo = repo
         self._revision = revision
+        self._token = token
         self._hasty = hasty
         self._stopped = threading.Event()
 
@@ -53,7 +54,7 @@ class Remote:
     def listing(self) -> list[str] | None:
         """The repository's files, if the server will say."""
         try:
-            names = hub.list_repo_files(self._repo, revision=self._revision)
+            names = hub.list_repo_files(self._repo, revision=self._revision, token=self._token)
         except Exception:  # files can still be asked for by name
             return None
         return [name for name in names if all(map(_PLAIN_NAME.fullmatch, name.split("/")))]
@@ -83,7 +84,7 @@ class Remote:
         url = hub.hf_hub_url(self._repo, name, revision=self._revision)
         timeout = _HASTY_SECONDS if self._hasty else constants.HF_HUB_ETAG_TIMEOUT
         try:
-            found = hub.get_hf_file_metadata(url, timeout=timeout)
+            found = hub.get_hf_file_metadata(url, token=self._token, timeout=timeout)
         except (RepositoryNotFoundError, RevisionNotFoundError):
             raise
         except HfHubHTTPError as error:
@@ -117,7 +118,7 @@ class Remote:
         if current is None or current.etag != file.etag:
             raise OSError(f"{file.name} changed on the hub during the download; start again")
 
-        headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+        headers = build_hf_headers(token=self._token) | {"Accept-Encoding": "identity"}
         if not _may_see_token(current.url):
             headers.pop("authorization", None)
         # The hub serves its largest files only by ranges.

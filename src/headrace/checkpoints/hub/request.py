@@ -1,7 +1,7 @@
 """What is wanted of a repository, and which of its files that takes."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from headrace.checkpoints.layout import choose_gguf, gguf_models
@@ -17,6 +17,7 @@ class Request:
     tag: str  # a GGUF file's type, if one was named
     revision: str
     with_weights: bool
+    token: str | None = field(default=None, repr=False)  # None leaves it to the hub's library
 
     @property
     def purpose(self) -> str:
