@@ -65,7 +65,8 @@ def closest(children: list[Node], wanted: Label) -> tuple[Node | None, int]:
     index = bisect_left(children, wanted, key=label_of)
     if index < len(children) and wanted and children[index].label == wanted:
         return children[index], len(wanted)
-    best, most = None, 0
+    best = None
+    most = 0
     for child in children[max(index - 1, 0) : index + 1]:
         common = 0
         for ours, theirs in zip(wanted, child.label, strict=False):
@@ -73,14 +74,16 @@ def closest(children: list[Node], wanted: Label) -> tuple[Node | None, int]:
                 break
             common += 1
         if common > most:
-            best, most = child, common
+            best = child
+            most = common
     return best, most
 
 
 def covering_sibling(node: Node) -> Node | None:
     """Another page in the same place that has computed all of this one's tokens."""
     assert node.parent is not None
-    siblings, length = node.parent.children, len(node.label)
+    siblings = node.parent.children
+    length = len(node.label)
     for index in range(bisect_left(siblings, node.label, key=label_of), len(siblings)):
         sibling = siblings[index]
         if sibling.label[:length] != node.label:

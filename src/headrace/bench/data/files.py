@@ -57,7 +57,8 @@ def _note_lost_differences(records: Sequence[Record], rows: Sequence[Row]) -> No
     """In a layout that we do not know, the part that varies may lie in a field that is not sent."""
     if len(rows) < 2 or any(row.messages != rows[0].messages for row in rows):
         return
-    first, last = records[0].value, records[-1].value
+    first = records[0].value
+    last = records[-1].value
     if isinstance(first, dict) and isinstance(last, dict):
         differing = [name for name, value in first.items() if isinstance(value, str) and value != last.get(name)]
         if differing:

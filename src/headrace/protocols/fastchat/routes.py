@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.routing import Route
 
+from headrace.protocols.engine_load import visible_load
 from headrace.protocols.failures import Failure, UnsupportedError, to_failure
 from headrace.protocols.fastchat.conversation import describe_conversation
 from headrace.protocols.fastchat.generate import (
@@ -17,7 +18,6 @@ from headrace.protocols.fastchat.generate import (
     generate_stream,
 )
 from headrace.protocols.http import Endpoint, Exchange
-from headrace.protocols.load import visible_load
 from headrace.receipt import note_failure
 from headrace.registry import Registry
 

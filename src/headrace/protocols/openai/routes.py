@@ -6,9 +6,9 @@ from functools import partial
 from starlette.routing import Route
 
 from headrace.protocols.body import model_name
+from headrace.protocols.engine_load import visible_load
 from headrace.protocols.failures import Failure, UnsupportedError
 from headrace.protocols.http import Endpoint, Exchange
-from headrace.protocols.load import visible_load
 from headrace.protocols.openai.chat import create_chat_completion
 from headrace.protocols.openai.completions import create_completion
 from headrace.protocols.openai.decisions import DecisionRequest, create_decision
