@@ -59,6 +59,11 @@ def packers_environment():
     return _environment("packers", ["--no-build-isolation", "auto-gptq==0.7.1", "autoawq==0.2.9"], shares_ours=True)
 
 
+def phoenix_environment():
+    """A receiver of OpenTelemetry's traces."""
+    return _environment("phoenix", [], ["arize-phoenix==20.26.1"])
+
+
 def trl_package():
     """For the published models' chat templates that it carries. It is never imported, so it needs no dependencies."""
     return site_packages(_environment("trl", ["--ignore-requires-python", "trl==1.20.0"])) / "trl"

@@ -4,10 +4,12 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
 from headrace.errors import OverloadedError
+from headrace.metrics.visit import Visit
 from headrace.protocols.failures import Failure, to_failure
 from headrace.protocols.triton.inference import infer_and_count
 from headrace.protocols.triton.metadata import check_named
@@ -16,8 +18,10 @@ from headrace.protocols.triton.rpc.codec import ResponseEncoder, decode_request
 from headrace.protocols.triton.rpc.room import SharedRoom, StreamRoom, answer_bytes, message_bytes
 from headrace.protocols.triton.rpc.status import Context, abort
 from headrace.protocols.triton.tensors import Tensors
+from headrace.receipt import note_failure
 from headrace.registry import Registry
 
+_ROUTE = "/inference.GRPCInferenceService/ModelStreamInfer"
 _REFUSED_TEXT_CHARACTERS = 256  # of the id and the names of a request for which there is no room
 
 
@@ -25,6 +29,7 @@ class InferStream:
     def __init__(self, registry: Registry, context: Context, shared: SharedRoom) -> None:
         self._registry = registry
         self._context = context
+        self._client = _address_of(context.peer())
         self._errors_end_it = dict(context.invocation_metadata() or ()).get("triton_grpc_error") == "true"
         self._running: set[asyncio.Task[None]] = set()
         self._room = StreamRoom(shared)
@@ -63,7 +68,7 @@ class InferStream:
             encoder = ResponseEncoder(*(name[:_REFUSED_TEXT_CHARACTERS] for name in names))
             work = partial(self._fail, encoder, to_failure(error))
             size = 0
-        self._start(work(), size)
+        self._start(self._as_visit(work, message.id), size)
         return True
 
     def _prepare(self, message: Any) -> tuple[Callable[[], Coroutine[None, None, None]], int]:
@@ -79,6 +84,13 @@ class InferStream:
         encoder = ResponseEncoder(name, model.version, message.id)
         size += answer_bytes(request, model.llm.info.max_model_len)
         return partial(self._answer, encoder, name, model.version, request), size
+
+    async def _as_visit(self, work: Callable[[], Coroutine[None, None, None]], request_id: str) -> None:
+        """Each request is reported as one over HTTP is."""
+        headers = {**current_caller.get().headers, b"x-request-id": request_id.encode()}
+        with Visit("POST", _ROUTE, self._client, headers) as visit:
+            await work()
+            visit.status = 200
 
     def _start(self, work: Coroutine[None, None, None], size: int) -> None:
         def finish(task: "asyncio.Task[None]") -> None:
@@ -101,6 +113,7 @@ class InferStream:
             await self._fail(encoder, to_failure(error))
 
     async def _fail(self, encoder: ResponseEncoder, failure: Failure) -> None:
+        note_failure(failure.status)
         if not self._errors_end_it:
             await self._write(partial(encoder.error, failure.message))
         elif not self._fatal.done():
@@ -113,3 +126,9 @@ class InferStream:
                 await self._context.write(encode())
             except (grpc.aio.BaseError, asyncio.InvalidStateError):  # the client has gone
                 raise asyncio.CancelledError from None
+
+
+def _address_of(peer: str) -> str:
+    """gRPC writes a peer as ipv4:127.0.0.1:5000, or ipv6:%5B::1%5D:5000."""
+    _, _, address = unquote(peer).partition(":")
+    return address.rpartition(":")[0].strip("[]")
