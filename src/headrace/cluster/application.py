@@ -132,7 +132,7 @@ class Ingress:
         self._gateway = Gateway(replicas, count)
         self._build_id = build_id
         reporting.start()
-        self._app = Reception(self._pass_on, access)
+        self._app = Reception(self._pass_on, access, proxy_echoes_id=True)
 
     async def __call__(self, _: Request) -> Response:
         return _Delegated(self._app)

@@ -29,7 +29,12 @@ def find_losses(evidence: Evidence) -> Iterator[Finding]:
             if count > 0:
                 by_limit[limit][name] = count
     for limit, counts in sorted(by_limit.items(), key=lambda item: -sum(item[1].values())):
-        yield _over_quota(limit, counts) if limit in _QUOTAS else _overloaded(limit, counts, tenants)
+        if limit in _QUOTAS:
+            yield _over_quota(limit, counts)
+        elif limit == "grammar_memory":
+            yield _too_many_grammars(counts)
+        else:
+            yield _overloaded(limit, counts, tenants)
     yield from filter(None, [_aborts(evidence), _failures(evidence)])
 
 
@@ -38,6 +43,12 @@ def _over_quota(limit: str, counts: Mapping[str, float]) -> Finding:
     detail = f"{_whose(counts)}That is the tenant's own limit, which holds however idle the server is."
     advice = f"Have its clients wait as Retry-After says, or raise {limit} in the --tenants file and send SIGHUP."
     return Finding("problem", "refusals", headline, detail, advice)
+
+
+def _too_many_grammars(counts: Mapping[str, float]) -> Finding:
+    headline = f"The room for grammars refused {_requests(sum(counts.values()))}."
+    detail = f"{_whose(counts)}A tenant's large schemas or grammars filled it (grammar_memory)."
+    return Finding("problem", "refusals", headline, detail, "Send fewer of them at once, or make them smaller.")
 
 
 def _overloaded(limit: str, counts: Mapping[str, float], tenants: Mapping[str, TenantCounters]) -> Finding:

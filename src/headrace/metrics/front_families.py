@@ -24,6 +24,7 @@ _LIMITS = (
     "max_num_queued_reqs",
     "max_num_queued_tokens",
     "max_ttft",
+    "grammar_memory",
 )
 
 

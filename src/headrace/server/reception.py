@@ -22,7 +22,8 @@ _OTHER = "other"
 class Reception:
     """All that lies between a socket and `app`, which is the engines' or the replicas'."""
 
-    def __init__(self, app: ASGIApp, access: Access) -> None:
+    def __init__(self, app: ASGIApp, access: Access, proxy_echoes_id: bool = False) -> None:
+        self._proxy_echoes_id = proxy_echoes_id
         self._app = Lobby(Guard(Figures(app, access.roster), access))
         table = routes(Registry([]))  # requests come before the models do, or go to replicas
         self._plain_paths = {LIVE, *(route.path for route in table if not route.param_convertors)}
@@ -34,8 +35,9 @@ class Reception:
         visit = Visit(method, self._route_of(scope["path"]), client, dict(scope["headers"]))
         current_tenant.set(ANONYMOUS)  # until the guard has seen its key
         scope[BODY_SEND] = send
+        own_headers = [] if self._proxy_echoes_id else [(b"x-request-id", visit.receipt.id.encode())]
         with visit:
-            await self._app(scope, receive, _Reply(visit, send).send)
+            await self._app(scope, receive, _Reply(visit, own_headers, send).send)
 
     def _route_of(self, path: str) -> str:
         if path in self._plain_paths:
@@ -46,16 +48,16 @@ class Reception:
 class _Reply:
     """Sees a reply's head and its end. What lies between goes past it, so a stream's tokens cost nothing here."""
 
-    def __init__(self, visit: Visit, send: Send) -> None:
+    def __init__(self, visit: Visit, own_headers: list[tuple[bytes, bytes]], send: Send) -> None:
         self._visit = visit
+        self._own_headers = own_headers
         self._send = send
         self._status = 0
 
     def send(self, message: Message) -> Awaitable[None]:
         if message["type"] == "http.response.start":
             self._status = message["status"]
-            request_id = (b"x-request-id", self._visit.receipt.id.encode())
-            message = {**message, "headers": [*message.get("headers", ()), request_id]}
+            message = {**message, "headers": [*message.get("headers", ()), *self._own_headers]}
         elif not message.get("more_body"):
             self._visit.status = self._status
         return self._send(message)

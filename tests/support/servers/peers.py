@@ -61,7 +61,7 @@ def packers_environment():
 
 def phoenix_environment():
     """A receiver of OpenTelemetry's traces."""
-    return _environment("phoenix", [], ["arize-phoenix==20.26.1"])
+    return _environment("phoenix", [], ["arize-phoenix==20.26.1", "opentelemetry-sdk==1.45.0"])
 
 
 def trl_package():

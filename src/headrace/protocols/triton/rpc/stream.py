@@ -20,6 +20,7 @@ from headrace.protocols.triton.rpc.status import Context, abort
 from headrace.protocols.triton.tensors import Tensors
 from headrace.receipt import note_failure
 from headrace.registry import Registry
+from headrace.tenants.caller import current_caller
 
 _ROUTE = "/inference.GRPCInferenceService/ModelStreamInfer"
 _REFUSED_TEXT_CHARACTERS = 256  # of the id and the names of a request for which there is no room
