@@ -15,6 +15,7 @@ import yaml
 from headrace.cluster.connection import PRIVATE
 from tests.support.servers import replicas
 from tests.support.servers.replicas import AUTH, KEY, START_SECONDS, by_replica, until
+from tests.support.servers.seeing import call
 from tests.support.servers.server import HEADRACE, ROOT, Server, free_port, serve_command
 
 BIN = Path(sys.executable).parent
@@ -98,6 +99,14 @@ def test_the_application_has_keys_and_health(deployed, cluster):
     assert deployed.request("GET", f"{PREFIX}/api/tags", headers=AUTH)[0] == 200
     assert deployed.request("GET", f"{PREFIX}/metrics")[0] == 401
     assert replicas.beyond_loopback(replicas.family(cluster.pid)) == []
+
+
+def test_the_application_has_the_page_and_one_request_id(deployed):
+    assert "<title>" in call(deployed, PREFIX, accept="text/html").text
+    overview = call(deployed, f"{PREFIX}/overview?findings", authorization=AUTH["authorization"], x_request_id="one")
+    assert overview.headers.get_list("x-request-id") == ["one"]
+    assert [tenant["name"] for tenant in overview.json()["tenants"]] == ["key-1"]
+    assert len(overview.json()["engines"]) == 2
 
 
 def test_the_applications_open_routes_are_closed_to_other_sites(deployed):

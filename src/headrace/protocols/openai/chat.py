@@ -16,6 +16,8 @@ from headrace.text.vocabulary import Vocabulary
 
 async def create_chat_completion(registry: Registry, exchange: Exchange) -> None:
     request = await read_request(exchange, ChatRequest)
+    if registry.force_include_usage:
+        request.include_usage()
     model = await hold_to_generate(registry, exchange, request)
     check_output_limit("max_tokens", request.max_tokens, model)
     check_output_limit("max_completion_tokens", request.max_completion_tokens, model)

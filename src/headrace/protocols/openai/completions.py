@@ -26,6 +26,8 @@ _DEFAULT_MAX_TOKENS = 16
 
 async def create_completion(registry: Registry, exchange: Exchange) -> None:
     request = await read_request(exchange, CompletionRequest)
+    if registry.force_include_usage:
+        request.include_usage()
     model = await hold_to_generate(registry, exchange, request)
     check_output_limit("max_tokens", request.max_tokens, model, lowest=0 if request.echo else 1)
     params = request.sampling_params(

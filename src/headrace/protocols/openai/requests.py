@@ -77,6 +77,11 @@ class GenerationRequest(SamplingFields, kw_only=True):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
 
+    def include_usage(self) -> None:
+        """In every chunk of a stream, whatever the client asked for."""
+        if self.stream:
+            self.stream_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
+
     def truncation(self, max_tokens: int | None) -> Truncation | None:
         if self.truncate_prompt_tokens is None:
             return None
