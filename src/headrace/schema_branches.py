@@ -8,6 +8,7 @@ TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 _TYPE_OF = {str: "string", float: "number", int: "integer", bool: "boolean", list: "array", dict: "object"}
 _MOST_VISITS = 2000  # references can multiply, or go round in a circle
+_MORE_PATTERNS = "x-headrace-patterns"
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 
 
@@ -47,6 +48,14 @@ def properties_of(schema: Schema) -> Schema:
     return _as_schema(schema.get("properties"))
 
 
+def patterns_of(schema: Schema) -> list[str]:
+    """All that a branch's strings have to match."""
+    more = schema.get(_MORE_PATTERNS)
+    if isinstance(more, list):
+        return more
+    return [schema["pattern"]] if "pattern" in schema else []
+
+
 def _expanded(schema: Schema, combiner: str, root: Schema) -> list[Schema]:
     rest = {name: value for name, value in schema.items() if name != combiner}
     given = schema[combiner]
@@ -68,6 +77,8 @@ def _merged(first: Schema, second: Schema) -> Schema:
         merged["properties"] = properties_of(first) | properties_of(second)
     if isinstance(first.get("required"), list) and isinstance(second.get("required"), list):
         merged["required"] = first["required"] + second["required"]
+    if "pattern" in first and "pattern" in second:
+        merged[_MORE_PATTERNS] = [*patterns_of(first), *patterns_of(second)]
     return merged
 
 

@@ -53,7 +53,7 @@ class HistoryFitter:
             tools = None
         messages = _fit_systems(messages, traits)
         if fit >= Fit.ALTERNATING:
-            messages = _user_first(_alternating(messages))
+            messages = _user_first(_alternating(messages, traits))
         elif tools and not traits.tools_without_user:
             messages = _user_first(messages)
         return messages, tools
@@ -187,13 +187,14 @@ def _with_instructions(messages: list[Message], text: str) -> list[Message]:
     return [added, *messages]
 
 
-def _alternating(messages: list[Message]) -> list[Message]:
+def _alternating(messages: list[Message], traits: Traits) -> list[Message]:
     """Nobody speaks twice in a row, or says nothing."""
     said = [message for message in messages[:-1] if joined(message["content"]).strip() or "tool_calls" in message]
     turns: list[Message] = []
     for role, group in itertools.groupby([*said, messages[-1]], lambda message: message["role"]):
         run = list(group)
-        turns += [_merged(run)] if role in ("user", "assistant") else run
+        would_lose_text = has_calls(run) and not traits.text_before_calls
+        turns += [_merged(run)] if role in ("user", "assistant") and not would_lose_text else run
     return turns
 
 

@@ -7,7 +7,7 @@ from llguidance import LLMatcher, regex_to_lark
 
 from headrace.engine.grammars.lark import ANY_TEXT, Lark, either, quoted
 from headrace.reply_syntax import Pairs
-from headrace.schema_branches import Branch, Schema, branches, listed_values, properties_of, type_of
+from headrace.schema_branches import Branch, Schema, branches, listed_values, patterns_of, properties_of, type_of
 
 _FREE_KEY = r"/[\w.-]+/"
 _PYTHON_STRING = r"""/'([^'\\]|\\['"\\nrt])*'/"""
@@ -109,6 +109,8 @@ class PairGrammar:
     def _json(self, branch: Branch) -> str:
         """The value's schema stands alone, so its references have to lead into a copy of the tool's."""
         schema = branch.schema | {"type": branch.type}
+        if patterns := patterns_of(schema):
+            schema["allOf"] = [{"pattern": pattern} for pattern in patterns]
         text = quoted(schema | {"x-guidance": self._root.get("x-guidance", {})})
         if '"$ref": "#' in text:
             text = quoted({"allOf": [schema], "$defs": {"root": self._root}, "x-guidance": self._root["x-guidance"]})
@@ -160,8 +162,7 @@ class PairGrammar:
         conditions = []
         if "minLength" in schema or "maxLength" in schema:
             conditions.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
-        if "pattern" in schema and (pattern := self._regex(schema["pattern"], "pattern")):
-            conditions.append(pattern)
+        conditions += filter(None, (self._regex(pattern, "pattern") for pattern in patterns_of(schema)))
         if schema.get("format") in _FORMATS:
             conditions.append(f"/{regex_to_lark(_FORMATS[schema['format']])}/")
         elif "format" in schema:
