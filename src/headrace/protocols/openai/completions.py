@@ -45,8 +45,9 @@ async def create_completion(registry: Registry, exchange: Exchange) -> None:
     envelope = Envelope(exchange, model, request, prompts, "cmpl", "text_completion")
     with ExitStack() as running, naming_constraint(request):
         mailboxes = await add_batch(model, secrets.token_hex(16), prompts, params, request.priority, running)
+        await mailboxes[0].admitted()  # so that a refusal sets the status
+        exchange.report_unenforced(mailboxes[0].unenforced)
         if request.stream:
-            await mailboxes[0].admitted()  # so that a refusal sets the status
             await exchange.start_stream(EVENTS)
             await _stream(exchange, envelope, mailboxes, params.n, form)
             return
