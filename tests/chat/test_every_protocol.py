@@ -36,11 +36,10 @@ MODELS = {
 
 @pytest.fixture(scope="module", params=MODELS)
 def server(request, tmp_path_factory):
-    tokenizer = byte_level()
+    tokenizer = byte_level(more_pieces=[piece.encode() for piece in STRADDLING])
     tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in ("<|im_start|>", END)])
     if request.param != "smollm2":
         tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in TAGS])
-    tokenizer.add_tokens([AddedToken(piece, normalized=False) for piece in STRADDLING])
     template = published_templates()[request.param]
     ends = [tokenizer.token_to_id(END)]
     script = ScriptedModel(tmp_path_factory.mktemp(request.param), tokenizer, template, eos_token_id=ends)
@@ -51,8 +50,9 @@ def server(request, tmp_path_factory):
 
 
 def cut_anywhere(text, script, chance):
-    """Token ids: at each place a long token that fits, or a single byte."""
-    long_tokens = [piece for piece in TAGS + STRADDLING if script.tokenizer.token_to_id(piece) is not None]
+    """At each place a long token that fits, or a single byte. The grammar may force others, and so garble a call."""
+    long_tokens = STRADDLING + [tag for tag in TAGS if script.tokenizer.token_to_id(tag) is not None]
+    long_tokens = chance.choice([long_tokens, []])
     tokens = []
     while text:
         piece = chance.choice([text[0], *(piece for piece in long_tokens * 3 if text.startswith(piece))])
@@ -79,8 +79,9 @@ def test_any_output_streams_as_its_whole_and_is_accepted_as_history(server, prot
         "<",
     ]
     ends = set()
-    for _ in range(15):
-        chosen = chance.choices([*fragments, call[: chance.randrange(len(call))]], k=chance.randint(0, 4))
+    for _ in range(12):
+        chosen = chance.choices([*fragments, call[: chance.randrange(len(call))]], k=chance.randint(0, 3))
+        chosen.insert(chance.randint(0, len(chosen)), chance.choice([call, ""]))
         tokens = cut_anywhere(chance.choice(["", "<think>"]) + "".join(chosen), server.script, chance)
         server.script.say(*tokens, end=END, step_seconds=chance.choice([0, 0.0005]))
         limit = chance.choice([len(tokens) + 20, chance.randint(1, len(tokens) + 1)])

@@ -27,8 +27,8 @@ def spell(data):
     return "".join(chr(256 + _SHIFTED.index(byte) if byte in _SHIFTED else byte) for byte in data)
 
 
-def byte_level(bos=False):
-    pieces = [*(spell([byte]) for byte in range(256)), *map(spell, PIECES)]
+def byte_level(bos=False, more_pieces=()):
+    pieces = [*(spell([byte]) for byte in range(256)), *map(spell, [*PIECES, *more_pieces])]
     tokenizer = Tokenizer(models.BPE(_numbered(pieces), []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

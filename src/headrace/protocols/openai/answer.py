@@ -5,17 +5,19 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt
+from headrace.protocols.body import hold_to_generate, read_request
 from headrace.protocols.http import Exchange, StreamFormat, encode_json
 from headrace.protocols.long_json import encode_in_turns
 from headrace.protocols.openai.requests import GenerationRequest, StreamOptions
-from headrace.registry import Model
+from headrace.registry import Model, Registry
 
 Json = dict[str, Any]
+R = TypeVar("R", bound=GenerationRequest)
 
 EVENTS = StreamFormat(b"text/event-stream; charset=utf-8", b"data: ", b"\n\n", ending=b"data: [DONE]\n\n")
 _CHUNK_CLOSING = b"]}" + EVENTS.suffix
@@ -48,6 +50,13 @@ def check_output_limit(name: str, limit: int | None, model: Model, lowest: int =
     context = model.llm.info.max_model_len
     if limit > context:
         raise InvalidRequestError(f"{name} is {limit}, and this model's maximum context length is {context}", name)
+
+
+async def read_generation(registry: Registry, exchange: Exchange, request_type: type[R]) -> tuple[R, Model]:
+    request = await read_request(exchange, request_type)
+    if registry.force_include_usage:
+        request.include_usage()
+    return request, await hold_to_generate(registry, exchange, request)
 
 
 @contextmanager

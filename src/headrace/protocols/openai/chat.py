@@ -4,10 +4,16 @@ from headrace.chat.events import Arguments, Call, CallStart, End, Event, Reasoni
 from headrace.chat.reply import Delta, Reply
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
-from headrace.protocols.body import hold_to_generate, read_request
 from headrace.protocols.http import Exchange, encode_json
 from headrace.protocols.logprobs import token_entries
-from headrace.protocols.openai.answer import EVENTS, Envelope, Json, check_output_limit, naming_constraint
+from headrace.protocols.openai.answer import (
+    EVENTS,
+    Envelope,
+    Json,
+    check_output_limit,
+    naming_constraint,
+    read_generation,
+)
 from headrace.protocols.openai.logprobs import prompt_logprobs
 from headrace.protocols.openai.requests import ChatRequest
 from headrace.registry import Registry
@@ -15,10 +21,7 @@ from headrace.text.vocabulary import Vocabulary
 
 
 async def create_chat_completion(registry: Registry, exchange: Exchange) -> None:
-    request = await read_request(exchange, ChatRequest)
-    if registry.force_include_usage:
-        request.include_usage()
-    model = await hold_to_generate(registry, exchange, request)
+    request, model = await read_generation(registry, exchange, ChatRequest)
     check_output_limit("max_tokens", request.max_tokens, model)
     check_output_limit("max_completion_tokens", request.max_completion_tokens, model)
     check_integer("top_logprobs", request.top_logprobs, 0, model.llm.config.max_logprobs)

@@ -10,9 +10,15 @@ from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt, PromptBuilder
 from headrace.limits import MAX_CHOICES_IN_ALL, MAX_PROMPT_ENTRIES
 from headrace.outputs import CompletionOutput, RequestOutput
-from headrace.protocols.body import hold_to_generate, read_request
 from headrace.protocols.http import Exchange, encode_json
-from headrace.protocols.openai.answer import EVENTS, Envelope, Json, check_output_limit, naming_constraint
+from headrace.protocols.openai.answer import (
+    EVENTS,
+    Envelope,
+    Json,
+    check_output_limit,
+    naming_constraint,
+    read_generation,
+)
 from headrace.protocols.openai.batch import add_batch
 from headrace.protocols.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from headrace.protocols.openai.requests import CompletionRequest
@@ -25,10 +31,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 async def create_completion(registry: Registry, exchange: Exchange) -> None:
-    request = await read_request(exchange, CompletionRequest)
-    if registry.force_include_usage:
-        request.include_usage()
-    model = await hold_to_generate(registry, exchange, request)
+    request, model = await read_generation(registry, exchange, CompletionRequest)
     check_output_limit("max_tokens", request.max_tokens, model, lowest=0 if request.echo else 1)
     params = request.sampling_params(
         model.llm,
