@@ -9,8 +9,10 @@ from packaging.requirements import Requirement
 from tests.support.servers.peers import lowest_environment
 from tests.support.servers.server import ROOT
 
-# Ray, the compiler of .proto files and the oracles for formats need newer libraries than we do.
+# Ray needs newer libraries than we do, and the PyTorch back end is slow to test and has bounds of its own.
 LEFT_OUT = ["tests/cluster", "tests/backends/torch"]
+# A newer library that the lowest one hides may still announce a plugin.
+PLUGINS = ["--disable-plugin-autoload", "-p", "asyncio", "-p", "timeout"]
 
 
 def lowest_versions():
@@ -25,4 +27,4 @@ def lowest_versions():
 if __name__ == "__main__":
     python = lowest_environment(lowest_versions()) / "bin/python"
     ignored = [f"--ignore={path}" for path in LEFT_OUT]
-    sys.exit(subprocess.run([python, "-m", "pytest", *ignored, *sys.argv[1:]], cwd=ROOT).returncode)
+    sys.exit(subprocess.run([python, "-m", "pytest", *PLUGINS, *ignored, *sys.argv[1:]], cwd=ROOT).returncode)
