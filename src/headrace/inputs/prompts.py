@@ -155,6 +155,8 @@ class PromptBuilder:
             variables = dict(chat_template_kwargs or {})
             if use.tools:
                 variables["tools"] = use.tools
+            elif "tools" in variables:
+                read_tools(variables["tools"], "none", True)  # only to check their form
             chat = Chat(turns, variables, add_generation_prompt, continue_final_message)
             marked = chat_format.write(chat, budget)
             if skip_thinking and add_generation_prompt:

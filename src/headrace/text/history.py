@@ -226,7 +226,7 @@ def _merged(run: list[Message]) -> Message:
 
 def _with_all_fields(tool: dict[str, Any]) -> dict[str, Any]:
     function = {key: value for key, value in tool["function"].items() if value is not None}
-    parameters = {"type": "object", "properties": {}, **function.get("parameters", {})}
+    parameters = {"type": "object", "properties": {}, **(function.get("parameters") or {})}
     return {"type": "function", "function": {"description": "", **function, "parameters": parameters}}
 
 

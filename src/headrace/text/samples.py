@@ -21,7 +21,8 @@ CALL: Message = {
 RESULT: Message = {"role": "tool", "content": MARK, "name": "find", "tool_call_id": _CALL_ID}
 
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": ["key"]}
-TOOLS = [{"type": "function", "function": {"name": "find", "description": "Finds", "parameters": _PARAMETERS}}]
+FUNCTION: dict[str, Any] = {"name": "find", "description": "Finds", "parameters": _PARAMETERS}
+TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
 class Sampler(Protocol):

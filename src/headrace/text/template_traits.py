@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from headrace.text.conversation import Message
-from headrace.text.samples import ANSWER, CALL, QUESTION, RESULT, SYSTEM, TOOLS, Sampler
+from headrace.text.samples import ANSWER, CALL, FUNCTION, QUESTION, RESULT, SYSTEM, TOOLS, Sampler
 
 _ONE = "headrace_one"
 _TWO = "headrace_two"
@@ -45,7 +45,7 @@ def find_traits(sample: Sampler) -> Traits:
     # A template that fails on the made-up call may still take real ones. Only leaving them out is silent.
     with_call = sample([QUESTION, calls(_ONE)], tools=TOOLS)
     refuses_call = not with_call
-    tool = TOOLS[0] | {"function": {**TOOLS[0]["function"], "name": _ONE}}
+    tool = {"type": "function", "function": FUNCTION | {"name": _ONE}}
     return Traits(
         system=shows([says(SYSTEM, _ONE), QUESTION], _ONE),
         several_systems=shows([says(SYSTEM, _ONE), says(SYSTEM, _TWO), QUESTION], _ONE, _TWO),

@@ -11,16 +11,15 @@ _EXAMPLE = {"function": {"name": "tool_name", "arguments": {"parameter_name": "v
 
 
 def describe_tools(tools: list[Any], syntax: CallSyntax) -> str:
-    """For the system prompt."""
+    """For the system prompt. The example comes last: with words after it, small models repeat their calls."""
     shown = ("name", "description", "parameters")
     functions = [{key: tool["function"][key] for key in shown if tool["function"].get(key)} for tool in tools]
     lines = [
         "You can use these tools:",
         *map(_json, functions),
         "",
-        "To call a tool, write:",
+        "If you need no tool, answer as usual. To call one, reply with only this:",
         write_calls([_EXAMPLE], syntax),
-        "Its result comes in the next message. If you need no tool, answer as usual.",
     ]
     return "\n".join(lines)
 
@@ -66,4 +65,4 @@ def _value(value: object, pairs: Pairs) -> str:
 
 
 def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, default=str)

@@ -47,7 +47,7 @@ class PairGrammar:
         lark = self._lark
         separator = lark.part(self._pairs.separator)
         required = schema.get("required", [])
-        declared = {key: {} for key in required} | properties_of(schema)
+        declared: Schema = {key: {} for key in required} | properties_of(schema)
         keys = list(dict.fromkeys([*properties_of(schema), *required]))
         if self._pairs.values == "quoted":
             keys.sort(key=str.lower)  # as the template shows them

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from headrace.engine.grammars.lark import ANY_TEXT, Lark, either, quoted
@@ -47,7 +46,10 @@ class ReplyGrammar:
         schema = self._prepare({"type": "object", **tool["parameters"]}, tool["strict"])
         if syntax.pairs is None:
             return self._lark.rule(f"%json {quoted(schema)}")  # alone, so that its `$ref`s keep their meaning
-        leave_out = partial(_flipped, self._leave_out, tool["strict"])
+
+        def leave_out(keyword: str) -> None:
+            self._leave_out(keyword, tool["strict"])
+
         return PairGrammar(self._lark, syntax.pairs, schema, f"value_{len(self._arguments)}", leave_out).arguments()
 
     def _with_thought(self, body: str, rules: CallRules | None) -> str:
@@ -147,10 +149,6 @@ class ReplyGrammar:
         barred = {token for marker in but for token in self._lark.tokens_in(marker)}
         ids = sorted(number for token, number in self._lark.token_ids.items() if token not in barred)
         return f"{ANY_TEXT} <[{_ranges(ids)}]>" if ids else ""
-
-
-def _flipped(leave_out: LeaveOut, strict: bool, keyword: str) -> None:
-    leave_out(keyword, strict)
 
 
 def _any_number(alternatives: list[str]) -> str:
