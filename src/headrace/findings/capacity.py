@@ -63,7 +63,7 @@ def kv_cache(evidence: Evidence) -> Finding | None:
     counters = evidence.counters
     if not counters:
         return None
-    short = _shortage(evidence) == "kv_cache"
+    short = shortage(evidence) == "kv_cache"
     if not short and counters.preemptions < _MANY_PREEMPTIONS * counters.requests:
         return None
     length = (counters.prompt_tokens + counters.generation_tokens) / counters.requests
@@ -79,7 +79,7 @@ def kv_cache(evidence: Evidence) -> Finding | None:
 
 def queue(evidence: Evidence) -> Finding | None:
     counters = evidence.counters
-    cause = _shortage(evidence)
+    cause = shortage(evidence)
     if not counters or cause in (None, "kv_cache"):
         return None
     detail = (
@@ -126,7 +126,7 @@ def _is_saturated(evidence: Evidence) -> bool:
     return any(rate >= _NEAR_BEST * max(rates) for rate in rates[:-1])
 
 
-def _shortage(evidence: Evidence) -> str | None:
+def shortage(evidence: Evidence) -> str | None:
     """Why the queue is long, or None if it is not."""
     counters = evidence.counters
     if not counters or counters.queue_seconds <= _LONG_QUEUE * counters.latency_seconds:

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
+from headrace.findings.capacity import shortage
 from headrace.findings.evidence import Evidence, Finding, TenantCounters
 
 _MANY_ABORTS = 0.05  # for each request; a person who presses Stop makes one too
-_LONG_QUEUE = 0.25  # of a request's latency
 _MOST = 0.6  # of the load
 _NAMED_TENANTS = 5
 
@@ -57,18 +57,15 @@ def _overloaded(limit: str, counts: Mapping[str, float], tenants: Mapping[str, T
     detail = f"{_whose(counts)}More work came than this limit lets wait."
     advice = "Send less at once, add compute, or raise the limit and accept longer waits."
     if len(tenants) > 1:
-        name = max(tenants, key=lambda name: _load_share(tenants[name], tenants))
-        share = _load_share(tenants[name], tenants)
+        loads = {name: _load(tenant) for name, tenant in tenants.items()}
+        name = max(loads, key=loads.__getitem__)
+        share = loads[name] / (sum(loads.values()) or 1)
         if share >= _MOST:
             detail += f" The cause is {name!r}, which brought {share:.0%} of the load."
             advice = f"Give {name!r} a quota or a max_waiting in the --tenants file, add compute, or raise the limit."
         else:
             detail += " No one tenant brought most of the load."
     return Finding("problem", "refusals", headline, detail, advice)
-
-
-def _load_share(tenant: TenantCounters, tenants: Mapping[str, TenantCounters]) -> float:
-    return _load(tenant) / (sum(map(_load, tenants.values())) or 1)
 
 
 def _load(tenant: TenantCounters) -> float:
@@ -89,11 +86,10 @@ def _aborts(evidence: Evidence) -> Finding | None:
         return Finding("fact", "aborts", headline, detail)
     advice = "Raise the clients' timeout, or lower their max_tokens."
     counters = evidence.counters
-    if counters and counters.queue_seconds > _LONG_QUEUE * counters.latency_seconds:
-        causes = counters.shortage_seconds
-        cause = _SHORTAGES.get(max(causes, key=causes.__getitem__)) if any(causes.values()) else None
+    cause = shortage(evidence)
+    if counters and cause:
         share = counters.queue_seconds / counters.latency_seconds
-        detail += f" Requests spent {share:.0%} of their time waiting for {cause or 'their turn'}."
+        detail += f" Requests spent {share:.0%} of their time waiting for {_SHORTAGES.get(cause, 'their turn')}."
         advice = "Raise the clients' timeout, or set --max-ttft, so that what would be late is refused at once."
     return Finding("problem", "aborts", headline, detail, advice)
 
