@@ -191,8 +191,8 @@ def test_a_full_queue_gives_way_to_a_better_priority_and_to_another_tenant(bound
     latest = max(simulation.arrivals)
     assert not simulation.offer(simulation.own(100), **newcomer)
     assert {number: refusal.setting for number, refusal in simulation.refusals.items()} == {latest: next(iter(bound))}
-    simulation.advance()
-    simulation.advance()
+    while simulation.now < simulation.arrivals[latest + 2] + 0.25:
+        simulation.advance()
     assert latest + 2 in simulation.waits and len(simulation.waits) < 6
 
 

@@ -144,10 +144,10 @@ class Classifier:
 
 async def _rank(labels: list[str], prepared: _Prepared, forks: Forks) -> Classification:
     prompt = prepared.prompt.tolist()
-    cached_counts = []
+    cached_counts: list[int] = []
 
     async def score(path: list[int], tokens: list[int]) -> list[float]:
-        logprobs, cached_tokens = await forks.score(prompt, path, tokens)
+        logprobs, cached_tokens = await forks.score(prompt, path, tokens, is_root=not cached_counts)
         cached_counts.append(cached_tokens)
         return logprobs
 

@@ -32,7 +32,9 @@ class Forks:
             self._accepted.set()
         self._slots = asyncio.Semaphore(llm.config.max_num_seqs)
 
-    async def score(self, prompt: list[int], path: list[int], tokens: list[int]) -> tuple[list[float], int]:
+    async def score(
+        self, prompt: list[int], path: list[int], tokens: list[int], is_root: bool
+    ) -> tuple[list[float], int]:
         """The log probability of each token after `prompt` and `path`, and how much of those was cached."""
         refusable = self._next_is_refusable
         self._next_is_refusable = False
@@ -54,6 +56,7 @@ class Forks:
                 params,
                 priority=self._priority,
                 refusable=refusable,
+                bills_prompt=is_root,
             )
             with mailbox:
                 output = await mailbox.get()

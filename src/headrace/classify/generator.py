@@ -14,5 +14,12 @@ class Generator(Protocol):
     eos_ids: list[int]
 
     async def add_request(
-        self, request_id: str, prompt: PromptLike, params: SamplingParams, *, priority: int = 0, refusable: bool = True
+        self,
+        request_id: str,
+        prompt: PromptLike,
+        params: SamplingParams,
+        *,
+        priority: int = 0,
+        refusable: bool = True,
+        bills_prompt: bool = True,
     ) -> Mailbox: ...

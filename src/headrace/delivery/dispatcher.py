@@ -30,7 +30,7 @@ class StandingRefusal(NamedTuple):
 class Payer(NamedTuple):
     tenant: str
     bill: Bill
-    counts_prompt: bool
+    bills_prompt: bool
     receipt: Receipt | None
 
 
@@ -74,7 +74,7 @@ class Dispatcher:
         if standing and priority >= standing.priority and time.monotonic() < standing.until:
             raise self._overloaded(standing.refusal, current_bill.get())
 
-    def add(self, message: Add, mailbox: Mailbox, counts_prompt: bool = True) -> None:
+    def add(self, message: Add, mailbox: Mailbox, bills_prompt: bool = True) -> None:
         link = self.connect()
         if mailbox.request_id in self.numbers:
             raise InvalidRequestError(f"request_id {mailbox.request_id!r} is already running", "request_id")
@@ -82,7 +82,7 @@ class Dispatcher:
         self.mailboxes[message.request] = mailbox
         self.numbers[mailbox.request_id] = message.request
         self._payers[message.request] = Payer(
-            message.scope.tenant, current_bill.get(), counts_prompt, current_receipt.get()
+            message.scope.tenant, current_bill.get(), bills_prompt, current_receipt.get()
         )
         self._unanswered[message.request] = message
 
@@ -183,7 +183,7 @@ class Dispatcher:
     def _count_prompt(self, request: Add, cached_tokens: int, mailbox: Mailbox) -> None:
         self._recorder.first_token(request, cached_tokens, mailbox.metrics)
         payer = self._payers[request.request]
-        if payer.counts_prompt:
+        if payer.bills_prompt:
             payer.bill.add_input(len(request.prompt), cached_tokens)
         if payer.receipt and payer.receipt.params is None:
             times = mailbox.metrics

@@ -1,20 +1,22 @@
 """Which requests are refused. Only the engine can say, since only it knows what is cached and how fast it runs.
 
 The queue is bounded in requests, in uncached tokens and, with `max_ttft`, in the work that fits the target. One rule
-holds for all three: when an arrival passes a bound, the tenant that holds most gives up its last request by priority
-and arrival, which may be the newcomer. With `max_ttft`, a request is also refused once it can no longer be in time.
+holds for all three: when an arrival passes a bound, the tenant that holds most for its share gives up its last request
+by priority and arrival, which may be the newcomer. A tenant gives up its last in the same way when more of its own wait
+than it is allowed. With `max_ttft`, a request is also refused once it can no longer be in time.
 A request that has had a token is never refused.
 """
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 from operator import attrgetter
 from typing import NamedTuple
 
 from sortedcontainers import SortedDict
 
 from headrace.config import EngineConfig
-from headrace.engine.backlog import Backlog, Load, Unanswered, key_of
+from headrace.engine.backlog import Backlog, Holding, Load, Unanswered, key_of
 from headrace.engine.batch import Batch
 from headrace.engine.messages import Refused
 from headrace.engine.pacer import Pacer
@@ -43,6 +45,7 @@ class Admission:
         self._pacer = pacer
         self._speed = speed
         self._with_deadline: SortedDict[tuple[float, int], Unanswered] = SortedDict()  # the earliest first
+        self._crowded: set[str] = set()  # tenants with new requests, of which more wait than may
 
     def judge(self, request: Request, now: float) -> list[Refused]:
         """Count in a request, and say who has to go for it. An idle engine takes anything."""
@@ -50,7 +53,10 @@ class Admission:
         self.backlog.add(newcomer)
         if not newcomer.is_refusable:
             return []
-        if target := self._config.max_ttft:
+        if self._holding(newcomer).excess:
+            self._crowded.add(request.tenant)
+        target = self._config.max_ttft
+        if target:
             if self._is_late(newcomer, now, target):
                 return [self._refusal(newcomer, self._time_bound(target))]
             self._with_deadline[_deadline_key(request)] = newcomer
@@ -58,7 +64,8 @@ class Admission:
         for bound in self._bounds():
             for victim in self._victims(bound, newcomer):
                 if victim is newcomer:  # then nobody else need go
-                    return [self._refusal(newcomer, bound, self._closed_seconds(newcomer, bound))]
+                    closed_seconds = self._closed_seconds(newcomer) if self._is_full_without(newcomer, bound) else 0.0
+                    return [self._refusal(newcomer, bound, closed_seconds)]
                 refusals[victim] = self._refusal(victim, bound)
         return list(refusals.values())
 
@@ -75,12 +82,18 @@ class Admission:
                 break
         return refusals
 
+    def surplus(self) -> list[Refused]:
+        """Refusals for what waits past a tenant's cap. Ask after a step: a request that starts at once never waits."""
+        crowded = self._crowded & self.backlog.holdings.keys()
+        self._crowded.clear()
+        return [refusal for tenant in crowded for refusal in self._past_cap(self.backlog.holdings[tenant])]
+
     def is_safe(self, request: Request) -> bool:
         """Whether a request that was just let in is so unlikely to be refused that its stream may begin."""
         entry = self.backlog.find(request)
         if entry is None or not entry.is_refusable:
             return True
-        if self._config.max_ttft:
+        if self._config.max_ttft or self._holding(entry).excess:
             return False
         return all(sum(self._held(bound).values()) <= bound.limit / 2 for bound in self._bounds())
 
@@ -135,38 +148,54 @@ class Admission:
         return {tenant: bound.measure(holding.load) for tenant, holding in self.backlog.holdings.items()}
 
     def _victims(self, bound: Bound, newcomer: Unanswered) -> Iterator[Unanswered]:
-        """A tenant keeps its equal share and its only request, so a bound is passed where no other can give way."""
+        """A tenant keeps its share and its only request, so a bound is passed where no other can give way."""
         held = self._held(bound)
         if sum(held.values()) <= bound.limit:
             return
-        share = bound.limit / len(held)
+        shares = {tenant: holding.terms.share for tenant, holding in self.backlog.holdings.items()}
+        per_share = bound.limit / sum(shares.values())
         queues = {tenant: holding.last_first() for tenant, holding in self.backlog.holdings.items()}
         while sum(held.values()) > bound.limit and queues:
-            largest = max(queues, key=lambda tenant: (held[tenant], tenant == newcomer.request.tenant))
+            largest = max(queues, key=lambda tenant: (held[tenant] / shares[tenant], tenant == newcomer.request.tenant))
             entry = next(queues[largest], None)
-            if entry is None or held[largest] <= max(share, bound.measure(entry.load)):
+            if entry is None or held[largest] <= max(per_share * shares[largest], bound.measure(entry.load)):
                 del queues[largest]
                 continue
             held[largest] -= bound.measure(entry.load)  # one that cannot be refused keeps none out that outrank it
             if entry.is_refusable:
                 yield entry
 
+    def _past_cap(self, holding: Holding) -> Iterator[Refused]:
+        cap = holding.terms.max_waiting
+        cause = f"this key may have {cap} requests waiting"
+        waiting = (entry for entry in holding.last_first() if entry.is_waiting)
+        for entry in islice(waiting, holding.excess):
+            if entry.is_refusable:
+                retry_after = self._retry_after(entry)
+                yield Refused(entry.request.number, "max_waiting", cause, retry_after, self._closed_seconds(entry))
+
     def _refusal(self, entry: Unanswered, bound: Bound, closed_seconds: float = 0.0) -> Refused:
+        return Refused(entry.request.number, bound.setting, bound.cause, self._retry_after(entry), closed_seconds)
+
+    def _retry_after(self, entry: Unanswered) -> int:
         """It is worth another try once as much work has left the queue as the request brings."""
         seconds = math.ceil(self._seconds(min(entry.load.work, self._work_beside(entry))))
-        retry_after = max(1, min(seconds, _MAX_RETRY_SECONDS))
-        return Refused(entry.request.number, bound.setting, bound.cause, retry_after, closed_seconds)
+        return max(1, min(seconds, _MAX_RETRY_SECONDS))
 
-    def _closed_seconds(self, entry: Unanswered, bound: Bound) -> float:
+    def _is_full_without(self, entry: Unanswered, bound: Bound) -> bool:
+        return sum(self._held(bound).values()) - bound.measure(entry.load) >= _FULL_SHARE * bound.limit
+
+    def _closed_seconds(self, entry: Unanswered) -> float:
         """To tokenise a request and judge it takes cores from the steps, so the front spares us most of a flood."""
-        if sum(self._held(bound).values()) - bound.measure(entry.load) < _FULL_SHARE * bound.limit:
-            return 0.0
         queued_seconds = self._seconds(self._work_beside(entry))
         return min(_CLOSED_SHARE * queued_seconds, _MAX_CLOSED_SECONDS)
 
     def _work_beside(self, entry: Unanswered) -> int:
         """What else its tenant has queued."""
-        return self.backlog.holdings[entry.request.tenant].load.work - entry.load.work
+        return self._holding(entry).load.work - entry.load.work
+
+    def _holding(self, entry: Unanswered) -> Holding:
+        return self.backlog.holdings[entry.request.tenant]
 
     def _seconds(self, work: float) -> float:
         return work / self._speed.prompt_work_per_second

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from sortedcontainers import SortedDict, SortedList
 
 from headrace.engine.request import Request
-from headrace.tenants import CacheScope
+from headrace.tenants import CacheScope, Terms
 
 Key = tuple[CacheScope, bytes]  # bytes compare far faster than lists of tokens
 
@@ -31,12 +31,22 @@ class Unanswered:
     key: Key
     load: Load
     is_refusable: bool
+    is_waiting: bool = True  # the engine has not begun on it
 
 
 @dataclass(slots=True, eq=False)
 class Holding:
+    terms: Terms = field(default_factory=Terms)  # from its latest request
+    waiting: int = 0  # requests
     load: Load = field(default_factory=Load)
     unanswered: "SortedDict[tuple[int, int], Unanswered]" = field(default_factory=SortedDict)  # by `Request.order`
+
+    @property
+    def excess(self) -> int:
+        """How many more requests wait than may."""
+        if self.terms.max_waiting is None:
+            return 0
+        return max(0, self.waiting - self.terms.max_waiting)
 
     def last_first(self) -> Iterator[Unanswered]:
         return (self.unanswered[order] for order in reversed(self.unanswered))
@@ -65,6 +75,8 @@ class Backlog:
             self.holdings[request.tenant] = Holding()
         holding = self.holdings[request.tenant]
         holding.unanswered[request.order] = entry
+        holding.terms = request.spec.terms
+        holding.waiting += 1
         holding.load.requests += 1
         holding.load.tokens += entry.load.tokens
         holding.load.work += entry.load.work
@@ -75,9 +87,13 @@ class Backlog:
 
     def reduce(self, entry: Unanswered, tokens: int, work: int) -> None:
         """Count part of a prompt as computed."""
+        holding = self.holdings[entry.request.tenant]
+        if entry.is_waiting:
+            entry.is_waiting = False
+            holding.waiting -= 1
         tokens = min(tokens, entry.load.tokens)
         work = min(work, entry.load.work)
-        for load in (entry.load, self.holdings[entry.request.tenant].load):
+        for load in (entry.load, holding.load):
             load.tokens -= tokens
             load.work -= work
 

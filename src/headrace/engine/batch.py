@@ -22,10 +22,13 @@ class Batch:
 
     @property
     def is_full(self) -> bool:
+        return self.has_reached(self.max_tokens, self.max_work)
+
+    def has_reached(self, tokens: float, work: float) -> bool:
         """Past its work, a step still takes the tokens that would only replace padding."""
-        if self.tokens >= self.max_tokens:
+        if self.tokens >= tokens:
             return True
-        return self.work >= self.max_work and self.pacer.padded(self.tokens) == self.tokens
+        return self.work >= work and self.pacer.padded(self.tokens) == self.tokens
 
     def add_stream(self, sequence: Sequence) -> None:
         self._add(sequence, 1)

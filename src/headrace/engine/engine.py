@@ -97,6 +97,10 @@ class Engine:
         """Call this before each step."""
         return self._refuse(self.admission.overdue(self._clock()))
 
+    def refuse_surplus(self) -> list[Refused]:
+        """Call this after each step."""
+        return self._refuse(self.admission.surplus())
+
     def is_safe(self, number: int) -> bool:
         """Whether a request is unlikely to be refused yet."""
         return self.admission.is_safe(self._requests[number])

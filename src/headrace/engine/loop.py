@@ -39,8 +39,10 @@ class Loop:
         if not self._engine.idle:
             updates += self._engine.step()
             has_news = True
+        self._refuse(self._engine.refuse_surplus())
         if has_news:
-            self._channel.send(Step(updates, self._engine.stats(), self._admitted, self._unenforced))
+            self._channel.send(*self._refusals, Step(updates, self._engine.stats(), self._admitted, self._unenforced))
+            self._refusals = []
             self._admitted = []
             self._unenforced = {}
 

@@ -11,6 +11,7 @@ from headrace.backends.interface import BackendInfo, Chunk
 STREAMING_SECONDS = 0.03  # the least that prompts get in a step that streams are waiting on
 STREAMING_SHARE = 1.25  # or this many times the streams' own work, which keeps the longest gap near twice the usual
 IDLE_SECONDS = 0.2  # with no stream running; bounds how long an abort or a short request waits for the next step
+SHARED_SECONDS = 0.04  # the whole of a step while several tenants are about, so that none waits long for another
 SMOOTHING = 0.2
 
 
@@ -42,6 +43,11 @@ class Pacer:
     def prompt_budget(self, streaming_work: float) -> float:
         seconds = min(STREAMING_SECONDS if streaming_work else IDLE_SECONDS, self._longest_seconds)
         return max(seconds * self._work_per_second, STREAMING_SHARE * streaming_work, self._min_work)
+
+    def shared_budget(self) -> float:
+        """For streams and prompts together."""
+        seconds = min(SHARED_SECONDS, self._longest_seconds)
+        return max(seconds * self._work_per_second, self._min_work)
 
     def record(self, work: float, seconds: float) -> None:
         if work >= self._min_work / 2 and seconds > 0:  # a smaller step says nothing about speed

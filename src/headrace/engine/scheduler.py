@@ -1,13 +1,13 @@
 """Chooses the tokens of each step.
 
 There are no phases: a sequence has tokens and a count of those computed. Streams, which lack one token, go first.
-The rest of the step goes to prompts, and to streams whose grammar has just forced some tokens. The tenant that has
-been served least chooses first. Nothing here looks at more than a fixed number of waiting sequences in a step.
+The rest of the step goes to prompts, and to streams whose grammar has just forced some tokens. Among several tenants,
+steps are short, and each in its turn takes what it can use of what is left. Nothing here looks at more than a fixed
+number of waiting sequences in a step.
 """
 
+import math
 from collections import deque
-from itertools import zip_longest
-from operator import attrgetter
 
 from headrace.engine import preemption
 from headrace.engine.batch import Batch
@@ -16,6 +16,7 @@ from headrace.engine.page_tree import PageTable
 from headrace.engine.prefix_cache import Match, PrefixCache
 from headrace.engine.request import Request
 from headrace.engine.sequence import Sequence
+from headrace.engine.shares import Shares
 from headrace.engine.tenant_queue import MAX_OVERTAKES, TenantQueue
 
 
@@ -29,14 +30,11 @@ class Scheduler:
         self._cache = cache
         self._pacer = pacer
         self._max_tokens = max_tokens
-        self._in_order = in_order
-        self._tenants: dict[str, TenantQueue] = {}
-        self._level = 0  # what the last tenant to get a turn had been served; none may save up by staying below it
+        self._shares = Shares(in_order)
 
     def add(self, request: Request) -> None:
         """Only the first choice gets a sequence now. Each of the others is made when the one before it starts."""
-        if request.tenant not in self._tenants:
-            self._tenants[request.tenant] = TenantQueue(self._in_order)
+        self._shares.enter(request)
         self.sequences[request.number] = {}
         self.waiting += len(request.unmade)
         self._make_sequence(request)
@@ -52,7 +50,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         request = sequence.request
-        tenant = self._tenants[request.tenant]
+        tenant = self._shares.queue_of(request)
         if sequence in tenant.running:
             self._stop(sequence)
         else:
@@ -68,61 +66,58 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """Plan a step, starting and preempting as needed. It is empty if all that it looked at had to move back."""
-        self._forget_idle_tenants()
+        is_shared = self._shares.begin_step()
         self._extend_running()
         batch = Batch(self._pacer, self._max_tokens)
-        contenders = [tenant for tenant in self._tenants.values() if tenant.has_prompts]
-        streams = self._streams_in_turn()
+        if is_shared:
+            self._fill_shared(batch)
+        else:
+            for tenant in self._shares.tenants:
+                self._fill_alone(batch, tenant)
+        return batch
+
+    def _fill_alone(self, batch: Batch, tenant: TenantQueue) -> None:
+        """The step is as long as its streams need."""
+        streams = tenant.streams()
         assured = self._max_tokens - self._max_tokens // 2  # the other half is the prompts', if they want it
         for sequence in streams[:assured]:
             batch.add_stream(sequence)
         batch.max_work = batch.work + self._pacer.prompt_budget(batch.work)
-        self._add_prompts(batch, contenders)
-        self._add_other_streams(batch, streams[assured:])
-        for tenant in contenders:
-            chunks = (batch.chunks[sequence] for sequence in tenant.running if sequence in batch.chunks)
-            tenant.served += sum(len(chunk.tokens) for chunk in chunks)
-        return batch
+        self._add_prompts(batch, tenant)
+        self._add_streams(batch, streams[assured:], self._max_tokens, math.inf)
+        _rotate(batch, tenant, streams)
 
-    def _forget_idle_tenants(self) -> None:
-        """One that has been served beyond the level stays, so that a pause does not wipe out its lead."""
-        for name, tenant in list(self._tenants.items()):
-            if tenant.is_idle and tenant.served <= self._level:
-                del self._tenants[name]
+    def _fill_shared(self, batch: Batch) -> None:
+        """The step's length is fixed, so streams that are past their tenant's share take turns."""
+        batch.max_work = self._pacer.shared_budget()
+        for tenant in self._shares.in_turn(min(batch.max_work, batch.max_tokens)):
+            if batch.is_full:
+                break
+            streams = tenant.streams()
+            halfway_tokens = (batch.tokens + batch.max_tokens) / 2
+            halfway_work = (batch.work + batch.max_work) / 2
+            self._add_streams(batch, streams, halfway_tokens, halfway_work)
+            self._add_prompts(batch, tenant)
+            self._add_streams(batch, streams, batch.max_tokens, batch.max_work)
+            _rotate(batch, tenant, streams)
+        self._shares.charge(batch)
 
     def _extend_running(self) -> None:
         """Find pages for each running sequence's newest tokens, by preempting if there are none."""
         for table, sequence in list(self.running.items()):
             while table in self.running and not self._cache.extend(table, len(sequence.tokens)):
-                self._preempt(preemption.victim_of_growth(self._tenants.values()))
+                self._preempt(preemption.victim_of_growth(self._shares.tenants))
 
-    def _streams_in_turn(self) -> list[Sequence]:
-        """Every tenant's first stream, then every tenant's second, and so on."""
-        rounds = zip_longest(*(tenant.streams() for tenant in self._tenants.values()))
-        return [sequence for turns in rounds for sequence in turns if sequence is not None]
-
-    def _add_other_streams(self, batch: Batch, streams: list[Sequence]) -> None:
-        """Those that find no room go first in the next step."""
+    def _add_streams(self, batch: Batch, streams: list[Sequence], max_tokens: float, max_work: float) -> None:
         for sequence in streams:
-            if sequence.table not in self.running or sequence in batch.chunks:
-                continue
-            if batch.tokens < batch.max_tokens:
-                batch.add_stream(sequence)
-            else:
-                self._tenants[sequence.request.tenant].running.move_to_end(sequence, last=False)
-
-    def _add_prompts(self, batch: Batch, contenders: list[TenantQueue]) -> None:
-        for tenant in contenders:
-            tenant.served = max(tenant.served, self._level)
-        for tenant in sorted(contenders, key=attrgetter("served")):
-            if batch.is_full:
+            if batch.has_reached(max_tokens, max_work):
                 break
-            before = len(batch.prompts)
-            self._add_prompts_of(batch, tenant)
-            if len(batch.prompts) > before:
-                self._level = tenant.served
+            if sequence.table in self.running and sequence not in batch.chunks:
+                batch.add_stream(sequence)
 
-    def _add_prompts_of(self, batch: Batch, tenant: TenantQueue) -> None:
+    def _add_prompts(self, batch: Batch, tenant: TenantQueue) -> None:
+        if batch.is_full or not tenant.has_prompts:
+            return
         for sequence in tenant.due_for_recheck():
             self._look_up(sequence)
             tenant.rerank(sequence)
@@ -156,12 +151,14 @@ class Scheduler:
     def _give_turn(self, batch: Batch, sequence: Sequence) -> bool:
         """False if the sequence has to wait for a slot or for pages."""
         if sequence.table not in self.running:
-            if writer := self._look_up(sequence).awaits:
+            writer = self._look_up(sequence).awaits
+            if writer:
                 sequence = self.running[writer]  # lend this turn to the one that computes our prefix
             elif self._make_room(batch, sequence):
                 self._start(batch, sequence)
             else:
-                batch.is_blocked = True
+                if not self._shares.queue_of(sequence.request).is_capped:  # or it could not use what comes free
+                    batch.is_blocked = True
                 return False
         if sequence not in batch.chunks:
             batch.add_prompt(sequence)
@@ -169,13 +166,16 @@ class Scheduler:
 
     def _make_room(self, batch: Batch, sequence: Sequence) -> bool:
         """Preempt those that must give way to a waiting sequence, until it fits. False if it does not."""
-        tenants = self._tenants.values()
-        own = self._tenants[sequence.request.tenant]
+        tenants = self._shares.tenants
+        own = self._shares.queue_of(sequence.request)
         may_take_free_room = not batch.is_blocked
         while True:
             pages = self._cache.pages_to_attach(sequence.match, len(sequence.tokens))
             # Leave each running sequence a page to grow into, or the newcomer would be preempted at once.
-            if pages + len(self.running) > self._cache.available:
+            lacks_pages = pages + len(self.running) > self._cache.available
+            if own.is_capped:
+                victim = preemption.outranked(sequence, own, spared=batch.prompts)
+            elif lacks_pages:
                 victim = preemption.victim_for_pages(sequence, pages, own, tenants, spared=batch.prompts)
             elif len(self.running) >= self._max_sequences or not may_take_free_room:
                 victim = preemption.victim_for_slot(sequence, own, tenants, spared=batch.prompts)
@@ -190,19 +190,20 @@ class Scheduler:
                 return False
 
     def _start(self, batch: Batch, sequence: Sequence) -> None:
-        tenant = self._tenants[sequence.request.tenant]
+        tenant = self._shares.queue_of(sequence.request)
         tenant.dequeue(sequence)
         self.waiting -= 1
         tenant.running[sequence] = None
         self.running[sequence.table] = sequence
-        if copy := self._cache.attach(sequence.table, sequence.tokens, sequence.match):
+        copy = self._cache.attach(sequence.table, sequence.tokens, sequence.match)
+        if copy:
             batch.copies.append(copy)
         sequence.request.start(sequence.match.length)
         if self._is_followed(sequence):
             self._make_sequence(sequence.request)
 
     def _stop(self, sequence: Sequence) -> None:
-        del self._tenants[sequence.request.tenant].running[sequence]
+        del self._shares.queue_of(sequence.request).running[sequence]
         del self.running[sequence.table]
         self._cache.release(sequence.table)
 
@@ -227,8 +228,15 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence) -> None:
         self._look_up(sequence)
-        self._tenants[sequence.request.tenant].enqueue(sequence)
+        self._shares.queue_of(sequence.request).enqueue(sequence)
 
     def _look_up(self, sequence: Sequence) -> Match:
         sequence.match = self._cache.match(sequence.tokens, sequence.reusable, sequence.table.scope, sequence.match)
         return sequence.match
+
+
+def _rotate(batch: Batch, tenant: TenantQueue, streams: list[Sequence]) -> None:
+    """The streams that found no room go first in the next step."""
+    for sequence in reversed(streams):
+        if sequence not in batch.chunks and sequence in tenant.running:
+            tenant.running.move_to_end(sequence, last=False)

@@ -1,5 +1,6 @@
 """One tenant's sequences, and the order in which its prompts get their turns."""
 
+import math
 from collections import OrderedDict
 from heapq import merge
 from itertools import islice
@@ -7,6 +8,7 @@ from itertools import islice
 from sortedcontainers import SortedDict
 
 from headrace.engine.sequence import Order, Sequence
+from headrace.tenants import Terms
 
 WORK_CLASS = 64  # sequences whose uncached tokens differ by less than about this keep their order of arrival
 LOOKAHEAD = 128  # of the best waiting sequences, how many a step considers
@@ -21,7 +23,8 @@ class TenantQueue:
 
     def __init__(self, in_order: bool) -> None:
         self.running: OrderedDict[Sequence, None] = OrderedDict()
-        self.served = 0  # tokens that were computed for it while it had prompts waiting
+        self.terms = Terms()
+        self.served = -math.inf  # the tokens that were computed for it, over its share
         self.overtakes = 0  # steps since its oldest prompt had a turn, in which others had one
         self.protected: Sequence | None = None  # was passed over for too long, so priority no longer preempts it
         self._in_order = in_order
@@ -39,8 +42,17 @@ class TenantQueue:
         return bool(self._ranks) or any(sequence.uncomputed > 1 for sequence in self.running)
 
     @property
+    def is_capped(self) -> bool:
+        """Whether it runs as many sequences as it may."""
+        return self.terms.max_running is not None and len(self.running) >= self.terms.max_running
+
+    @property
     def held_pages(self) -> int:
         return sum(len(sequence.table.nodes) for sequence in self.running)
+
+    def per_share(self, amount: float) -> float:
+        """Tenants are compared by this."""
+        return amount / self.terms.share
 
     def enqueue(self, sequence: Sequence) -> None:
         rank = self._rank(sequence)

@@ -86,17 +86,26 @@ class AsyncLLM:
 
     def check_admission(self, priority: int = 0) -> None:
         """Raise OverloadedError while the engine is refusing such requests. This saves tokenising one in vain."""
-        self._dispatcher.check_admission(current_tenant.get().name, priority)
+        tenant = current_tenant.get()
+        self._dispatcher.check_admission(tenant.name, tenant.priority_for(priority))
 
     def sequences_of(self, tenant: str) -> int:
         return self._dispatcher.sequences_of(tenant)
 
     async def add_request(
-        self, request_id: str, prompt: PromptLike, params: SamplingParams, *, priority: int = 0, refusable: bool = True
+        self,
+        request_id: str,
+        prompt: PromptLike,
+        params: SamplingParams,
+        *,
+        priority: int = 0,
+        refusable: bool = True,
+        bills_prompt: bool = True,
     ) -> Mailbox:
         """Check a request and hand it to the engine. Read its outputs with `await mailbox.get()` or `async for`.
 
         Under overload, this or the first read raises OverloadedError, if the request is `refusable`.
+        Without `bills_prompt`, its prompt is no part of its tenant's usage, as when another request has brought it.
         """
         arrived = arrival_time.get(time.monotonic())
         check_integer("priority", priority, -(2**31))
@@ -115,10 +124,14 @@ class AsyncLLM:
         dispatcher = self._dispatcher
         self._model.pins.renew(dispatcher.pin)
         number = dispatcher.next_number()
-        scope = CacheScope(current_tenant.get().name, prompt.cache_salt or "")
-        message = Add(number, prompt.token_ids, fitted, stop_ids, scope, priority, grammar, bool(refusable), arrived)
+        tenant = current_tenant.get()
+        scope = CacheScope(tenant.name, prompt.cache_salt or "")
+        priority = tenant.priority_for(priority)
+        message = Add(
+            number, prompt.token_ids, fitted, stop_ids, scope, priority, grammar, bool(refusable), arrived, tenant.terms
+        )
         mailbox = Mailbox(request_id, prompt, fitted, self.vocabulary, dispatcher.abort, self._holdback)
-        dispatcher.add(message, mailbox)
+        dispatcher.add(message, mailbox, bills_prompt)
         return mailbox
 
     def _send_tokenizer(self) -> None:

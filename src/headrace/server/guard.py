@@ -9,6 +9,7 @@ from headrace.server.browsers import Browsers
 from headrace.server.metering import metered
 from headrace.server.paths import METRICS, is_anthropic_route, is_health_check, is_metered, is_worker_route, refuse
 from headrace.tenants import ANONYMOUS, SOLE_TENANT, current_tenant
+from headrace.tenants.caller import Caller, current_caller
 from headrace.tenants.usage import Bill, current_bill
 
 _UNAUTHORIZED = JSONResponse({"error": "Unauthorized"}, 401, {"www-authenticate": "Bearer"})
@@ -31,6 +32,7 @@ class Guard:
         tenant = self._roster.tenant_of(headers) or ANONYMOUS
         current_tenant.set(tenant)  # always, as a task can inherit that of the connection's last request
         current_bill.set(Bill())
+        current_caller.set(Caller(self._roster, headers))
 
         needs_no_key = tenant is SOLE_TENANT or (tenant is ANONYMOUS and self._is_opened(scope["path"]))
         objection = self._browsers.objection(scope, headers) if needs_no_key else None

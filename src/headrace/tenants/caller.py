@@ -1,4 +1,4 @@
-"""The sender of a stream that carries many requests. Its key may be withdrawn while the stream is open."""
+"""Who has called. A gRPC stream carries many requests, and its key may be withdrawn while it is open."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

@@ -16,7 +16,7 @@ from headrace.protocols.triton.rpc.room import SharedRoom
 from headrace.protocols.triton.rpc.status import Context, abort
 from headrace.protocols.triton.rpc.stream import InferStream
 from headrace.registry import Registry
-from headrace.tenants import Tenant, current_tenant
+from headrace.tenants import current_tenant
 
 _HEALTH = "grpc.health.v1.Health"
 # Its responses, already encoded: they have one field, an enum.
@@ -30,10 +30,10 @@ HEALTH_METHODS = {
 
 
 def handlers(registry: Registry) -> list[grpc.GenericRpcHandler]:
-    rooms: dict[Tenant, SharedRoom] = defaultdict(SharedRoom)
+    rooms: dict[str, SharedRoom] = defaultdict(SharedRoom)  # by tenant
 
     async def stream_infer(_: object, context: Context) -> None:
-        await InferStream(registry, context, rooms[current_tenant.get()]).run()
+        await InferStream(registry, context, rooms[current_tenant.get().name]).run()
 
     async def check_health(*_: object) -> bytes:
         return _SERVING if await metadata.is_server_ready(registry) else _NOT_SERVING

@@ -20,10 +20,12 @@ from headrace.protocols.triton.rpc.status import Context, abort
 from headrace.protocols.triton.tensors import Tensors
 from headrace.receipt import note_failure
 from headrace.registry import Registry
+from headrace.tenants import current_tenant
 from headrace.tenants.caller import current_caller
 
 _ROUTE = "/inference.GRPCInferenceService/ModelStreamInfer"
 _REFUSED_TEXT_CHARACTERS = 256  # of the id and the names of a request for which there is no room
+_KEY_WITHDRAWN = Failure(401, "Unauthorized")
 
 
 class InferStream:
@@ -35,6 +37,7 @@ class InferStream:
         self._running: set[asyncio.Task[None]] = set()
         self._room = StreamRoom(shared)
         self._turn = asyncio.Lock()  # gRPC takes one write at a time
+        self._is_withdrawn = False
         self._fatal: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
@@ -46,6 +49,8 @@ class InferStream:
                 async with self._turn:
                     await abort(self._context, self._fatal.result())
             reader.result()
+            if self._is_withdrawn:
+                await abort(self._context, _KEY_WITHDRAWN)
         finally:
             for task in (reader, *self._running):
                 task.cancel()
@@ -57,10 +62,15 @@ class InferStream:
         await asyncio.gather(*self._running)
 
     async def _read_one(self) -> bool:
-        """False once the client has closed its side. No message outlives this call."""
+        """False once the client has closed its side, or its key no longer holds. No message outlives this call."""
         message = await self._context.read()
         if message is grpc.aio.EOF:
             return False
+        tenant = current_caller.get().tenant()
+        if tenant is None or tenant.name != current_tenant.get().name:
+            self._is_withdrawn = True  # what it sent before is still answered
+            return False
+        current_tenant.set(tenant)  # its terms may have changed
         work, size = self._prepare(message)
         try:
             self._room.check(size)
@@ -83,8 +93,8 @@ class InferStream:
             encoder = ResponseEncoder(name, message.model_version, message.id)
             return partial(self._fail, encoder, to_failure(error)), size
         encoder = ResponseEncoder(name, model.version, message.id)
-        size += answer_bytes(request, model.llm.info.max_model_len)
-        return partial(self._answer, encoder, name, model.version, request), size
+        answer = partial(self._answer, encoder, name, model.version, request, message.ByteSize())
+        return answer, size + answer_bytes(request, model.llm.info.max_model_len)
 
     async def _as_visit(self, work: Callable[[], Coroutine[None, None, None]], request_id: str) -> None:
         """Each request is reported as one over HTTP is."""
@@ -103,12 +113,17 @@ class InferStream:
         self._running.add(task)
         task.add_done_callback(finish)
 
-    async def _answer(self, encoder: ResponseEncoder, name: str, version: str, request: InferRequest) -> None:
+    async def _answer(
+        self, encoder: ResponseEncoder, name: str, version: str, request: InferRequest, size: int
+    ) -> None:
         async def send(tensors: Tensors, final: bool) -> None:
             await self._write(partial(encoder.response, tensors, final))
 
         try:
-            with await self._registry.lease_to_generate(name, version, request.priority) as model:
+            with (
+                current_caller.get().metered(size),
+                await self._registry.lease_to_generate(name, version, request.priority) as model,
+            ):
                 await infer_and_count(model, name, request, send)
         except Exception as error:
             await self._fail(encoder, to_failure(error))
