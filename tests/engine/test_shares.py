@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from headrace.engine.messages import Abort
 from headrace.engine.scheduler import Scheduler
+from headrace.tenants import Terms
 from tests.support.backends.blank import blank_engine, counting_calls
 from tests.support.backends.ledger import request
 
@@ -20,9 +21,10 @@ HABITS = st.tuples(
 
 
 class Traffic:
-    def __init__(self, seed, habits, **engine_settings):
+    def __init__(self, seed, habits, shares=(), **engine_settings):
         self.random = random.Random(seed)
         self.habits = dict(zip("abcd", habits, strict=False))
+        self.terms = {tenant: Terms(share) for tenant, share in zip("abcd", shares, strict=False)}
         self.engine, _ = blank_engine(max_step_tokens=STEP_TOKENS, **engine_settings)
         self.engine.scheduler.schedule = self._schedule_and_count
         self.open = {}  # the unfinished choices of each request
@@ -37,7 +39,9 @@ class Traffic:
         if priority is None:
             priority = best_priority + self.random.randrange(3)
         answer = self.random.randint(1, longest_answer)
-        self.engine.add(request(number, prompt, answer, priority=priority, tenant=tenant, n=choices))
+        self.engine.add(
+            request(number, prompt, answer, priority=priority, tenant=tenant, terms=self.terms.get(tenant), n=choices)
+        )
         self.open[number] = set(range(choices))
         self.sent += 1
         return number
@@ -80,6 +84,21 @@ def test_busy_tenants_get_equal_shares_and_work_per_step_is_bounded(seed, habits
     assert sum(traffic.computed.values()) == 100 * STEP_TOKENS
     equal = 100 * STEP_TOKENS / len(habits)
     assert all(abs(traffic.computed[tenant] - equal) < 0.1 * equal for tenant in traffic.habits), traffic.computed
+
+
+@settings(max_examples=8)
+@given(SEEDS, st.lists(HABITS, min_size=3, max_size=3), st.permutations([1, 2, 4]))
+def test_shares_of_1_2_and_4_get_the_work_in_that_ratio(seed, habits, shares):
+    traffic = Traffic(seed, habits, shares)
+    for tenant in traffic.habits:
+        for _ in range(1800):
+            traffic.send(tenant)
+    for _ in range(100):
+        traffic.abort_some()
+        traffic.step()
+    assert sum(traffic.computed.values()) == 100 * STEP_TOKENS
+    for tenant, share in zip(traffic.habits, shares, strict=True):
+        assert abs(traffic.computed[tenant] / (100 * STEP_TOKENS * share / 7) - 1) < 0.1, traffic.computed
 
 
 @settings(max_examples=8)

@@ -82,7 +82,7 @@ def read_config(args: argparse.Namespace, defaults: Mapping[str, Any] | None = N
     flags = {flag: value for flag, value in flags.items() if value is not None}
     given = {name: value for name, value in (defaults or {}).items() if as_flag(name) not in flags} | flags
     if args.pin_prompt:
-        given["--pin-prompt"] = [_read_pinned(path) for path in args.pin_prompt]
+        given["--pin-prompt"] = read_pins(args)
     model = args.model or args.model_flag
     if model:
         given["--model"] = model
@@ -96,6 +96,10 @@ def load_model(args: argparse.Namespace, defaults: Mapping[str, Any] | None = No
 
     template = None if args.chat_template is None else read_template(args.chat_template)
     return AsyncLLM(read_config(args, defaults), chat_template=template)
+
+
+def read_pins(args: argparse.Namespace) -> list[str]:
+    return [_read_pinned(path) for path in args.pin_prompt]
 
 
 def read_template(argument: str) -> str:

@@ -11,12 +11,13 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from headrace.cli.announce import ONLY_THIS_MACHINE
-from headrace.cli.model_flags import add_model_flags
+from headrace.cli.model_flags import add_model_flags, read_pins
 from headrace.cli.serve_flags import (
     add_server_flags,
     read_access,
     read_host,
     read_keep_alive,
+    read_members,
     read_reporting,
     read_tls,
     read_url,
@@ -24,6 +25,8 @@ from headrace.cli.serve_flags import (
 from headrace.server.access import Access
 from headrace.server.listener import ip_of, listen, raise_file_limit
 from headrace.server.log_relay import relay_output
+from headrace.server.reloader import Reloader
+from headrace.server.tls import Certificates
 
 if TYPE_CHECKING:
     from headrace.server.http_server import HttpServer
@@ -38,6 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while loading there is nothing to drain
+    reloader = Reloader()
+    signal.signal(signal.SIGHUP, lambda *_: reloader.ask())
     relay_output(terminals=False)
     raise_file_limit()
     with ExitStack() as cleanup:
@@ -46,7 +51,13 @@ def run(args: argparse.Namespace) -> None:
         on_loopback = ip_of(listener).is_loopback
         access = read_access(args, listener)
         read_reporting(args).start()
-        server = cleanup.enter_context(_create_server(args, listener, access))
+        tls = read_tls(args)
+        certificates = Certificates(tls) if tls else None
+        server = cleanup.enter_context(_create_server(args, listener, access, certificates))
+        if args.tenants:
+            reloader.add("tenants", lambda: access.roster.replace(read_members(args)))
+        if certificates:
+            reloader.add("certificates", certificates.reload)
 
         if args.data_parallel_size != 1 or args.ray_address:
             from headrace.cli.serve_replicas import load_replicas
@@ -55,11 +66,14 @@ def run(args: argparse.Namespace) -> None:
         else:
             from headrace.cli.serve_engines import load_engines
 
-            service, start_lines = load_engines(args, url, access.roster, cleanup)
+            service, start_lines = load_engines(args, url, access.roster, certificates, cleanup)
 
         relay_output(terminals=True)
         gc.freeze()  # what exists now stays for good, so the collector need not walk it between tokens
         server.open(service)
+        pin = service.pin
+        if args.pin_prompt and pin:
+            reloader.add("pins", lambda: server.run(pin(read_pins(args))))
         with _draining_on_signals(server):
             for line in start_lines:
                 logger.info(line)
@@ -68,15 +82,15 @@ def run(args: argparse.Namespace) -> None:
             server.wait()
 
 
-def _create_server(args: argparse.Namespace, listener: socket.socket, access: Access) -> "HttpServer":
-    tls = read_tls(args)
-
+def _create_server(
+    args: argparse.Namespace, listener: socket.socket, access: Access, certificates: Certificates | None
+) -> "HttpServer":
     from headrace.server.http_server import KEEP_ALIVE_SECONDS, HttpServer, HttpSettings
 
     settings = HttpSettings(
         access=access,
         root_path=args.root_path,
-        tls=tls.context() if tls else None,
+        tls=certificates.context if certificates else None,
         keep_alive_seconds=read_keep_alive(KEEP_ALIVE_SECONDS),
         drain_seconds=args.shutdown_timeout,
     )

@@ -2,10 +2,11 @@
 
 import argparse
 from contextlib import ExitStack
+from functools import partial
 
 from headrace.cli.announce import start_line
 from headrace.cli.model_flags import load_model
-from headrace.cli.serve_flags import read_host, read_tls
+from headrace.cli.serve_flags import read_host
 from headrace.errors import ConfigError
 from headrace.llm.async_llm import AsyncLLM
 from headrace.registry import Model, Registry
@@ -13,10 +14,13 @@ from headrace.server import monitor
 from headrace.server.app import create_app
 from headrace.server.http_server import Companion, Service
 from headrace.server.listener import address_of, listen
+from headrace.server.tls import Certificates
 from headrace.tenants.roster import Roster
 
 
-def load_engines(args: argparse.Namespace, url: str, roster: Roster, cleanup: ExitStack) -> tuple[Service, list[str]]:
+def load_engines(
+    args: argparse.Namespace, url: str, roster: Roster, certificates: Certificates | None, cleanup: ExitStack
+) -> tuple[Service, list[str]]:
     """Blocks until all have loaded. Also gives a line about each."""
     grpc_address = _check_grpc_port(args)
     engines = cleanup.enter_context(ExitStack())
@@ -28,14 +32,22 @@ def load_engines(args: argparse.Namespace, url: str, roster: Roster, cleanup: Ex
     if grpc_address:
         from headrace.server.grpc_server import serve_grpc
 
-        companions.append(serve_grpc(registry, grpc_address, roster, read_tls(args)))
+        companions.append(serve_grpc(registry, grpc_address, roster, certificates))
     if args.controller_address:
         from headrace.protocols.fastchat.heartbeat import heartbeat
 
         companions.append(heartbeat(registry, args.controller_address, args.worker_address or url))
 
     start_lines = [start_line(registry.name_of(llm), url, llm.info) for llm in registry.engines]
-    return Service(create_app(registry), companions, abort=engines.close), start_lines
+    service = Service(create_app(registry), companions, abort=engines.close, pin=partial(_pin, registry))
+    return service, start_lines
+
+
+async def _pin(registry: Registry, texts: list[str]) -> None:
+    """No engine's pins change unless all can."""
+    changes = [await llm.prepare_pins(texts) for llm in registry.engines]
+    for change in changes:
+        change()
 
 
 def _check_grpc_port(args: argparse.Namespace) -> str | None:

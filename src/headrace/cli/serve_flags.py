@@ -12,11 +12,11 @@ from typing import get_args
 from urllib.parse import urlsplit
 
 from headrace.errors import ConfigError
-from headrace.server.access import Access, keys_from_environment
+from headrace.server.access import Access, members_from
 from headrace.server.listener import address_of, ip_of
 from headrace.server.reporting import LogFormat, Reporting, routes_in
 from headrace.server.tls import Tls
-from headrace.tenants.roster import Roster, members_for_keys
+from headrace.tenants.roster import Member, Roster
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -35,6 +35,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("access").add_argument
     add("--api-key", nargs="+", action="extend", type=_key, metavar="KEY", help="require one; each is a tenant")
+    add("--tenants", type=_path, metavar="FILE", help="YAML: keys, shares and quotas; SIGHUP reads it again")
     add("--open-metrics", action=argparse.BooleanOptionalAction, help="/metrics needs no key (default: the first)")
     add("--allowed-hosts", action="extend", type=_strings, metavar="JSON", help="a proxy's names for this server")
     for name in ("origins", "methods", "headers"):
@@ -62,16 +63,16 @@ def read_host(args: argparse.Namespace) -> str:
     return "127.0.0.1" if args.host is None else str(args.host)
 
 
-def read_keys(args: argparse.Namespace) -> list[str]:
-    keys: list[str] = args.api_key or keys_from_environment()
-    if keys and args.controller_address and not args.open_worker_routes:
+def read_members(args: argparse.Namespace) -> list[Member]:
+    members = members_from(args.api_key, args.tenants)
+    if members and args.controller_address and not args.open_worker_routes:
         raise ConfigError("FastChat sends no API key: add --open-worker-routes to let anyone call the worker's routes")
-    return keys
+    return members
 
 
 def read_access(args: argparse.Namespace, listener: socket.socket) -> Access:
     return Access(
-        roster=Roster(members_for_keys(read_keys(args))),
+        roster=Roster(read_members(args)),
         open_worker_routes=bool(args.open_worker_routes),
         open_metrics=bool(args.open_metrics),
         hosts=_read_allowed_hosts(args, listener),

@@ -25,13 +25,16 @@ def load_replicas(args: argparse.Namespace, url: str, cleanup: ExitStack) -> tup
     # These import Ray, which must first see the switches that `connect` sets.
     from headrace.cluster.gateway import Gateway
     from headrace.cluster.launch import launch
+    from headrace.cluster.pins import ReplicaPins
 
     # Named for our socket: should we be killed, our successor replaces the replicas that we leave on a cluster.
     name = f"headrace-{socket.gethostname()}-{urlsplit(url).port}"
     replicas = cleanup.enter_context(launch(settings, name, can_grow=bool(args.ray_address)))
     info = replicas.broadcast("info").results()[0]
     gateway = Gateway(replicas, settings.replicas)
-    return Service(gateway, abort=gateway.abort), [start_line(settings.names[0], url, info, settings.replicas)]
+    pins = ReplicaPins(replicas)
+    service = Service(gateway, [pins.repeating()], abort=gateway.abort, pin=pins.replace)
+    return service, [start_line(settings.names[0], url, info, settings.replicas)]
 
 
 def _refuse_what_cannot_work(args: argparse.Namespace) -> None:

@@ -21,12 +21,12 @@ from headrace.cluster.replica import Replica
 from headrace.cluster.settings import Settings
 from headrace.errors import ConfigError
 from headrace.inputs.engine_args import engine_config
-from headrace.server.access import Access, keys_from_environment
+from headrace.server.access import Access, members_from
 from headrace.server.paths import under_root
 from headrace.server.reception import Reception
 from headrace.server.reporting import LogFormat, Reporting, routes_in
 from headrace.tenants import current_tenant
-from headrace.tenants.roster import Roster, members_for_keys
+from headrace.tenants.roster import Roster
 
 _TEXTS = ("model", "revision", "served_model_name", "api_key", "chat_template")  # even where they look like numbers
 
@@ -36,6 +36,7 @@ class _ServerArguments(msgspec.Struct):
     served_model_name: str | list[str] = []
     chat_template: str | None = None
     api_key: str | list[str] | msgspec.UnsetType = msgspec.UNSET
+    tenants: str | None = None  # a file's path, on the node that builds the application
     open_worker_routes: bool = False
     open_metrics: bool = False
     allowed_hosts: str | list[str] | None = None
@@ -97,13 +98,13 @@ def _read_reporting(args: Mapping[str, Any]) -> Reporting:
 
 def _read_access(server: _ServerArguments) -> Access:
     if server.api_key is msgspec.UNSET:
-        keys = keys_from_environment()
+        keys = []
     else:
         keys = _listed(server.api_key)
         if not keys or not all(key.strip() for key in keys):
             raise ConfigError("api_key cannot be empty")
     return Access(
-        roster=Roster(members_for_keys(keys)),
+        roster=Roster(members_from(keys, server.tenants)),
         open_worker_routes=server.open_worker_routes,
         open_metrics=server.open_metrics,
         hosts=None if server.allowed_hosts is None else _listed(server.allowed_hosts),

@@ -51,7 +51,7 @@ def _start(cpus: int) -> None:
     os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's processes warn of Ray's own calls
     # Even with the dashboard and usage reporting off, Ray starts the dashboard's process, whose one job is then to
     # ask the metadata addresses of three clouds where it runs. No setting prevents that.
-    with patch("ray._private.node.Node.start_api_server"):
+    with patch("ray._private.node.Node.start_api_server"), _deaf_to_hangups():
         try:
             ray.init(
                 "local",
@@ -63,6 +63,16 @@ def _start(cpus: int) -> None:
             )
         except Exception as error:  # Ray raises this very class
             raise HeadraceError(f"Ray did not start: {_one_line(error)}") from None
+
+
+@contextmanager
+def _deaf_to_hangups() -> Iterator[None]:
+    """The processes that start meanwhile inherit this, so a SIGHUP to our whole group only has us read our files."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _join(address: str) -> None:

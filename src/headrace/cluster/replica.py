@@ -13,6 +13,7 @@ from headrace.cluster.loopback import keep_to_loopback
 from headrace.cluster.settings import Settings
 from headrace.cluster.wire import Piece, Reply, Request
 from headrace.engine.messages import Ready
+from headrace.errors import ConfigError
 from headrace.llm.async_llm import AsyncLLM, is_healthy
 from headrace.protocols.fastchat.heartbeat import heartbeat
 from headrace.receipt import current_receipt
@@ -29,6 +30,7 @@ class Replica:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("headrace").setLevel(logging.INFO)
         self._llm = AsyncLLM(settings.engine, chat_template=settings.chat_template)
+        self._pinned = list(settings.engine.pin_prompt or ())
         name = serve.get_replica_context().replica_id.unique_id
         registry = Registry([Model(self._llm, settings.names)], settings.force_include_usage, replica=name)
         self._app = create_app(registry)
@@ -39,6 +41,17 @@ class Replica:
 
     async def info(self) -> Ready:
         return self._llm.info
+
+    async def pin(self, texts: list[str]) -> str | None:
+        """Gives the reason if they cannot be pinned."""
+        if texts != self._pinned:
+            try:
+                replace = await self._llm.prepare_pins(texts)
+            except ConfigError as error:
+                return str(error)
+            replace()
+            self._pinned = texts
+        return None
 
     async def check_health(self) -> None:
         """Ray Serve replaces a replica for which this keeps raising."""

@@ -53,11 +53,11 @@ class Shares:
 
     def in_turn(self, step_tokens: float) -> list[TenantQueue]:
         """The busy tenants. One that has used less than its share goes first, but cannot save up more than a step."""
-        busy = [tenant for tenant in self._queues.values() if not tenant.is_idle]
+        busy = [tenant for tenant in reversed(self._queues.values()) if not tenant.is_idle]  # the newest wins a tie
         credit = max((tenant.per_share(step_tokens) for tenant in busy), default=0.0)
         for tenant in busy:
             tenant.served = max(tenant.served, self._level - credit)
-        return sorted(reversed(busy), key=attrgetter("served"))  # the newest wins a tie
+        return sorted(busy, key=attrgetter("served"))
 
     def charge(self, batch: Batch) -> None:
         turns = [(self.queue_of(sequence.request), len(chunk.tokens)) for sequence, chunk in batch.chunks.items()]

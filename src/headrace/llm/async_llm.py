@@ -1,8 +1,9 @@
 """The engine as seen from an event loop."""
 
+import asyncio
 import time
 import weakref
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -57,6 +58,7 @@ class AsyncLLM:
         self.metrics = Recorder(self.config, self.info)
         self._dispatcher = Dispatcher(self._supervisor, self.metrics)
         self._holdback = Holdback()
+        self._pins = self._model.pins
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
@@ -122,7 +124,7 @@ class AsyncLLM:
         ends = () if fitted.ignore_eos and not grammar else self.eos_ids  # nothing can follow a grammar's end
         stop_ids = sorted({*(fitted.stop_token_ids or ()), *ends})
         dispatcher = self._dispatcher
-        self._model.pins.renew(dispatcher.pin)
+        self._pins.renew(dispatcher.pin)
         number = dispatcher.next_number()
         tenant = current_tenant.get()
         scope = CacheScope(tenant.name, prompt.cache_salt or "")
@@ -155,6 +157,18 @@ class AsyncLLM:
         """End requests now; each gives a last output with the reason "abort". An unknown id is no error."""
         for each in [request_id] if isinstance(request_id, str) else request_id:
             self._dispatcher.abort(each)
+
+    async def prepare_pins(self, texts: Sequence[str]) -> Callable[[], None]:
+        """Check texts to pin in place of the present ones, and give what does it. Raises ConfigError."""
+        pins = await asyncio.to_thread(self._pins.for_texts, texts)
+        pins.check_fit(self.info.max_model_len, self.info.kv_capacity_tokens)
+
+        def replace() -> None:
+            if pins.prefixes != self._pins.prefixes:
+                self._dispatcher.pin(pins.prefixes)
+            self._pins = pins
+
+        return replace
 
     async def check_health(self) -> None:
         """Raise EngineDeadError if the engine has ended, and no other is ready yet."""

@@ -1,10 +1,11 @@
-"""The prefixes that the engine keeps for good: system prompts, and the questions of decisions."""
+"""The prefixes that the engine keeps for good: system prompts, starts of users' messages, and the questions of decisions."""
 
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import partial
+from itertools import pairwise
 
 import msgspec
 
@@ -36,6 +37,20 @@ class Pins:
         except InvalidRequestError as error:
             raise ConfigError(f"pin_prompt: {error}") from None
 
+    def for_texts(self, texts: Sequence[str]) -> "Pins":
+        """Others, for the same model."""
+        return Pins(texts, self._encoder, self._chat_format)
+
+    def check_fit(self, max_model_len: int, kv_capacity_tokens: int) -> None:
+        """For an engine that runs, and has promised that length."""
+        longest = max(map(len, self.prefixes), default=0)
+        if longest >= max_model_len:
+            raise ConfigError(f"a pinned prompt of {longest} tokens leaves no room in the context of {max_model_len}")
+        neighbours = pairwise([[], *sorted(self.prefixes)])  # what two have in common is kept once
+        tokens = sum(len(prefix) - len(_shared([before, prefix])) for before, prefix in neighbours)
+        if tokens + max_model_len > kv_capacity_tokens:
+            raise ConfigError(f"the KV cache has no room for {tokens} pinned tokens beside a whole context")
+
     def renew(self, pin: Callable[[list[list[int]]], None]) -> None:
         """Some templates print the date. On a new day, give `pin` the prefixes if they have changed."""
         if not self._subjects or date.today() == self._day:
@@ -63,7 +78,7 @@ class Pins:
             return [self._raw_prefix(subject), self._raw_prefix(subject.rstrip())]
         if isinstance(subject, Question):
             return [self._prefix_for_any_user(partial(subject.prompt, field="input", chat_format=chat_format))]
-        return self._system_prefixes(subject, chat_format)
+        return [*self._system_prefixes(subject, chat_format), self._user_prefix(subject, chat_format)]
 
     def _raw_prefix(self, text: str) -> list[int]:
         return _shared([self._encoder.encode(text + beginning) for beginning in _BEGINNINGS])
@@ -85,6 +100,15 @@ class Pins:
                 if len(shared) >= len(usual) // 2:  # otherwise it parts before the text, as Llama's tools do
                     shorter = min(shorter, shared, key=len)
         return [usual, shorter]
+
+    def _user_prefix(self, text: str, chat_format: ChatFormat) -> list[int]:
+        """For a chat whose first message is the user's, and goes on after the text."""
+        start = text.rstrip()  # a file ends with a newline, and a client may put anything there
+        chats = [Chat([QUESTION | {"content": start + beginning}]) for beginning in _BEGINNINGS]
+        try:
+            return _shared([self._encode(chat_format.write(chat)) for chat in chats])
+        except InvalidRequestError:  # no client can send it either
+            return []
 
     def _prefix_for_any_user(self, write: Callable[[list[Message]], MarkedText]) -> list[int]:
         prompts = [write([QUESTION | {"content": beginning}]) for beginning in _BEGINNINGS if beginning]

@@ -17,7 +17,7 @@ _READ_BYTES = 1 << 16
 _BUFFER_BYTES = 1 << 20  # a busy engine writes once a step, and macOS would take only 8 KiB of it
 _EXIT_SECONDS = 5
 # A terminal or a service manager sends these to all our processes, but the engine must outlast the front's drain.
-_FRONTS_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_FRONTS_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 FORKED = "the engine belongs to the process that this one was forked from: load the model after forking, or use threads"
 

@@ -3,9 +3,10 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from headrace.errors import ConfigError
-from headrace.tenants.roster import Roster
+from headrace.tenants.roster import Member, Roster, members_for_keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,19 @@ class Access:
     credentials: bool = False
 
 
-def keys_from_environment() -> list[str]:
+def members_from(keys: Sequence[str] | None, file: str | Path | None) -> list[Member]:
+    """The tenants of a file, or else one for each key."""
+    keys = keys or _keys_from_environment()
+    if file is None:
+        return members_for_keys(keys)
+    if keys:
+        raise ConfigError("--tenants cannot go with --api-key or VLLM_API_KEY: put those keys in its file")
+    from headrace.tenants.file import read_tenants  # late, as it imports YAML
+
+    return read_tenants(file)
+
+
+def _keys_from_environment() -> list[str]:
     key = os.environ.get("VLLM_API_KEY")
     if key is None:
         return []

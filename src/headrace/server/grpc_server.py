@@ -14,7 +14,7 @@ from headrace.limits import MAX_BODY_BYTES, MAX_SILENCE_SECONDS
 from headrace.protocols.triton.rpc.service import HEALTH_METHODS, handlers
 from headrace.protocols.triton.rpc.status import Context
 from headrace.registry import Registry
-from headrace.server.tls import Tls
+from headrace.server.tls import Certificates
 from headrace.tenants import current_tenant
 from headrace.tenants.caller import Caller, current_caller
 from headrace.tenants.roster import Roster
@@ -33,10 +33,15 @@ _OPTIONS = (
 
 
 @asynccontextmanager
-async def serve_grpc(registry: Registry, address: str, roster: Roster, tls: Tls | None = None) -> AsyncIterator[None]:
+async def serve_grpc(
+    registry: Registry, address: str, roster: Roster, certificates: Certificates | None = None
+) -> AsyncIterator[None]:
     server = grpc.aio.server(handlers=handlers(registry), interceptors=[_RequireKey(roster)], options=_OPTIONS)
     try:
-        port = server.add_secure_port(address, _credentials(tls)) if tls else server.add_insecure_port(address)
+        if certificates:
+            port = server.add_secure_port(address, _credentials(certificates))
+        else:
+            port = server.add_insecure_port(address)
     except RuntimeError:
         raise ConfigError(f"gRPC cannot listen on {address}") from None
     await server.start()
@@ -50,10 +55,14 @@ async def serve_grpc(registry: Registry, address: str, roster: Roster, tls: Tls 
             await server.stop(None)
 
 
-def _credentials(tls: Tls) -> grpc.ServerCredentials:
-    pair = (tls.keyfile.read_bytes(), tls.certfile.read_bytes())
-    authorities = tls.ca_certs.read_bytes() if tls.ca_certs else None
-    return grpc.ssl_server_credentials([pair], authorities, require_client_auth=tls.cert_reqs == ssl.CERT_REQUIRED)
+def _credentials(certificates: Certificates) -> grpc.ServerCredentials:
+    def current() -> grpc.ServerCertificateConfiguration:
+        """gRPC asks before each handshake."""
+        pem = certificates.pem
+        return grpc.ssl_server_certificate_configuration([(pem.key, pem.chain)], pem.authorities)
+
+    checks_clients = certificates.tls.cert_reqs == ssl.CERT_REQUIRED
+    return grpc.dynamic_ssl_server_credentials(current(), current, checks_clients)
 
 
 class _RequireKey(grpc.aio.ServerInterceptor):

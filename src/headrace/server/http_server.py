@@ -5,11 +5,11 @@ import logging
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent import futures
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import uvicorn
 import uvloop
@@ -47,6 +47,7 @@ class Service(NamedTuple):
     app: ASGIApp
     companions: Sequence[Companion] = ()
     abort: Callable[[], None] | None = None  # fails the requests that outlast the drain
+    pin: Callable[[list[str]], Coroutine[Any, Any, None]] | None = None  # replaces the pinned prompts
 
 
 class HttpServer:
@@ -77,7 +78,11 @@ class HttpServer:
                 await self._server.companions.enter_async_context(companion)
             self._loading.open(service.app)
 
-        asyncio.run_coroutine_threadsafe(start(), self._loop.result()).result()
+        self.run(start())
+
+    def run(self, work: Coroutine[Any, Any, None]) -> None:
+        """On the server's loop, from another thread, which waits for it."""
+        asyncio.run_coroutine_threadsafe(work, self._loop.result()).result()
 
     def stop(self) -> None:
         """Begin the drain, or end it if it has begun. A signal handler may call this."""

@@ -3,7 +3,7 @@
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from headrace.errors import ConfigError
 
@@ -42,3 +42,36 @@ class Tls:
 
     def _refuse_password(self) -> NoReturn:
         raise ConfigError(f"{self.keyfile} is encrypted: give a key without a password")
+
+
+class Pem(NamedTuple):
+    """The files' contents, for gRPC."""
+
+    key: bytes
+    chain: bytes
+    authorities: bytes | None
+
+
+class Certificates:
+    """What the ports present. After `reload` new connections get the new ones, and open ones go on."""
+
+    def __init__(self, tls: Tls) -> None:
+        self.tls = tls
+        self.context = _Switch(ssl.PROTOCOL_TLS_SERVER)
+        self.reload()
+
+    def reload(self) -> None:
+        tls = self.tls
+        context = tls.context()
+        authorities = tls.ca_certs.read_bytes() if tls.ca_certs else None
+        self.pem = Pem(tls.keyfile.read_bytes(), tls.certfile.read_bytes(), authorities)
+        self.context.current = context
+
+
+class _Switch(ssl.SSLContext):
+    """Stands for another context. One that was changed in place would keep its old authorities and sessions."""
+
+    current: ssl.SSLContext
+
+    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+        return self.current.wrap_bio(*arguments, **options)

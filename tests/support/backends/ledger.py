@@ -7,7 +7,7 @@ from headrace.config import EngineConfig
 from headrace.engine.engine import Engine
 from headrace.engine.messages import Add
 from headrace.sampling import SamplingParams
-from headrace.tenants import CacheScope
+from headrace.tenants import CacheScope, Terms
 
 
 def next_token(prefix, seed=0):
@@ -82,9 +82,17 @@ def ledger_engine(page_count=1000, page_size=4, max_step_tokens=32, pinned=(), *
     return Engine(EngineConfig(model="ledger", **settings), backend, pinned), backend
 
 
-def request(number, prompt, max_tokens=4, stop_ids=(), cache_salt=None, priority=0, tenant="", **params):
+def request(number, prompt, max_tokens=4, stop_ids=(), cache_salt=None, priority=0, tenant="", terms=None, **params):
     params = SamplingParams(**{"temperature": 0, "max_tokens": max_tokens, **params})
-    return Add(number, list(prompt), params, list(stop_ids), CacheScope(tenant, cache_salt or ""), priority)
+    return Add(
+        number,
+        list(prompt),
+        params,
+        list(stop_ids),
+        CacheScope(tenant, cache_salt or ""),
+        priority,
+        terms=terms or Terms(),
+    )
 
 
 def add_constrained(engine, spec, grammar):
