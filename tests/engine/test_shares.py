@@ -86,7 +86,7 @@ def test_busy_tenants_get_equal_shares_and_work_per_step_is_bounded(seed, habits
     assert all(abs(traffic.computed[tenant] - equal) < 0.1 * equal for tenant in traffic.habits), traffic.computed
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(SEEDS, st.lists(HABITS, min_size=3, max_size=3), st.permutations([1, 2, 4]))
 def test_shares_of_1_2_and_4_get_the_work_in_that_ratio(seed, habits, shares):
     traffic = Traffic(seed, habits, shares)

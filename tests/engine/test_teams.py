@@ -3,6 +3,7 @@
 import random
 import statistics
 from collections import Counter, defaultdict
+from functools import cache
 from itertools import count
 
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from headrace.backends.interface import BackendInfo, Drawn
 from headrace.config import EngineConfig
 from headrace.engine.engine import Engine
+from headrace.engine.scheduler import Scheduler
 from headrace.engine.shares import REMEMBERED_STEPS
 from headrace.tenants import Terms
 from tests.support.backends.ledger import request
@@ -24,14 +26,22 @@ class Teams:
         self.now = 0.0
         self.engine = Engine(EngineConfig(model="simulated", **settings), self, clock=lambda: self.now)
         self.terms = defaultdict(Terms, terms or {})
-        self.random = defaultdict(lambda: random.Random(len(self.random)))  # by tenant
+        self.random = cache(random.Random)  # one for each tenant
         self.numbers = count()
         self.open = {}  # the tenant of each request
         self.arrivals = {}  # of those that have had no token
         self.waits = defaultdict(list)
         self.refusals = defaultdict(list)
         self.served = Counter()  # tokens in and out, as clients are told them
+        self.computed = Counter()  # also those that are computed again
         self.step_tokens = []
+        self.engine.scheduler.schedule = self._schedule_and_count
+
+    def _schedule_and_count(self):
+        batch = Scheduler.schedule(self.engine.scheduler)
+        for sequence, chunk in batch.chunks.items():
+            self.computed[sequence.request.tenant] += len(chunk.tokens)
+        return batch
 
     def step(self, copies, chunks):
         work = sum(len(chunk.tokens) * (1 + chunk.start * 0.00065) + 0.27 * len(chunk.draws) for chunk in chunks)
@@ -40,8 +50,8 @@ class Teams:
         return [Drawn(0) for chunk in chunks for _ in chunk.draws]
 
     def send(self, tenant, workload, priority=0, arrived=None):
-        prefix, own, answer = workload(self.random[tenant])
-        prompt = prefix + self.random[tenant].choices(range(1000, 50_000), k=own)
+        prefix, own, answer = workload(self.random(tenant))
+        prompt = prefix + self.random(tenant).choices(range(1000, 50_000), k=own)
         spec = request(next(self.numbers), prompt, answer, priority=priority, tenant=tenant, terms=self.terms[tenant])
         spec.refusable = True
         self.open[spec.request] = tenant
@@ -111,7 +121,7 @@ def story(draws):
 LIGHT = [("intents", intent, 3), ("chat", chat, 0.7)]
 
 
-@pytest.mark.parametrize("shares", [(1, 1, 1), (4, 2, 1)])
+@pytest.mark.parametrize("shares", [(1, 1, 1), pytest.param((4, 2, 1), marks=pytest.mark.full)])
 @pytest.mark.parametrize("workload", [document, story])
 def test_a_flood_refuses_nobody_else_slows_their_first_token_less_than_three_times_and_keeps_throughput(
     workload, shares
@@ -121,7 +131,6 @@ def test_a_flood_refuses_nobody_else_slows_their_first_token_less_than_three_tim
     calm = Teams(terms).run(30, trickles=LIGHT)
     alone = Teams(terms, max_num_queued_reqs=300).run(30, flood)
     mixed = Teams(terms, max_num_queued_reqs=300).run(30, flood, LIGHT)
-    print([(calm.p95(t), mixed.p95(t)) for t in ("intents", "chat")], mixed.throughput() / alone.throughput())
     assert list(mixed.refusals) == ["bulk"]
     for tenant in ("intents", "chat"):
         assert len(mixed.waits[tenant]) >= len(calm.waits[tenant]) - 2
@@ -144,10 +153,11 @@ def test_a_flood_refuses_nobody_else_slows_their_first_token_less_than_three_tim
 def test_shares_of_1_2_and_4_hold_for_streams_and_when_slots_or_pages_are_short(workloads, clients, settings):
     teams = Teams({"1": Terms(1), "2": Terms(2), "4": Terms(4)}, **settings)
     teams.run(40, [(tenant, workload, clients) for tenant, workload in zip("124", workloads, strict=True)])
-    total = sum(teams.served.values())
-    print(teams.served, teams.engine.scheduler.preemptions)
+    # Where pages are short, some of each tenant's work goes into computing again what was evicted.
+    work = teams.computed if "page_count" in settings else teams.served
+    total = sum(work.values())
     for tenant in "124":
-        assert teams.served[tenant] == pytest.approx(total * int(tenant) / 7, rel=0.1)
+        assert work[tenant] == pytest.approx(total * int(tenant) / 7, rel=0.1)
 
 
 def test_a_full_queue_is_held_by_shares():

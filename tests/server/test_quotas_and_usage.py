@@ -45,7 +45,7 @@ class Team:
 
     def send(self, path, body):
         connection = http.client.HTTPConnection("127.0.0.1", self.server.port, timeout=30)
-        connection.request("POST", path, json.dumps(body), self.headers)
+        connection.request("POST", path, json.dumps(body), self.headers | {"content-type": "application/json"})
         return connection
 
     def post(self, path, body):

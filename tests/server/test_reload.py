@@ -70,7 +70,8 @@ def server(tmp_path_factory):
 
 
 def status_on(connection, key):
-    connection.request("POST", "/v1/completions", json.dumps({"prompt": "hi", "max_tokens": 1}), bearer(key))
+    headers = bearer(key) | {"content-type": "application/json"}
+    connection.request("POST", "/v1/completions", json.dumps({"prompt": "hi", "max_tokens": 1}), headers)
     with connection.getresponse() as response:
         response.read()
         return response.status

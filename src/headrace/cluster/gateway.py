@@ -49,15 +49,17 @@ class Gateway:
         holder = holder_of(exchange.scope["path"], exchange.body)
         request = Request.of(exchange.scope, exchange.body, blocks, holder)
         started = False
+        ended = False
 
         async def pass_on(piece: Piece) -> None:
-            nonlocal started
+            nonlocal started, ended
             if piece.bill:
                 current_bill.get().catch_up(piece.bill)
             if piece.receipt:
                 request.receipt.catch_up(piece.receipt)
             for message in piece.messages:
                 started = True
+                ended = "body" in message and not message.get("more_body")
                 await (exchange.write(message["body"]) if message.get("more_body") else send(message))
 
         try:
@@ -66,6 +68,10 @@ class Gateway:
                 while declined_by:
                     request = request._replace(avoid=(*request.avoid, declined_by))
                     declined_by = await self._try(request, pass_on)
+        except asyncio.CancelledError:
+            if not ended:
+                current_bill.get().abort()
+            raise
         except Exception:
             exchange.stream = stream if started else None  # so that the error is the stream's last event
             raise
@@ -84,7 +90,6 @@ class Gateway:
             raise EngineDeadError(_NO_REPLICA) from None
         except asyncio.CancelledError:
             if task in self._running:  # its client has left
-                current_bill.get().abort()
                 raise
             raise EngineDeadError("the server is shutting down") from None
         finally:

@@ -23,6 +23,8 @@ from headrace.server.app import create_app
 from headrace.tenants import current_tenant
 from headrace.tenants.usage import Bill, current_bill
 
+_BILLING_SECONDS = 0.25  # how often the gateway hears what a whole reply has used, since its client may leave
+
 
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray Serve awaits it
@@ -65,8 +67,11 @@ class Replica:
         told = None
         async with aclosing(_run(self._app, request, bill)) as batches:
             async for messages in batches:
+                if not messages and not bill.input_tokens:
+                    continue
+                status = messages[0].get("status") if messages else None
                 # A request under which the engine died is not passed on: it may be what killed it.
-                full = messages[0].get("status") in (429, 503) and await is_healthy(self._llm)
+                full = status in (429, 503) and await is_healthy(self._llm)
                 news = None
                 if request.receipt != told:
                     news = told = copy(request.receipt)
@@ -84,11 +89,12 @@ class Replica:
 
 
 async def _run(app: ASGIApp, request: Request, bill: Bill) -> AsyncGenerator[list[Message], None]:
-    """The reply's ASGI messages, as many at a time as are ready."""
+    """The reply's ASGI messages, as many at a time as are ready. While it is silent, an empty list now and then."""
     arriving: asyncio.Queue[Message] = asyncio.Queue()  # its client never leaves: the task is cancelled instead
     arriving.put_nowait({"type": "http.request", "body": request.body})
     ready: list[Message] = []
     changed = asyncio.Event()
+    loop = asyncio.get_running_loop()
 
     async def send(message: Message) -> None:
         ready.append(message)
@@ -104,9 +110,11 @@ async def _run(app: ASGIApp, request: Request, bill: Bill) -> AsyncGenerator[lis
     task.add_done_callback(lambda _: changed.set())
     try:
         while ready or not task.done():
+            silence = loop.call_later(_BILLING_SECONDS, changed.set)
             await changed.wait()
+            silence.cancel()
             changed.clear()
-            if ready:
+            if ready or not task.done():
                 messages = ready.copy()
                 ready.clear()
                 yield messages

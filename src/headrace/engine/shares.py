@@ -10,6 +10,8 @@ from headrace.engine.tenant_queue import TenantQueue
 
 # Steps stay short for this many after two tenants were last busy at once, since the other is likely to be back.
 REMEMBERED_STEPS = 5000
+# What a tenant can save up, so that the prompt of one that asks for little need not take turns with a flood.
+SAVED_STEPS = 3
 
 
 class Shares:
@@ -52,9 +54,9 @@ class Shares:
         return is_shared
 
     def in_turn(self, step_tokens: float) -> list[TenantQueue]:
-        """The busy tenants. One that has used less than its share goes first, but cannot save up more than a step."""
+        """The busy tenants. One that has used less than its share goes first, but can save up only a little."""
         busy = [tenant for tenant in reversed(self._queues.values()) if not tenant.is_idle]  # the newest wins a tie
-        credit = max((tenant.per_share(step_tokens) for tenant in busy), default=0.0)
+        credit = SAVED_STEPS * max((tenant.per_share(step_tokens) for tenant in busy), default=0.0)
         for tenant in busy:
             tenant.served = max(tenant.served, self._level - credit)
         return sorted(busy, key=attrgetter("served"))

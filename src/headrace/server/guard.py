@@ -56,7 +56,7 @@ class Guard:
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         if is_metered(scope):
-            await metered(self._app, self._roster, scope, receive, send)
+            await metered(self._app, scope, receive, send)
         else:
             await self._app(scope, receive, send)
 

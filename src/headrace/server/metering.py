@@ -3,7 +3,7 @@
 from collections.abc import Awaitable
 from contextlib import ExitStack
 
-from starlette.datastructures import Headers, MutableHeaders
+from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from headrace.errors import QuotaError
@@ -12,26 +12,20 @@ from headrace.protocols.http import Exchange
 from headrace.server.paths import error_form, is_worker_route, refuse
 from headrace.tenants import current_tenant
 from headrace.tenants.account import Account
-from headrace.tenants.roster import Roster
-from headrace.tenants.usage import current_bill
+from headrace.tenants.caller import current_caller
 
 
-async def metered(app: ASGIApp, roster: Roster, scope: Scope, receive: Receive, send: Send) -> None:
-    tenant = current_tenant.get()
-    account = roster.accounts[tenant.name]
-    bill = account.new_bill()
-    current_bill.set(bill)
-    if not tenant.has_quota:
-        await app(scope, receive, send)
-        return
-    request_bytes = int(Headers(scope=scope).get("content-length", 0))
+async def metered(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    caller = current_caller.get()
     with ExitStack() as running:
         try:
-            running.enter_context(account.admit(tenant, bill, request_bytes))
+            account = running.enter_context(caller.metered(int(caller.headers.get(b"content-length", 0))))
         except QuotaError as error:
             await _refuse(scope, send, to_failure(error))
-        else:
-            await app(scope, receive, _with_rate_limits(send, account))
+            return
+        if current_tenant.get().has_quota:
+            send = _with_rate_limits(send, account)
+        await app(scope, receive, send)
 
 
 def _with_rate_limits(send: Send, account: Account) -> Send:

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from headrace.tenants import Tenant, current_tenant
+from headrace.tenants.account import Account
 from headrace.tenants.roster import Roster
 from headrace.tenants.usage import current_bill
 
@@ -19,14 +20,14 @@ class Caller(NamedTuple):
         return self.roster.tenant_of(self.headers)
 
     @contextmanager
-    def metered(self, request_bytes: int) -> Iterator[None]:
+    def metered(self, request_bytes: int) -> Iterator[Account]:
         """One request of the current tenant, with a bill of its own. Raises QuotaError."""
         tenant = current_tenant.get()
         account = self.roster.accounts[tenant.name]
         bill = account.new_bill()
         current_bill.set(bill)
         with account.admit(tenant, bill, request_bytes):
-            yield
+            yield account
 
 
 current_caller: ContextVar[Caller] = ContextVar("current_caller")

@@ -17,6 +17,7 @@ T = TypeVar("T")
 VERSION = 1
 _LEAST_SHARE = 0.01
 _MOST_SHARE = 1000
+_TOP_FIELDS = ("version", "tenants")
 _FIELDS = (
     "keys",
     "operator",
@@ -56,7 +57,7 @@ def _members(root: Node) -> list[Member]:
         raise _WrongError(top["version"], f"version must be {VERSION}, the only one that this headrace reads")
     if "version" not in top or "tenants" not in top:
         raise _WrongError(root, problem)
-    _refuse_unknown(top, ("version", "tenants"))
+    _refuse_unknown(top, _TOP_FIELDS)
 
     problem = "tenants must have a line `NAME:` for each tenant, with its fields below it"
     entries = _entries(top["tenants"], problem, str.strip)
@@ -183,7 +184,9 @@ def _is_null(node: Node) -> bool:
 
 
 def _as_field(name: str) -> str:
-    return name.strip().lower().replace("-", "_")
+    """A field in any letter case, and with dashes as in a flag. Any other name stays as it is."""
+    field = name.lower().replace("-", "_")
+    return field if field in (*_TOP_FIELDS, *_FIELDS) else name
 
 
 def _mention(name: str) -> str:

@@ -25,7 +25,7 @@ __all__ = ["FRAMES", "error_body", "routes", "status"]
 
 Handler = Callable[[Registry, Exchange], Awaitable[None]]
 
-_CODES_BY_STATUS = {400: 40302, 404: 40301, 413: 40303}
+_CODES_BY_STATUS = {400: 40302, 404: 40301, 413: 40303, 429: 42901}
 _CONTEXT_OVERFLOW = 40303
 _OVERLOADED = 42903
 _INTERNAL = 50001

@@ -20,6 +20,7 @@ Handler = Callable[[Registry, Exchange], Awaitable[None]]
 
 _ERROR_TYPES = {
     404: "NotFoundError",
+    429: "RateLimitError",
     500: "InternalServerError",
     501: "NotImplementedError",
     503: "ServiceUnavailableError",
