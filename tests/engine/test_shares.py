@@ -133,6 +133,8 @@ def test_nothing_starves(seed, habits, slots, pages):
             break
         for tenant in traffic.habits:
             traffic.send(tenant)
+        while len(traffic.open) < 1000:
+            traffic.send("a")
         traffic.abort_some(spared=worst)
         traffic.step()
     assert not worst & traffic.open.keys()

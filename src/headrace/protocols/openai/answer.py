@@ -15,6 +15,7 @@ from headrace.protocols.http import Exchange, StreamFormat, encode_json
 from headrace.protocols.long_json import encode_in_turns
 from headrace.protocols.openai.requests import GenerationRequest, StreamOptions
 from headrace.registry import Model, Registry
+from headrace.tenants.usage import current_bill
 
 Json = dict[str, Any]
 R = TypeVar("R", bound=GenerationRequest)
@@ -56,6 +57,7 @@ async def read_generation(registry: Registry, exchange: Exchange, request_type: 
     request = await read_request(exchange, request_type)
     if registry.force_include_usage:
         request.include_usage()
+    current_bill.get().counts_output = request.max_tokens != 0
     return request, await hold_to_generate(registry, exchange, request)
 
 
