@@ -1,4 +1,4 @@
-"""The prefixes that the engine keeps for good: system prompts, starts of users' messages, and the questions of decisions."""
+"""The prefixes that the engine keeps for good: system prompts, starts of messages, and the questions of decisions."""
 
 import re
 from collections.abc import Callable, Sequence
