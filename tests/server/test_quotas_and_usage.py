@@ -185,6 +185,23 @@ def test_choices_batches_and_decisions_are_one_request_with_the_tokens_of_their_
     assert team.usage == expected
 
 
+def test_responses_and_anthropics_messages_have_usage_and_quotas_too(server):
+    team = Team(server, requests_per_minute=3)
+    message = {"model": "test", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 20}
+    response = {"model": "test", "input": "hi"}
+    first, *others = (
+        json.loads(team.post(path, body)[1])["usage"]
+        for path, body in [("/v1/responses", response), ("/v1/messages", message), ("/v1/messages", message)]
+    )
+    cached = sum(usage["cache_read_input_tokens"] for usage in others)  # Anthropic's input tokens leave these out
+    tokens_in = cached + sum(usage["input_tokens"] for usage in (first, *others))
+    assert team.usage == Usage(3, tokens_in, cached, sum(usage["output_tokens"] for usage in (first, *others)))
+    status, body, _ = team.post("/v1/messages", message)
+    assert (status, json.loads(body)["error"]["type"]) == (429, "rate_limit_error")
+    assert team.post("/v1/responses", response)[0] == 429
+    assert team.post("/v1/messages/count_tokens", message)[0] == 200
+
+
 def test_a_client_that_leaves_pays_for_what_was_made_until_then(server):
     server.script.say_for_ever()
     team = Team(server)
