@@ -11,6 +11,8 @@ from tests.support.servers.server import ROOT
 
 # Ray needs newer libraries than we do, and the PyTorch back end is slow to test and has bounds of its own.
 LEFT_OUT = ["tests/cluster", "tests/backends/torch"]
+# The older transformers that accepts our lowest versions does not ban a word that is longer than the history.
+OLD_ORACLE = ["--deselect", "tests/llm/test_token_rules.py::test_the_bans_are_those_of_transformers"]
 # A newer library that the lowest one hides may still announce a plugin.
 PLUGINS = ["--disable-plugin-autoload", "-p", "asyncio", "-p", "timeout"]
 
@@ -27,4 +29,5 @@ def lowest_versions():
 if __name__ == "__main__":
     python = lowest_environment(lowest_versions()) / "bin/python"
     ignored = [f"--ignore={path}" for path in LEFT_OUT]
-    sys.exit(subprocess.run([python, "-m", "pytest", *PLUGINS, *ignored, *sys.argv[1:]], cwd=ROOT).returncode)
+    command = [python, "-m", "pytest", *PLUGINS, *OLD_ORACLE, *ignored, *sys.argv[1:]]
+    sys.exit(subprocess.run(command, cwd=ROOT).returncode)
