@@ -10,7 +10,8 @@ around it, so that a steady drift of the machine cancels. The client shares the 
 cores, is taken off the path's time.
 
 `paced` replaces the model by a back end that gives each stream a token every 3 ms, and never makes up for a late
-step. There the client runs at the lowest priority, so that it takes no core from the server that it measures.
+step. There the client runs at the lowest priority, so that it takes no core from the server that it measures. The
+paths take turns, and the last table has the median CPU time that each costs the server for a token.
 """
 
 import argparse
@@ -38,6 +39,8 @@ from tests.support.servers.triton import add_model, pool_size_flag, real_triton
 
 CLIENTS = {
     "openai": clients.OpenAI(),
+    "responses": clients.Responses(),
+    "anthropic": clients.Anthropic(),
     "triton-http": clients.TritonHttp(),
     "triton-grpc": clients.TritonGrpc(),
     "inside-http": clients.TritonHttp(),  # these two in a real Triton
@@ -193,13 +196,28 @@ def at_a_gpus_pace(args, workload, stack):
     outputs = direct()
     for path, server in servers.items():
         run_path(path, server, workload.jobs(2))
+    costs = {path: [] for path in servers}
+    for path, server in [*servers.items()] * args.rounds:
         run = run_path(path, server, jobs, outputs)
+        costs[path].append(run.server_cpu / (len(jobs) * tokens))
         pace = max(times[-1] - times[0] for times in run.arrivals) / (tokens - 1)  # of the slowest stream
         gaps = [later - earlier for times in run.arrivals for earlier, later in itertools.pairwise(times)]
         p99, rate = statistics.quantiles(gaps, n=100)[-1], run.messages / run.seconds
         cores = f"{run.server_cpu / run.seconds:.2f} | {run.engine_cpu / run.seconds:.2f}"
         print(f"| {path} | {pace * 1000:.2f} | {rate:,.0f} | {p99 * 1000:.0f} | {cores} |", flush=True)
     direct()
+    print(f"\n{cost_table(costs)}")
+
+
+def cost_table(costs):
+    """`costs` has each path's CPU seconds for a token, by round. Ratios are taken within a round."""
+    first = next(iter(costs))
+    rows = [f"| Path | Server CPU a token, µs | Over {first} | Each round |"]
+    for path, own in costs.items():
+        ratios = [cost / base for cost, base in zip(own, costs[first], strict=True)]
+        each = " ".join(f"{ratio:.2f}" for ratio in ratios)
+        rows.append(f"| {path} | {statistics.median(own) * 1e6:.1f} | {statistics.median(ratios):.2f} | {each} |")
+    return "\n".join(rows)
 
 
 def main():

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import grpc
 from headrace.protocols.triton.rpc.messages import SERVICE, ModelInferRequest, ModelStreamInferResponse
 
 MODEL = "test"
+_EVENT_HEAD = re.compile(rb"^(event: .*\n)?data: ")
 
 
 class Job(NamedTuple):
@@ -52,7 +54,7 @@ class Http:
             return await asyncio.gather(*map(send, jobs))
 
     def messages(self, reply):
-        events = (event.removeprefix(b"data: ") for event in b"".join(reply.pieces).split(self.separator))
+        events = (_EVENT_HEAD.sub(b"", event) for event in b"".join(reply.pieces).split(self.separator))
         return [json.loads(event) for event in events if event not in (b"", b"[DONE]")]
 
 
@@ -63,6 +65,26 @@ class OpenAI(Http):
     def text(self, messages):
         choices = (message["choices"][0] for message in messages)
         return "".join(choice.get("delta", choice.get("message")).get("content") or "" for choice in choices)
+
+
+class Responses(Http):
+    def request(self, job, stream):
+        sampling = job.sampling
+        sampling["max_output_tokens"] = sampling.pop("max_tokens")
+        return "/v1/responses", {"input": job.messages, "stream": stream} | sampling
+
+    def text(self, messages):
+        response = messages[-1].get("response", messages[-1])
+        return "".join(part["text"] for item in response["output"] for part in item["content"])
+
+
+class Anthropic(Http):
+    def request(self, job, stream):
+        return "/v1/messages", {"messages": job.messages, "stream": stream} | job.sampling
+
+    def text(self, messages):
+        blocks = messages[0].get("content") or [message.get("delta", {}) for message in messages]
+        return "".join(block.get("text", "") for block in blocks)
 
 
 class TritonHttp(Http):

@@ -5,7 +5,8 @@ import tracemalloc
 import pytest
 
 from headrace.cluster import affinity
-from headrace.cluster.affinity import LOAD_SLACK, Affinity, prefix_blocks
+from headrace.cluster.affinity import LOAD_SLACK, Affinity, holder_of, prefix_blocks
+from headrace.protocols.responses.ids import item_id, new_response_id
 
 IDLE = {"a": 0, "b": 0}
 TEXT, OTHER_TEXT = "one " * 200, "two " * 200
@@ -26,6 +27,9 @@ def test_a_prompt_is_known_whatever_its_protocol_spacing_and_settings():
         lambda shared, own: {"prompt": shared + own},
         lambda shared, own: {"prompt": [*(shared + own).encode()]},
         lambda shared, own: {"prompt": own, "system": shared},
+        lambda shared, own: {"input": own, "instructions": shared},
+        lambda shared, own: {"system": f"x-anthropic-billing-header: {own}\n{shared}"},
+        lambda shared, own: {"system": [{"text": f"x-anthropic-billing-header: {own}"}, {"text": shared}]},
         lambda shared, own: {"messages": [{"role": "system", "content": shared}, {"role": "user", "content": own}]},
         lambda shared, own: {"messages": [{"role": "user", "content": own}], "tools": [{"description": shared}]},
         lambda shared, own: {"prompt": shared + own, "cache_salt": shared[:3]},
@@ -123,3 +127,20 @@ def test_a_body_of_very_many_values_costs_the_gateway_little_more_than_its_size(
         assert tracemalloc.get_traced_memory()[1] < 5 * len(body)
     finally:
         tracemalloc.stop()
+
+
+def test_conversations_are_told_apart_behind_a_long_opening_wherever_their_cache_marks_move():
+    def turn(task, **marks):
+        return blocks(system="rules " * 15_000, messages=[{"content": [{"text": "Do", **marks}, {"text": task * 5}]}])
+
+    assert turn(TEXT) == turn(TEXT, cache_control={"type": "ephemeral"}) != turn(OTHER_TEXT)
+
+
+def test_an_id_leads_back_to_the_replica_that_made_it():
+    response = new_response_id("a1b2c3d4")
+    reference = {"id": item_id("msg", response, 2), "type": "item_reference"}
+    for body in ({"previous_response_id": response}, {"input": [reference]}):
+        assert holder_of("/v1/responses", json.dumps(body).encode()) == "a1b2c3d4"
+    assert holder_of(f"/v1/responses/{response}", b"") == "a1b2c3d4"
+    for body in ({"input": [{"id": reference["id"], "content": "hi"}]}, {"previous_response_id": 5}, []):
+        assert holder_of("/v1/responses", json.dumps(body).encode()) is None

@@ -41,7 +41,42 @@ QUESTIONS = [
     {"type": "score", "instructions": "?", "levels": [{"label": "a"}, {"label": "b", "description": "B"}]},
     {"type": "predicate", "instructions": [{"type": "input_text", "text": "?"}]},
 ]
+FUNCTION = {"type": "function", "name": "f", "description": "F", "parameters": SCHEMA, "strict": True}
+RESPONSES = {
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "hi"}, {"type": "input_image"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
+        {"type": "function_call", "call_id": "1", "namespace": "n", "name": "f", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "2"},
+        {"type": "custom_tool_call", "call_id": "2", "name": "c", "input": "a"},
+    ],
+    "tools": [{"type": "namespace", "name": "n", "tools": [FUNCTION]}, {"type": "custom", "name": "c"}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "c"}]},
+    "text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}},
+    "reasoning": {"effort": "low"},
+    "max_output_tokens": 3,
+    "stream": True,
+}
+THOUGHT = {"type": "thinking", "thinking": "Hm"}
+DOCUMENT = {"type": "document", "title": "T", "source": {"type": "text", "data": "a"}}
+ANTHROPIC = {
+    "system": [{"type": "text", "text": "a"}],
+    "messages": [
+        {"role": "user", "content": [DOCUMENT, {"type": "image"}]},
+        {"role": "assistant", "content": [THOUGHT, {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "2", "is_error": True}]},
+    ],
+    "tools": [{"name": "f", "description": "F", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "tool", "name": "f"},
+    "thinking": {"type": "enabled", "budget_tokens": 1024},
+    "stop_sequences": ["x"],
+    "max_tokens": 3,
+    "stream": True,
+}
 VALID = [
+    ("/v1/responses", RESPONSES),
+    ("/v1/messages", ANTHROPIC),
+    ("/v1/messages/count_tokens", ANTHROPIC),
     ("/v1/chat/completions", OPENAI | STREAMED | {"messages": MESSAGES, "logprobs": True, "top_logprobs": 1}),
     (
         "/v1/chat/completions",

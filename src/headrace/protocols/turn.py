@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, ClassVar
 
+from msgspec.structs import replace
+
 from headrace.chat.reply import Reply
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
@@ -77,7 +79,9 @@ class TurnRequest(TurnSampling, kw_only=True):
         constraint = self.text_constraint()
         if constraint and self.structured_outputs:
             raise InvalidRequestError(f"give only one of {self.format_field} and structured_outputs", self.format_field)
-        fields["structured_outputs"] = constraint or self.structured_outputs
+        if self.structured_outputs:
+            constraint = replace(self.structured_outputs, strict=bool(self.structured_outputs.strict))
+        fields["structured_outputs"] = constraint
 
         given = {name: value for name, value in fields.items() if value is not None}
         defaults: Json = {"max_tokens": None}

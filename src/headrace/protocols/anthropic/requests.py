@@ -62,4 +62,4 @@ class MessagesRequest(CountRequest, kw_only=True):
 
     def text_constraint(self) -> StructuredOutputsParams | None:
         output_format = self.output_config.format or self.output_format
-        return StructuredOutputsParams(json=output_format.schema) if output_format else None
+        return StructuredOutputsParams(json=output_format.schema, strict=False) if output_format else None

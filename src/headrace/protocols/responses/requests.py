@@ -72,4 +72,4 @@ class ResponsesRequest(TurnRequest, kw_only=True):
             return StructuredOutputsParams(json_object=True)
         if text_format.schema is None:
             raise InvalidRequestError("text.format.schema is missing", "text.format.schema")
-        return StructuredOutputsParams(json=text_format.schema)
+        return StructuredOutputsParams(json=text_format.schema, strict=bool(text_format.strict))
