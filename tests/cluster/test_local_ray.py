@@ -131,6 +131,23 @@ def test_every_protocol_gives_the_same_answer_whole_and_streamed(server):
         assert "".join(part.response for part in client.generate("test", prompt, stream=True, **asked)) == answer
 
 
+def test_a_responses_id_leads_back_to_the_replica_that_holds_it(server):
+    responses = server.client.responses
+    asked = {"model": "test", "max_output_tokens": 2, "temperature": 0}
+    before = by_replica(server, ENDED)
+    for seed in ("one response", "another response"):  # a new prefix goes to the next replica in turn
+        first = responses.create(input=system_prompt(seed), **asked)
+        reference = {"type": "item_reference", "id": first.output[0].id}
+        for turn in ("left", "right"):
+            question = {"role": "user", "content": system_prompt(seed + turn)}
+            responses.create(input=[question], previous_response_id=first.id, **asked)
+            responses.create(input=[question, reference, question], **asked)
+        assert responses.retrieve(first.id) == first
+        responses.delete(first.id)
+        assert server.request("GET", f"/v1/responses/{first.id}", headers=AUTH)[0] == 404
+    assert by_replica(server, ENDED) - before == {"0": 5, "1": 5}
+
+
 @pytest.mark.parametrize("root", ["", "/llm"])
 def test_keys_guard_what_they_guard_on_one_server(server, root):
     for path in ("/v1/models", "/api/tags", "/v2", "/diagnostics", "/metrics"):

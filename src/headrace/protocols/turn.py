@@ -4,49 +4,22 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, ClassVar
 
-from msgspec.structs import replace
+import msgspec
 
 from headrace.chat.reply import Reply
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt
 from headrace.llm.async_llm import AsyncLLM
-from headrace.protocols.body import ModelRequest
 from headrace.protocols.http import Exchange
 from headrace.protocols.parsing import Unsupported
-from headrace.sampling import RepetitionDetectionParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
+from headrace.protocols.sampling_fields import SamplingFields
+from headrace.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 Json = dict[str, Any]
 
 
-class TurnSampling(ModelRequest, kw_only=True):
-    """The fields that go to `SamplingParams` as they are. Most are vLLM's additions to these APIs."""
-
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    repetition_detection: RepetitionDetectionParams | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    logit_bias: dict[int, float] | None = None
-    bad_words: list[str] | None = None
-    allowed_token_ids: list[int] | None = None
-    structured_outputs: StructuredOutputsParams | None = None
-    skip_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
-
-
-_PASSED_ON = [name for name in TurnSampling.__struct_fields__ if name not in ModelRequest.__struct_fields__]
-
-
-class TurnRequest(TurnSampling, kw_only=True):
+class TurnRequest(SamplingFields, kw_only=True):
     unsupported: ClassVar[Unsupported] = {
         "chat_template": (),
         "kv_transfer_params": ({},),
@@ -61,32 +34,28 @@ class TurnRequest(TurnSampling, kw_only=True):
 
     stream: bool = False
     cache_salt: str | None = None
-    chat_template_kwargs: Json = {}  # noqa: RUF012 - msgspec copies it
+    chat_template_kwargs: Json = msgspec.field(default_factory=dict)
+    structured_outputs: StructuredOutputsParams | None = None
 
     def text_constraint(self) -> StructuredOutputsParams | None:
         """What the field `format_field` asks for."""
         raise NotImplementedError
 
     def sampling_params(self, llm: AsyncLLM) -> SamplingParams:
-        """Whatever is not given falls back on the model's defaults."""
-        fields = {name: getattr(self, name) for name in _PASSED_ON}
-        fields["stop"] = self.stop or None
-        fields["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
         limit = getattr(self, self.limit_field)
         if limit is not None:
-            fields["max_tokens"] = min(limit, llm.info.max_model_len)  # agents ask for 32,000, whatever the context
-            check_integer(self.limit_field, fields["max_tokens"], 1)
-        constraint = self.text_constraint()
-        if constraint and self.structured_outputs:
-            raise InvalidRequestError(f"give only one of {self.format_field} and structured_outputs", self.format_field)
-        if self.structured_outputs:
-            constraint = replace(self.structured_outputs, strict=bool(self.structured_outputs.strict))
-        fields["structured_outputs"] = constraint
+            limit = min(limit, llm.info.max_model_len)  # agents ask for 32,000, whatever the context
+            check_integer(self.limit_field, limit, 1)
+        kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
+        return self.params_with(llm, None, max_tokens=limit, structured_outputs=self._constraint(), output_kind=kind)
 
-        given = {name: value for name, value in fields.items() if value is not None}
-        defaults: Json = {"max_tokens": None}
-        defaults |= llm.sampling_defaults | llm.modelfile.sampling_defaults
-        return SamplingParams(**defaults | given)
+    def _constraint(self) -> StructuredOutputsParams | None:
+        own = self.text_constraint()
+        if self.structured_outputs is None:
+            return own
+        if own:
+            raise InvalidRequestError(f"give only one of {self.format_field} and structured_outputs", self.format_field)
+        return msgspec.structs.replace(self.structured_outputs, strict=bool(self.structured_outputs.strict))
 
 
 @asynccontextmanager
