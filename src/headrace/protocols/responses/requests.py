@@ -43,7 +43,7 @@ class ResponsesRequest(TurnRequest, kw_only=True):
     limit_field: ClassVar[str] = "max_output_tokens"
     format_field: ClassVar[str] = "text.format"
 
-    input: str | list[Any]
+    input: str | list[Any] = msgspec.field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
