@@ -207,3 +207,8 @@ def test_a_tenant_can_neither_read_nor_flush_anothers_responses(script, monkeypa
         with pytest.raises(openai.NotFoundError):
             operator.retrieve(flood[0].id)
         assert [operator.retrieve(flood[1].id), other.retrieve(kept.id)] == [flood[1], kept]
+
+
+def test_a_header_says_that_a_custom_tools_grammar_is_not_enforced(model):
+    reply = model.client.responses.with_raw_response.create(model="test", input="hi", tools=[PATCH])
+    assert reply.headers["x-headrace-unenforced"] == "format"
