@@ -19,7 +19,8 @@ def grammar_source(constraint: StructuredOutputsParams | None, reply: ReplyForma
     is_free = constraint is None and not (rules and rules.required)
     if constraint is not None and not (rules and rules.required):
         text = constraint_text(constraint.kind, getattr(constraint, constraint.kind))
-        source = GrammarSource(constraint.kind, text, _whitespace_pattern(constraint), calls=rules)
+        strict = constraint.strict is not False
+        source = GrammarSource(constraint.kind, text, _whitespace_pattern(constraint), calls=rules, strict=strict)
     elif reply.tools:
         source = GrammarSource("tools", "", calls=rules)
     else:

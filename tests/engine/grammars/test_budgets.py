@@ -116,7 +116,7 @@ def matcher(kind, text, toy=None):
     toy = toy or byte_level()
     tokenizer = load_tokenizer(TokenizerSpec(toy.to_str(), toy.get_vocab_size(), [EOS], {}))
     source = GrammarSource(kind, text)
-    return Matcher(source, compile_parser(tokenizer, build_grammar(source, {})), tokenizer, FirstBytes(tokenizer))
+    return Matcher(source, compile_parser(tokenizer, build_grammar(source, {}).text), tokenizer, FirstBytes(tokenizer))
 
 
 def test_looking_ahead_takes_a_bounded_number_of_masks_and_choices_share_the_first_look():

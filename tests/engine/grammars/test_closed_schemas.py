@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from headrace.engine.grammars.build import build_grammar
-from headrace.engine.grammars.closed_schema import close_objects
 from headrace.engine.grammars.parser import TokenizerSpec, compile_parser, load_tokenizer
+from headrace.engine.grammars.schemas.closing import close_objects
 from headrace.engine.grammars.source import GrammarSource
 from tests.support.models.toy_tokenizers import EOS, byte_level
 
@@ -21,7 +21,7 @@ INTEGER = {"type": "integer"}
 
 
 def can_write(schema, value):
-    parser = compile_parser(TOKENIZER, build_grammar(GrammarSource("json", json.dumps(schema)), {}))
+    parser = compile_parser(TOKENIZER, build_grammar(GrammarSource("json", json.dumps(schema)), {}).text)
     return parser.consume_tokens(TOKENIZER.tokenize_str(json.dumps(value))) and parser.is_accepting()
 
 

@@ -114,7 +114,7 @@ def test_limits_hold_within_forced_tokens(server, fields, text, reason):
         ("response_format", json_schema({"type": "thing"}), "thing"),
         ("response_format", json_schema({"$ref": "#/$defs/missing"}), "missing"),
         ("response_format", json_schema({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
-        ("response_format", json_schema({"type": "array", "uniqueItems": True}), "uniqueItems"),
+        ("structured_outputs", {"json": {"type": "array", "uniqueItems": True}, "strict": True}, "uniqueItems"),
         ("response_format", json_schema({"enum": list(range(100_000))}), "the limit is"),
         ("response_format", {"type": "structural_tag"}, "structures"),
         ("guided_json", "{", "line 1"),

@@ -70,7 +70,7 @@ class Matcher:
     @property
     def error(self) -> str | None:
         if self._parser.is_error():
-            return cannot_constrain(self.source.kind, explain(self._parser.get_error()))
+            return cannot_constrain(self.source.kind, explain(self._parser.get_error(), self.source.kind))
         if self._allowance.seconds <= 0:
             return cannot_constrain(self.source.kind, _TOO_SLOW)
         return None

@@ -19,6 +19,7 @@ class GrammarSource(msgspec.Struct, frozen=True, array_like=True):
     think_tags: tuple[str, str] | None = None  # set if the model may think before it answers
     thinking_has_begun: bool = False
     calls: CallRules | None = None
+    strict: bool = True  # whether a keyword of its schema that cannot be enforced is an error
 
     @property
     def field(self) -> str:

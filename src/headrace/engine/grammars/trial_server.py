@@ -16,7 +16,14 @@ import msgspec
 from llguidance import LLTokenizer
 
 from headrace.engine.grammars.build import build_grammar
-from headrace.engine.grammars.parser import TokenizerSpec, compile_parser, explain, load_tokenizer
+from headrace.engine.grammars.parser import (
+    CompileError,
+    TokenizerSpec,
+    compile_parser,
+    explain,
+    load_tokenizer,
+    shorten,
+)
 from headrace.engine.grammars.source import GrammarSource
 from headrace.engine.grammars.trial import CANCEL, STACK_BYTES, Trial, Verdict
 from headrace.limits import MAX_GRAMMAR_BYTES
@@ -85,16 +92,18 @@ def _be_child(judge: Callable[[GrammarSource], Verdict], trial: Trial, writer: C
 def _judge(tokenizer: LLTokenizer, added_ids: dict[str, int], source: GrammarSource) -> Verdict:
     try:
         grammar = build_grammar(source, added_ids)
-        compile_parser(tokenizer, grammar)
+        compile_parser(tokenizer, grammar.text)
     except RecursionError:
         return Verdict(problem=_TOO_DEEP)
     except MemoryError:
         return Verdict(problem=_TOO_LARGE)
     except UnicodeError:
         return Verdict(problem="it holds a lone surrogate")
+    except CompileError as error:
+        return Verdict(problem=explain(str(error), source.kind))
     except (ValueError, TypeError) as error:
-        return Verdict(problem=explain(str(error)))
-    return Verdict(grammar)
+        return Verdict(problem=shorten(str(error)))
+    return Verdict(grammar.text, grammar.unenforced)
 
 
 def _limit(kind: int, value: int) -> None:

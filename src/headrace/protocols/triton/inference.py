@@ -16,6 +16,7 @@ from headrace.protocols.triton.tensors import Tensors
 from headrace.registry import Model
 
 Send = Callable[[Tensors, bool], Awaitable[None]]  # a response, and whether it is the last
+Report = Callable[[Sequence[str]], None]  # is told the keywords of a schema that bind nothing, before each response
 
 _ELEMENTS: dict[str, Callable[[CompletionOutput], Any]] = {
     "text_output": lambda choice: choice.text,
@@ -33,7 +34,7 @@ class Summary(NamedTuple):
     times: RequestMetrics
 
 
-async def infer(llm: AsyncLLM, request: InferRequest, send: Send) -> Summary:
+async def infer(llm: AsyncLLM, request: InferRequest, send: Send, report: Report | None = None) -> Summary:
     """Send every response. While `send` waits, new text merges in the request's mailbox."""
     prompt = await llm.prompts.from_text(request.prompt, cache_salt=request.cache_salt, field="text_input")
     no_logprobs: list[Any] | None = None if request.params.logprobs is None else []
@@ -48,14 +49,18 @@ async def infer(llm: AsyncLLM, request: InferRequest, send: Send) -> Summary:
                 news = {choice.index: choice for choice in output.outputs}
                 choices = [news.get(choice.index) or _unchanged(choice) for choice in choices]
             generated += sum(len(choice.token_ids) for choice in choices)
+            if report:
+                report(mailbox.unenforced)
             await send(_tensors(request, output, choices), output.finished)
     return Summary(len(prompt.token_ids), generated, len(choices), output.metrics)
 
 
-async def infer_and_count(model: Model, name: str, request: InferRequest, send: Send) -> None:
+async def infer_and_count(
+    model: Model, name: str, request: InferRequest, send: Send, report: Report | None = None
+) -> None:
     start = time.monotonic()
     try:
-        summary = await infer(model.llm, request, send)
+        summary = await infer(model.llm, request, send, report)
     except BaseException:  # a cancelled request counts as failed
         for statistics in statistics_to_update(model, name):
             statistics.add_failure(time.monotonic() - start)

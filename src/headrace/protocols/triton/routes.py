@@ -120,17 +120,22 @@ async def _generate(registry: Registry, exchange: Exchange, as_events: bool) -> 
         await exchange.write(EVENTS.event(body(tensors)))
 
     if as_events:
-        await infer_and_count(model, name, request, send_event)
+        await infer_and_count(model, name, request, send_event, exchange.report_unenforced)
     else:
         request.params.output_kind = RequestOutputKind.FINAL_ONLY
-        await infer_and_count(model, name, request, lambda tensors, _: exchange.reply(body(tensors)))
+        await infer_and_count(
+            model, name, request, lambda tensors, _: exchange.reply(body(tensors)), exchange.report_unenforced
+        )
 
 
 def _read(defaults: Mapping[str, Any], fields: dict[str, Any]) -> tuple[InferRequest, str | None]:
     inputs, parameters = _split(fields)
     if "id" in parameters:
         check_text("id", parameters["id"])
-    return read_request(inputs, parameters, defaults), parameters.get("id")
+    request = read_request(inputs, parameters, defaults)
+    if constraint := request.params.structured_outputs:
+        constraint.strict = bool(constraint.strict)  # here a header can name what is left out
+    return request, parameters.get("id")
 
 
 def _split(fields: dict[str, Any]) -> tuple[Tensors, dict[str, Any]]:

@@ -8,27 +8,23 @@ fits the original.
 
 from collections.abc import Iterable, Iterator
 from typing import Any
-from urllib.parse import unquote, urldefrag, urljoin
 
-Schema = dict[str, Any]
+from headrace.engine.grammars.schemas.references import References
+from headrace.engine.grammars.schemas.vocabulary import Schema
 
 _ALTERNATIVES = ("anyOf", "oneOf")
 _ABOUT_KEYS = ("properties", "patternProperties", "additionalProperties", "required", "minProperties", "const", "enum")
 _ABOUT_ITEMS = ("items", "prefixItems", "additionalItems")
-# References are resolved here. Without `$schema`, llguidance passes over no keyword for being newer than the draft.
-_LEFT_OUT = ("$schema", "$id", "id", "$anchor", "$defs", "definitions")
-_ROOT_URI = "https://schema.invalid/"  # only a base for relative ids; nothing is ever fetched
 
 
 def close_objects(schema: Schema) -> Schema:
-    """Raises ValueError for a `$ref` that leads nowhere. Other mistakes stay in, for llguidance to report."""
     return _Closer(schema).run()
 
 
 class _Closer:
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._references = _References(root)
+        self._references = References(root)
         # A definition is closed once for each set of partners that it is used with.
         self._names: dict[tuple[int, ...], str] = {}
         self._to_define: list[tuple[str, Any, list[Schema]]] = []
@@ -47,7 +43,7 @@ class _Closer:
         """`partners` are the schemas elsewhere that may describe the same value."""
         if not isinstance(schema, dict):
             return schema
-        closed = {keyword: value for keyword, value in schema.items() if keyword not in _LEFT_OUT}
+        closed = {keyword: value for keyword, value in schema.items() if keyword != "$defs"}
         self._close_parts(schema, closed, partners)
         partners = _relevant([*partners, *self._reachable(self._parts(schema))])
         self._close_values(closed, partners)
@@ -185,47 +181,3 @@ def _list(schema: Schema, keyword: str) -> list[Any]:
 def _map(schema: Schema, keyword: str) -> Schema:
     value = schema.get(keyword)
     return value if isinstance(value, dict) else {}
-
-
-class _References:
-    """Where each `$ref` of one document leads."""
-
-    def __init__(self, root: Schema) -> None:
-        self._by_uri: dict[str, Any] = {_ROOT_URI: root}
-        self._bases: dict[int, str] = {}
-        self._id_keyword = "id" if "draft-04" in str(root.get("$schema")) else "$id"
-        self._index(root, _ROOT_URI)
-
-    def target_of(self, schema: Schema) -> Any:
-        reference = schema["$ref"]
-        uri = _join(self._bases[id(schema)], reference)
-        document, pointer = urldefrag(uri)
-        try:
-            if pointer and not pointer.startswith("/"):
-                return self._by_uri[uri]
-            target = self._by_uri[document]
-            for step in unquote(pointer).split("/")[1:]:
-                step = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(step) if isinstance(target, list) else step]
-        except (LookupError, TypeError, ValueError):
-            raise ValueError(f"the $ref {reference!r} leads to nothing in the schema") from None
-        return target
-
-    def _index(self, value: Any, base: str) -> None:
-        if isinstance(value, dict):
-            if isinstance(own_id := value.get(self._id_keyword), str):
-                uri = _join(base, own_id).removesuffix("#")
-                self._by_uri.setdefault(uri, value)
-                base = urldefrag(uri).url
-            if isinstance(anchor := value.get("$anchor"), str):
-                self._by_uri.setdefault(f"{base}#{anchor}", value)
-            self._bases[id(value)] = base
-            value = list(value.values())
-        if isinstance(value, list):
-            for child in value:
-                self._index(child, base)
-
-
-def _join(base: str, reference: str) -> str:
-    """`urljoin` drops a base such as a URN."""
-    return base + reference if reference.startswith("#") else urljoin(base, reference)

@@ -1,0 +1,1 @@
+"""JSON schemas, rewritten into what llguidance enforces. Whatever is left out on the way is named."""
