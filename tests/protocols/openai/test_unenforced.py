@@ -59,7 +59,7 @@ def header_of(server, path, body):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("path", "body"), LENIENT.values(), ids=LENIENT)
 def test_a_header_names_what_is_left_out(server, script, path, body, stream):
-    script.say('{"ok": true}')
+    script.say(*'{"ok": true}')
     if path.startswith("/v2"):
         path += "_stream" if stream else ""
     else:
@@ -68,7 +68,7 @@ def test_a_header_names_what_is_left_out(server, script, path, body, stream):
 
 
 def test_there_is_no_header_when_all_is_enforced(server, script):
-    script.say("true")
+    script.say(*"true")
     assert header_of(server, "/v1/chat/completions", chat(FLAG)) is None
 
 
