@@ -88,7 +88,11 @@ class OpenAIResponses:
         tools = [{"type": "function", **FUNCTION}]
         response = self._respond(stream, input=QUESTION, tools=tools)
         results = [
-            {"type": "function_call_output", "call_id": item.call_id, "output": get_weather(**json.loads(item.arguments))}
+            {
+                "type": "function_call_output",
+                "call_id": item.call_id,
+                "output": get_weather(**json.loads(item.arguments)),
+            }
             for item in response.output
             if item.type == "function_call"
         ]

@@ -5,7 +5,7 @@ const { zodToJsonSchema } = require("zod-to-json-schema");
 
 const formats = "email uuid guid uuidv7 emoji nanoid cuid cuid2 ulid ksuid xid ipv4 ipv6 cidrv4 base64 e164 hostname hex mac";
 const numbers = "int int32 uint32 float32 float64";
-const tagged = (lib) => ["a", "b"].map((kind) => lib.object({ kind: lib.literal(kind), size: lib.number() }));
+const tagged = (lib) => ["a", "b"].map((kind) => lib.object({ kind: lib.literal(kind), size: lib.number().min(0).max(9) }));
 const tree = z.object({ get below() { return z.array(tree).max(1); } });
 
 const current = {

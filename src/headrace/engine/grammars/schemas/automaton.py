@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from headrace.engine.grammars.schemas.regex_syntax import (
 Range = tuple[int, int]  # of code points, with its last
 Letter = tuple[Range, ...]  # characters that a pattern does not tell apart
 
-_MAX_STEPS = 40_000  # a fraction of a second
+_MAX_STEPS = 100_000  # a fraction of a second
 _MAX_PATTERN_CHARACTERS = 60_000
 
 # Surrogates, and spaces on which the syntaxes differ. A rewritten pattern allows none of them.
@@ -110,6 +110,7 @@ class _Explorer:
         self._behinds = [node for node in dict.fromkeys(_nodes(tree)) if isinstance(node, Look) and not node.ahead]
         self._steps = 0
         self._repeat = cache(Repeat)
+        self._settle_ahead = cache(self._settle)  # many threads wait for the same look-ahead
 
     def explore(self, characters: list[str]) -> tuple[list[list[int]], set[int]]:
         """For each state, where each character leads; and the states in which a text may end."""
@@ -129,19 +130,19 @@ class _Explorer:
             moves.append(row)
         return moves, {number for state, number in numbers.items() if _may_end(state[-1])}
 
-    def _state(self, moved: list[list[Thread]]) -> tuple[Threads, ...]:
+    def _state(self, moved: Sequence[Iterable[Thread]]) -> tuple[Threads, ...]:
         """The look-behinds' threads, the inner ones first, and last those of the pattern."""
-        matched: set[Look] = set()
+        matched: frozenset[Look] = frozenset()
         state = []
         for look, threads in zip(self._behinds, moved, strict=False):
             state.append(self._settle(threads, matched))
             if any(thread.promises for thread in state[-1]):
                 raise PatternError("a look-behind looks ahead")
             if _may_end(state[-1]):
-                matched.add(look)
+                matched |= {look}
         return (*state, self._settle(moved[-1], matched))
 
-    def _settle(self, threads: Iterable[Thread], matched: set[Look]) -> Threads:
+    def _settle(self, threads: Iterable[Thread], matched: frozenset[Look]) -> Threads:
         """Follow the threads until each needs a character, or has ended."""
         waiting = [kept for thread in threads if (kept := self._keep_promises(thread, matched))]
         seen = set()
@@ -162,7 +163,7 @@ class _Explorer:
                 waiting += self._unfold(thread, matched)
         return frozenset(settled)
 
-    def _unfold(self, thread: Thread, matched: set[Look]) -> Iterator[Thread]:
+    def _unfold(self, thread: Thread, matched: frozenset[Look]) -> Iterator[Thread]:
         rest = thread.rest[1:]
         match thread.rest[0]:
             case Choice(sequences):
@@ -182,11 +183,11 @@ class _Explorer:
             case Look(positive=positive) as look if (look in matched) == positive:
                 yield Thread(rest, thread.promises)
 
-    def _keep_promises(self, thread: Thread, matched: set[Look]) -> Thread | None:
+    def _keep_promises(self, thread: Thread, matched: frozenset[Look]) -> Thread | None:
         """Without the look-aheads that have come true. None if one has come out false."""
         undecided = set()
         for positive, threads in thread.promises:
-            settled = self._settle(threads, matched)
+            settled = self._settle_ahead(threads, matched)
             if settled and _MATCHED not in settled:
                 undecided.add((positive, settled))
             elif bool(settled) != positive:
@@ -194,15 +195,16 @@ class _Explorer:
         return Thread(thread.rest, frozenset(undecided))
 
 
-def _advance(threads: Threads, character: str) -> list[Thread]:
+@cache
+def _advance(threads: Threads, character: str) -> Threads:
     if _MATCHED in threads:
-        return [_MATCHED]
+        return threads
     moved = []
     for rest, promises in threads:
         if rest and isinstance(rest[0], Character) and rest[0].matcher.fullmatch(character):
-            promises = frozenset((positive, frozenset(_advance(ahead, character))) for positive, ahead in promises)
+            promises = frozenset((positive, _advance(ahead, character)) for positive, ahead in promises)
             moved.append(Thread(rest[1:], promises))
-    return moved
+    return frozenset(moved)
 
 
 def _may_end(threads: Threads) -> bool:

@@ -33,7 +33,7 @@ _LONGEST_STRING = 1 << 30
 _LARGEST_BOUND = 10**18  # llguidance reckons in 64 bits
 _SMALLEST_BOUND = 1e-30
 _LONGEST_BOUNDED_LIST = 10_000  # each place in one is a rule of its own
-_MOST_LISTED_SETS = 400
+_MOST_LISTED_SETS = 256
 
 
 def rewrite_string(schema: Schema, leave_out: LeaveOut) -> Schema:
@@ -88,6 +88,8 @@ def rewrite_array(schema: Schema, document: Document, leave_out: LeaveOut) -> Sc
         if sets is None:
             leave_out("uniqueItems")
         else:
+            if _all_fit(sets, schema["items"], document):
+                del schema["items"]  # or it would be compiled again for each place in each list
             others = [{"type": sorted(kinds(schema) - {"array"})}] if kinds(schema) != {"array"} else []
             schema["allOf"] = [*schema.get("allOf", []), {"anyOf": [{"enum": sets}, *others]}]
     return schema
@@ -99,6 +101,13 @@ def _with_patterns(schema: Schema, patterns: list[str]) -> Schema:
     if others := [{"pattern": pattern} for pattern in patterns[:-1]]:
         schema["allOf"] = [*schema.get("allOf", []), *others]
     return schema
+
+
+def _all_fit(sets: list[list[Any]], items: Schema, document: Document) -> bool:
+    values = {json.dumps(value): value for each in sets for value in each}.values()
+    return not any(
+        problem_with({"allOf": [items, {"const": value}], "$defs": document.definitions}) for value in values
+    )
 
 
 def _all_sets(schema: Schema, document: Document) -> list[list[Any]] | None:
