@@ -22,6 +22,7 @@ NO_TELEMETRY = {
     "HF_HUB_OFFLINE": "1",
     "LANGSMITH_TRACING": "false",
     "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+    "LITELLM_LOCAL_BLOG_POSTS": "True",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "OTEL_SDK_DISABLED": "true",
@@ -66,7 +67,7 @@ def run(library, url, home):
 def test_a_tool_round_trip_and_a_typed_result(with_tool_template, library, tmp_path):
     for task, outcome in run(library, with_tool_template.url, tmp_path).items():
         if task.startswith("tool"):
-            assert set(outcome["cities"]) == {"Oslo"} and "17" in outcome["result"], (task, outcome)
+            assert set(outcome["cities"]) == {"Oslo"} and "snow" in outcome["result"], (task, outcome)
         else:
             assert outcome["result"] == REX, task
 

@@ -166,6 +166,7 @@ def test_a_rewritten_keyword_binds_and_leads_to_no_dead_end(schema, fitting, oth
         ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}),
         ("multipleOf", {"type": "number", "multipleOf": 1e-12}),
         ("minimum", {"type": "integer", "minimum": 10**30}),
+        ("const", {"type": "integer", "const": 2**53 + 1}),
         ("propertyNames", mapping({"pattern": r"(a)\1"})),
     ],
 )
@@ -176,6 +177,12 @@ def test_what_cannot_be_enforced_is_refused_if_strict_and_otherwise_named(keywor
     writer = Writer(schema, strict=False)
     assert writer.unenforced == (keyword,)
     assert (writer.can_write({"flag": True}), writer.can_write({"flag": 1})) == (True, False)
+
+
+def test_a_count_that_a_repeated_key_could_meet_is_kept_and_named():
+    writer = Writer({"type": "object", "additionalProperties": FLAG, "minProperties": 2}, strict=False)
+    assert writer.unenforced == ("minProperties",)
+    assert (writer.can_write(trues("a", "b")), writer.can_write(trues("a"))) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from headrace.engine.grammars.schemas.vocabulary import LeaveOut, Schema
 _DEEPEST_TAG = 3  # levels of objects in which a difference is looked for
 
 
-def require_tags(schema: Schema, document: Document) -> Schema:
+def require_tags(schema: Schema, document: Document) -> None:
     """A key that has fixed values in every branch tells them apart only if it is written, default or not.
 
     This changes the branches in place, since llguidance takes no keyword beside a recursive `$ref`.
@@ -20,7 +20,6 @@ def require_tags(schema: Schema, document: Document) -> Schema:
         if all(value and None not in map(listed_values, value) for value in values):
             for leaf in objects:
                 leaf["required"] = list(dict.fromkeys([*leaf.get("required", []), key]))
-    return schema
 
 
 def rewrite_one_of(schema: Schema, document: Document, leave_out: LeaveOut) -> Schema:

@@ -14,7 +14,7 @@ from headrace.engine.grammars.schemas.patterns import (
 )
 from headrace.engine.grammars.schemas.regex_syntax import PatternError
 from headrace.engine.grammars.schemas.values import FORMAT_PATTERNS
-from headrace.engine.grammars.schemas.vocabulary import LeaveOut, Schema, problem_with
+from headrace.engine.grammars.schemas.vocabulary import NEVER_ENFORCED, LeaveOut, Schema, problem_with
 
 _MOST_LISTED_KEYS = 64
 _MOST_KEY_SETS = 128
@@ -70,6 +70,13 @@ def rewrite_key_counts(schema: Schema, leave_out: LeaveOut) -> Schema:
             branch["properties"] = dict.fromkeys([*required, *branch["required"]], True)
             branch["additionalProperties"] = False
     return rest | {"allOf": [*rest.get("allOf", []), {"anyOf": branches}]}
+
+
+def counts_free_keys(schema: Schema) -> bool:
+    """Whether its `minProperties` could be met by writing one key twice, which no grammar prevents."""
+    is_open = schema.get("additionalProperties") is not False or bool(schema.get("patternProperties"))
+    least: int = schema.get("minProperties", 0)
+    return is_open and least - len(schema.get("required", [])) > 1
 
 
 def _with_plain_patterns(schema: Schema) -> Schema:
@@ -156,8 +163,8 @@ def _listed_names(names: Any, document: Document) -> list[str] | None:
 def _names_pattern(names: Any, document: Document) -> str:
     if not isinstance(names, dict):
         return "^" if names else one_of_texts([])
-    if "oneOf" in names:
-        raise PatternError("a key may fit only one branch")
+    if names.keys() & {"oneOf", *NEVER_ENFORCED}:
+        raise PatternError("no pattern says that")
     if "string" not in kinds(names):
         return one_of_texts([])
     parts = [_names_pattern(part, document) for part in names.get("allOf", [])]

@@ -8,7 +8,7 @@ from typing import Any
 from headrace.engine.grammars.schemas.choices import require_tags, rewrite_one_of
 from headrace.engine.grammars.schemas.closing import close_objects
 from headrace.engine.grammars.schemas.document import Document, Mistake
-from headrace.engine.grammars.schemas.keys import rewrite_key_counts, rewrite_keys
+from headrace.engine.grammars.schemas.keys import counts_free_keys, rewrite_key_counts, rewrite_keys
 from headrace.engine.grammars.schemas.values import rewrite_array, rewrite_number, rewrite_string
 from headrace.engine.grammars.schemas.vocabulary import (
     NEVER_ENFORCED,
@@ -64,9 +64,12 @@ class Schemas:
         leave_out = partial(self.leave_out, strict=strict)
         document = Document(schema, mistake)
         whole = document.root | {"$defs": document.definitions}
-        _everywhere(whole, partial(require_tags, document=document))
+        for part in _parts(whole):
+            require_tags(part, document)
         rewritten = _everywhere(whole, lambda part: _rewrite(part, document, leave_out))
         prepared = _everywhere(close_objects(rewritten), lambda part: rewrite_key_counts(part, leave_out))
+        if not strict and any(map(counts_free_keys, _parts(prepared))):
+            leave_out("minProperties")
         problem = problem_with(prepared)
         if not problem or (_CONTRADICTION in problem and mistake is _refuse):
             return prepared, not problem
@@ -107,10 +110,14 @@ def _everywhere(root: Schema, change: Callable[[Schema], Schema]) -> Schema:
 
 
 def _keywords(root: Schema) -> set[str]:
-    found: set[str] = set()
+    return {keyword for part in _parts(root) for keyword in part}
+
+
+def _parts(root: Schema) -> list[Schema]:
+    found = []
 
     def note(schema: Schema) -> Schema:
-        found.update(schema)
+        found.append(schema)
         return schema
 
     _everywhere(root, note)

@@ -31,6 +31,7 @@ FORMAT_PATTERNS = {
 
 _LONGEST_STRING = 1 << 30
 _LARGEST_BOUND = 10**18  # llguidance reckons in 64 bits
+_LARGEST_EXACT = 2**53  # it reads a listed number as a float
 _SMALLEST_BOUND = 1e-30
 _LONGEST_BOUNDED_LIST = 10_000  # each place in one is a rule of its own
 _MOST_LISTED_SETS = 256
@@ -73,6 +74,10 @@ def rewrite_number(schema: Schema, leave_out: LeaveOut) -> Schema:
         else:
             leave_out(keyword)
             del schema[keyword]
+    if any(isinstance(value, int) and abs(value) > _LARGEST_EXACT for value in listed_values(schema) or []):
+        keyword = "const" if "const" in schema else "enum"
+        leave_out(keyword)
+        del schema[keyword]
     if "multipleOf" in schema and problem_with({"type": "number", "multipleOf": schema["multipleOf"]}):
         leave_out("multipleOf")
         del schema["multipleOf"]
