@@ -8,7 +8,7 @@ INSTALL := $(BIN)/pip install --quiet
 SERVED_KERNELS := $(if $(wildcard .venv/kernels-all),all,$(or $(HEADRACE_ISA),native))
 export PATH := $(BIN):$(PATH)
 
-.PHONY: serve test lint format test-full test-lowest gpu-wheels test-gpu soak
+.PHONY: serve test lint format test-full test-lowest gpu-wheels test-gpu soak wheel
 
 # On a machine with a GPU, these would otherwise run on it.
 test test-full test-lowest soak: export CUDA_VISIBLE_DEVICES :=
@@ -31,7 +31,7 @@ format: .venv/test-tools
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
-test-full: test
+test-full: test wheel
 	$(BIN)/pytest -m full -rs
 	tools/test_kernels.sh address
 	tools/test_kernels.sh thread
@@ -44,6 +44,17 @@ test-lowest: .venv/test-tools
 
 soak: .venv/test-tools
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# For this Python, and this machine's glibc or a newer one. cibuildwheel makes those for other machines.
+wheel: .venv/wheel-tools
+	rm -rf build/wheel
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel/plain .
+	$(BIN)/auditwheel repair --wheel-dir build/wheel/repaired build/wheel/plain/*.whl
+	$(BIN)/python -m venv build/wheel/venv
+	build/wheel/venv/bin/pip install --quiet build/wheel/repaired/*.whl
+	build/wheel/venv/bin/python tools/check_installation.py
+	mkdir -p dist
+	cp build/wheel/repaired/*.whl dist
 
 # Fetches what a GPU machine with no network lacks. Bring the checkout there, with wheels/.
 gpu-wheels:
@@ -67,6 +78,10 @@ test-gpu:
 	@echo "Compiling the kernels ($*) and installing headrace into .venv; the first time takes a minute or more."
 	@rm -f .venv/kernels-*
 	$(INSTALL) --no-build-isolation --editable . --config-settings cmake.define.HEADRACE_KERNELS=$*
+	touch $@
+
+.venv/wheel-tools: .venv/build-tools
+	$(INSTALL) auditwheel patchelf
 	touch $@
 
 .venv/test-tools: pyproject.toml | .venv/kernels-all

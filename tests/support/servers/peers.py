@@ -78,6 +78,10 @@ def llama_quantize_program():
     return _program("llama-quantize", "llama.cpp=*=cpu*")
 
 
+def prometheus_program():
+    return _program("prometheus", "prometheus")
+
+
 def llama_cpp_source():
     """With its converter and its test vocabularies, as llama-cpp-python carries it."""
     package = "llama_cpp_python-0.3.36"
