@@ -137,6 +137,8 @@ def test_an_error_inside_a_200_is_logged_as_that_error(teams, log):
     lines = log()
     assert call(teams, "/worker_generate", {"prompt": 7}, "chat").status_code == 200
     assert lines(1)[0]["status"] == 400
+    assert {call(teams, "/worker_generate", {"prompt": "a"}, "bulk").status_code for _ in range(3)} == {200}
+    assert lines(4)[-1]["status"] == 429
 
 
 def test_http_is_counted_by_route_and_model(teams):

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from headrace.errors import QuotaError
 from headrace.protocols.failures import Failure, to_failure
 from headrace.protocols.http import Exchange
+from headrace.receipt import note_failure
 from headrace.server.paths import error_form, is_worker_route, refuse
 from headrace.tenants import current_tenant
 from headrace.tenants.account import Account
@@ -43,6 +44,7 @@ async def _refuse(scope: Scope, send: Send, failure: Failure) -> None:
     if not is_worker_route(path):
         await refuse(scope, send, failure)
         return
+    note_failure(failure.status)
     form = error_form(path)
     if path.endswith("_stream"):
         headers = [(b"content-type", form.stream.content_type), *failure.headers]
