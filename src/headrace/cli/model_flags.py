@@ -46,8 +46,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--default-chat-template-kwargs", action=_Merge, metavar="JSON", help="variables for the template")
     add("--generation-config", metavar="DIR", help="where sampling defaults come from: auto, vllm (none) or a folder")
     add("--override-generation-config", action=_Merge, metavar="JSON", help="sampling defaults")
-    add("--tool-call-parser", metavar="NAME", help="hermes, llama3_json or mistral (default: from the template)")
-    add("--reasoning-parser", metavar="NAME", help="qwen3, deepseek_r1, mistral or none (default: from the template)")
+    add("--tool-call-parser", metavar="NAME", help="hermes, qwen3_xml, mistral, ... (default: from the template)")
+    add("--reasoning-parser", metavar="NAME", help="qwen3, mistral, gemma4, ... or none (default: from the template)")
     add("--pin-prompt", action="append", metavar="FILE", help="keep this system prompt or question computed")
 
     add = parser.add_argument_group("engine").add_argument

@@ -108,7 +108,7 @@ class ChatWriter:
 
     def _fitted(self, chat: Chat, fit: Fit, budget: Budget) -> Chat:
         given_tools = chat.variables.get("tools")
-        messages, tools = self.fitter(budget).fit(chat.messages, given_tools, fit)
+        messages, tools = self.fitter(budget).fit(chat.messages, given_tools, fit, chat.continue_final_message)
         if given_tools and not tools and not self._has_described_tools:
             self._has_described_tools = True
             logger.info("The chat template does not show these tools, so the system prompt describes them")

@@ -37,8 +37,10 @@ class HistoryFitter:
     def describes_tools(self, fit: Fit) -> bool:
         return self.syntax is None or not self.traits.tools or fit >= Fit.ALL_AS_TEXT
 
-    def fit(self, messages: list[Message], tools: list[Any] | None, fit: Fit) -> tuple[list[Message], list[Any] | None]:
-        """The messages and the tools to give to the template."""
+    def fit(
+        self, messages: list[Message], tools: list[Any] | None, fit: Fit, continues: bool
+    ) -> tuple[list[Message], list[Any] | None]:
+        """The messages and the tools to give to the template. With `continues`, the model goes on with the last."""
         traits = self.traits
         if fit >= Fit.CALLS_AS_TEXT:
             traits = replace(traits, calls=False, results=False, lone_results=False)
@@ -53,7 +55,8 @@ class HistoryFitter:
             tools = None
         messages = _fit_systems(messages, traits)
         if fit >= Fit.ALTERNATING:
-            messages = _user_first(_alternating(messages, traits))
+            said = [each for each in messages if _says_something(each) or (continues and each is messages[-1])]
+            messages = _user_first(_alternating(said, traits))
         elif tools and not traits.tools_without_user:
             messages = _user_first(messages)
         return messages, tools
@@ -187,11 +190,14 @@ def _with_instructions(messages: list[Message], text: str) -> list[Message]:
     return [added, *messages]
 
 
+def _says_something(message: Message) -> bool:
+    return message["role"] != "assistant" or "tool_calls" in message or bool(joined(message["content"]).strip())
+
+
 def _alternating(messages: list[Message], traits: Traits) -> list[Message]:
-    """Nobody speaks twice in a row, or says nothing."""
-    said = [message for message in messages[:-1] if joined(message["content"]).strip() or "tool_calls" in message]
+    """Nobody speaks twice in a row."""
     turns: list[Message] = []
-    for role, group in itertools.groupby([*said, messages[-1]], lambda message: message["role"]):
+    for role, group in itertools.groupby(messages, lambda message: message["role"]):
         run = list(group)
         would_lose_text = has_calls(run) and not traits.text_before_calls
         turns += [_merged(run)] if role in ("user", "assistant") and not would_lose_text else run
