@@ -1,5 +1,6 @@
 """What Responses and Messages do alike."""
 
+import http.client
 import os
 import signal
 
@@ -11,6 +12,15 @@ from tests.support.servers.server import serve_in_thread
 from tests.support.servers.ways import on
 
 on_both = on("responses", "anthropic")
+
+
+@on_both
+def test_a_header_names_the_keywords_that_are_not_enforced(way, server):
+    schema = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    with way.start(server, schema=schema, max_tokens=2) as connection:
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        assert (response.status, response.getheader("x-headrace-unenforced")) == (200, "uniqueItems")
 
 
 @on_both

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from headrace.errors import InvalidRequestError
-from headrace.protocols.body import ModelRequest
+from headrace.protocols.sampling_fields import SamplingFields
 from headrace.sampling import StructuredOutputsParams
 
 # And the kind of constraint that each holds.
@@ -42,7 +42,7 @@ class ResponseFormat(msgspec.Struct):
         return None
 
 
-class ConstrainedRequest(ModelRequest, kw_only=True):
+class ConstrainedRequest(SamplingFields, kw_only=True):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputsParams | None = None
     guided_json: str | dict[str, Any] | None = None

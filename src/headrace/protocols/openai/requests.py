@@ -1,6 +1,5 @@
 """The bodies of requests. A field's range is checked where it is used, mostly by `SamplingParams`."""
 
-import math
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -11,7 +10,7 @@ from headrace.inputs.truncation import Truncation
 from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols.openai.constraints import ConstrainedRequest
 from headrace.protocols.parsing import Unsupported
-from headrace.sampling import RepetitionDetectionParams, RequestOutputKind, SamplingParams
+from headrace.sampling import RequestOutputKind, SamplingParams
 
 _UNSUPPORTED: Unsupported = {
     "best_of": (1,),
@@ -39,37 +38,11 @@ class Reasoning(msgspec.Struct):
     effort: str | None = None
 
 
-class SamplingFields(ConstrainedRequest, kw_only=True):
-    """Adds the fields that go to `SamplingParams` as they are."""
-
+class GenerationRequest(ConstrainedRequest, kw_only=True):
     n: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    min_tokens: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    bad_words: list[str] | None = None
-    allowed_token_ids: list[int] | None = None
-    repetition_detection: RepetitionDetectionParams | None = None
+    max_tokens: int | None = None
     logprob_token_ids: list[int] | None = None
     prompt_logprobs: int | None = None
-    skip_special_tokens: bool | None = None
-    include_stop_str_in_output: bool | None = None
-
-
-_PASSED_ON = [name for name in SamplingFields.__struct_fields__ if name not in ConstrainedRequest.__struct_fields__]
-
-
-class GenerationRequest(SamplingFields, kw_only=True):
-    max_tokens: int | None = None
-    logit_bias: dict[int, float] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     cache_salt: str | None = None
@@ -95,15 +68,14 @@ class GenerationRequest(SamplingFields, kw_only=True):
             if self.prompt_logprobs:
                 raise InvalidRequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
             self.prompt_logprobs = None  # vLLM lets 0 pass
-        fields = {name: getattr(self, name) for name in _PASSED_ON}
+        fields: dict[str, Any] = {
+            "n": self.n,
+            "logprob_token_ids": self.logprob_token_ids,
+            "prompt_logprobs": self.prompt_logprobs,
+            "output_kind": RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY,
+        }
         _, fields["structured_outputs"] = self.constraint()
-        fields["stop"] = self.stop or None
-        fields["logit_bias"] = self.logit_bias and {token: _clamp(bias) for token, bias in self.logit_bias.items()}
-        fields["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
-        given = {name: value for name, value in (fields | own).items() if value is not None}
-        defaults: dict[str, Any] = {"max_tokens": default_max_tokens}
-        defaults |= llm.sampling_defaults | llm.modelfile.sampling_defaults
-        return SamplingParams(**defaults | given)
+        return self.params_with(llm, default_max_tokens, **fields | own)
 
 
 class ChatRequest(GenerationRequest, kw_only=True):
@@ -161,8 +133,3 @@ class CompletionRequest(GenerationRequest, kw_only=True):
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
-
-
-def _clamp(bias: float) -> float:
-    """Clients ban a token with any large negative number."""
-    return bias if math.isnan(bias) else max(-100.0, min(bias, 100.0))
