@@ -32,6 +32,9 @@ class Client:
         self.reading = asyncio.Event()
         self.errors = []
 
+    def peer(self):
+        return "ipv4:127.0.0.1:5000"
+
     def invocation_metadata(self):
         return ()
 
