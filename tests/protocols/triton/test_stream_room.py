@@ -12,6 +12,8 @@ from headrace.limits import MAX_STREAM_BYTES, MAX_TENANT_STREAM_BYTES
 from headrace.protocols.triton.rpc.room import SharedRoom
 from headrace.protocols.triton.rpc.stream import InferStream
 from headrace.registry import Model, Registry
+from headrace.tenants.caller import Caller, current_caller
+from headrace.tenants.roster import Roster
 
 LONG_ID = "i" * (4 << 20)
 
@@ -57,6 +59,7 @@ def registry(_shared_script):
 
 
 async def open_stream(registry, client, shared):
+    current_caller.set(Caller(Roster(), {}))
     task = asyncio.create_task(InferStream(registry, client, shared).run())
     for _ in range(3):  # the reader takes all that it will without waiting for anything
         await asyncio.sleep(0)
