@@ -1,9 +1,12 @@
 """What a published template writes for a call, the grammar allows and the parser reads back."""
 
+import datetime
 import json
 import random
 from functools import cache
+from typing import Any, Literal
 
+import pydantic
 import pytest
 from llguidance import LLTokenizer
 from tokenizers import AddedToken
@@ -87,10 +90,11 @@ class Model:
         self.tokenizer, self.lexicon, self.added = tokenizers(with_tags)
         self.builder = builder_for(OWN.get(name) or published_templates()[name], byte_level())
 
-    async def start(self, constraint=None, **options):
-        self.prompt = await self.builder.from_chat([ASK], tools=TOOLS, **options)
+    async def start(self, constraint=None, tools=TOOLS, **options):
+        self.tools = tools
+        self.prompt = await self.builder.from_chat([ASK], tools=tools, **options)
         grammar = build_grammar(grammar_source(constraint, self.prompt.reply), self.added)
-        self.parser = compile_parser(self.lexicon, grammar)
+        self.parser = compile_parser(self.lexicon, grammar.text)
         return self
 
     async def writes(self, *calls, **fields):
@@ -98,7 +102,7 @@ class Model:
         listed = [{"function": {"name": name, "arguments": arguments}} for name, arguments in calls]
         results = [{"role": "tool", "content": "Done"} for _ in calls]
         messages = [ASK, {"role": "assistant", "tool_calls": listed, **fields}, *results]
-        text = (await self.builder.from_chat(messages, tools=TOOLS, **self.options)).text
+        text = (await self.builder.from_chat(messages, tools=self.tools, **self.options)).text
         assert text.startswith(self.prompt.text), "the history has to begin as the prompt did, or the cache is lost"
         reply = text[len(self.prompt.text) :]
         ends = [*ENDS, "<|end|><|tool|>"]
@@ -182,3 +186,26 @@ async def test_whatever_the_grammar_allows_is_a_call_that_fits(name, builder_for
             jsonschema.validate(arguments, PARAMETERS if called == "travel" else {"maxProperties": 0})
             complete += 1
     assert complete >= 5
+
+
+class Node(pydantic.BaseModel):
+    anything: Any
+    children: list["Node"] = []
+    counts: dict[str, int]
+    kind: Literal["leaf", 3]
+    pair: tuple[int, str]
+    size: float | str
+    when: datetime.datetime
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "gemma4_v10", "glm4_7", "lfm2_2_5_v4"])
+async def test_what_pydantic_writes_works_key_by_key(name, builder_for):
+    tools = [{"type": "function", "function": {"name": "plant", "parameters": Node.model_json_schema()}}]
+    model = await Model(name, builder_for).start(tools=tools, **Model.options)
+    leaf = {"anything": "x", "counts": {"a": 1}, "kind": "leaf", "pair": [1, "b"], "size": "big"}
+    leaf["when"] = "2030-01-02T03:04:05Z"
+    tree = dict(sorted((leaf | {"anything": [1], "children": [leaf], "kind": 3, "size": 1.5}).items()))
+    text = await model.writes(("plant", tree), reasoning="Hm.")
+    assert model.allows(text), text
+    assert model.calls_in(text) == [("plant", tree)]
+    assert not model.allows(await model.writes(("plant", tree | {"when": "today"}), reasoning="Hm."))
