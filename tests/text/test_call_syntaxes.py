@@ -94,6 +94,7 @@ class Model:
         self.tools = tools
         self.prompt = await self.builder.from_chat([ASK], tools=tools, **options)
         grammar = build_grammar(grammar_source(constraint, self.prompt.reply), self.added)
+        self.unenforced = grammar.unenforced
         self.parser = compile_parser(self.lexicon, grammar.text)
         return self
 
@@ -208,4 +209,5 @@ async def test_what_pydantic_writes_works_key_by_key(name, builder_for):
     text = await model.writes(("plant", tree), reasoning="Hm.")
     assert model.allows(text), text
     assert model.calls_in(text) == [("plant", tree)]
+    assert model.unenforced == (("prefixItems",) if name == "gemma4_v10" else ())
     assert not model.allows(await model.writes(("plant", tree | {"when": "today"}), reasoning="Hm."))

@@ -151,7 +151,7 @@ def test_a_constraint_waits_for_reasoning_that_was_asked_for(servers, name, open
     ("options", "param"),
     [
         ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
-        ({"tool_choice": "required", "tools": [{"function": {"name": "f", "parameters": {"type": "set"}}}]}, "tools"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"type": "set"}, "strict": True}}]}, "tools"),
         ({"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]}, "mess"),
     ],
 )

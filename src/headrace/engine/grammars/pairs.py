@@ -13,14 +13,10 @@ _FREE_KEY = r"/[\w.-]+/"
 _PYTHON_STRING = r"""/'([^'\\]|\\['"\\nrt])*'/"""
 _PYTHON_WORDS = {True: "True", False: "False", None: "None"}
 
-_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+# Dates, times, addresses and ids come as patterns already.
+_OCTET = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@([A-Za-z0-9]+(-+[A-Za-z0-9]+)*\.)+[A-Za-z]{2,24}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
     "uri": r"[a-z][a-z0-9+.-]*:[A-Za-z0-9._~:/?#@!$&()*+,;=%-]+",
 }
 _NOT_ENFORCED = {"object": ("maxProperties", "minProperties"), "array": ("prefixItems",)}
