@@ -1,6 +1,6 @@
 """A tool round trip and a typed result through each library, with only a base URL, a key and a model's name set.
 
-It runs in the libraries' own environment: `python libraries.py LIBRARY URL` prints what came of each task, as JSON.
+It runs in the libraries' own environment: `python libraries.py LIBRARY URL TASK...` prints what came of each.
 """
 
 import asyncio
@@ -245,15 +245,21 @@ class Instructor:
 
 
 class DSPy:
+    """To a model that it does not know it sends tools and schemas only as text, which small ones cannot follow."""
+
     def __init__(self, url):
         import dspy
 
-        dspy.configure(lm=dspy.LM(f"openai/{MODEL}", api_base=f"{url}/v1", api_key=KEY))
+        class CapableLM(dspy.LM):
+            supports_function_calling = True
+            supports_response_schema = True
+
+        model = CapableLM(f"openai/{MODEL}", api_base=f"{url}/v1", api_key=KEY, cache=False)
+        dspy.configure(lm=model, adapter=dspy.JSONAdapter())
 
     def _run(self, stream, program, **inputs):
         import dspy
 
-        dspy.configure_cache(enable_disk_cache=False, enable_memory_cache=False)  # or a run might not reach us
         if not stream:
             return program(**inputs)
         return list(dspy.streamify(program, async_streaming=False)(**inputs))[-1]
@@ -285,7 +291,7 @@ def outcome(task, stream):
 if __name__ == "__main__":
     library = globals()[sys.argv[1]](sys.argv[2])
     outcomes = {}
-    for name in ("tool", "typed"):
+    for name in sys.argv[3:]:
         if hasattr(library, name):
             outcomes[f"{name}, whole"] = outcome(getattr(library, name), stream=False)
             outcomes[f"{name}, streamed"] = outcome(getattr(library, name), stream=True)

@@ -48,24 +48,24 @@ def without_tool_template():
         yield server
 
 
-def run(library, url, home):
+def run(library, url, home, tasks):
     """What came of each task. The library sees none of this machine's keys, proxies or caches."""
     environment = NO_TELEMETRY | {"PATH": os.environ["PATH"], "HOME": str(home)}
     if library == "Vercel":
-        command = ["node", HERE / "vercel.cjs", url]
+        command = ["node", HERE / "vercel.cjs", url, *tasks]
         environment["NODE_PATH"] = str(node_packages() / "node_modules")
     else:
-        command = [agents_environment() / "bin/python", HERE / "libraries.py", library, url]
+        command = [agents_environment() / "bin/python", HERE / "libraries.py", library, url, *tasks]
     outcomes = json.loads(subprocess.check_output(command, env=environment, cwd=home, text=True).splitlines()[-1])
     for task, outcome in outcomes.items():
         assert "error" not in outcome, f"{task}: {outcome['error']}"
-    assert len(outcomes) == (2 if library == "Instructor" else 4)
+    assert len(outcomes) == (2 if library == "Instructor" else 2 * len(tasks))
     return outcomes
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
 def test_a_tool_round_trip_and_a_typed_result(with_tool_template, library, tmp_path):
-    for task, outcome in run(library, with_tool_template.url, tmp_path).items():
+    for task, outcome in run(library, with_tool_template.url, tmp_path, ["tool", "typed"]).items():
         if task.startswith("tool"):
             assert set(outcome["cities"]) == {"Oslo"} and "snow" in outcome["result"], (task, outcome)
         else:
@@ -73,10 +73,7 @@ def test_a_tool_round_trip_and_a_typed_result(with_tool_template, library, tmp_p
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-def test_a_model_without_a_tool_template_takes_tools_and_gives_typed_results(without_tool_template, library, tmp_path):
-    """It is too small to choose a call by itself."""
-    for task, outcome in run(library, without_tool_template.url, tmp_path).items():
-        if task.startswith("tool"):
-            assert outcome["result"], task
-        else:
-            assert outcome["result"].keys() == REX.keys(), task
+def test_a_typed_result_from_a_model_without_a_tool_template(without_tool_template, library, tmp_path):
+    """pydantic-ai and instructor get it as a required call. The model is too small to choose a call by itself."""
+    for task, outcome in run(library, without_tool_template.url, tmp_path, ["typed"]).items():
+        assert outcome["result"].keys() == REX.keys(), task

@@ -1,4 +1,4 @@
-// What libraries.py does, through Vercel's AI SDK: `node vercel.cjs URL`.
+// What libraries.py does, through Vercel's AI SDK: `node vercel.cjs URL TASK...`.
 const { createOpenAI } = require("@ai-sdk/openai");
 const { generateText, streamText, stepCountIs, tool, Output } = require("ai");
 const { z } = require("zod");
@@ -29,10 +29,10 @@ const tasks = {
 
 async function main() {
   const outcomes = {};
-  for (const [name, task] of Object.entries(tasks)) {
+  for (const name of process.argv.slice(3)) {
     for (const [way, send] of Object.entries({ whole: generateText, streamed: streamText })) {
       cities = [];
-      outcomes[`${name}, ${way}`] = await task(send).then(
+      outcomes[`${name}, ${way}`] = await tasks[name](send).then(
         (result) => ({ result, cities }),
         (error) => ({ error: error.stack }),
       );

@@ -119,7 +119,7 @@ def _all_sets(schema: Schema, document: Document) -> list[list[Any]] | None:
     """Every list of different items, if there are few. If only their orders are too many, each in one order."""
     if "prefixItems" in schema or not isinstance(schema.get("items"), dict):
         return None
-    distinct = {}
+    distinct: dict[str, Any] = {}
     for alternative in document.alternatives(schema["items"]):
         values = [False, True] if alternative == {"type": "boolean"} else listed_values(alternative)
         if values is None:
