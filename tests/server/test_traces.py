@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -91,9 +90,12 @@ def test_a_wrong_endpoint_is_refused_before_the_model_loads():
     assert "--otlp-traces-endpoint must be a URL" in refusal(HEADRACE, "localhost:port")
 
 
-def test_without_the_extra_the_error_says_how_to_get_it():
-    program = "import sys; sys.modules['opentelemetry'] = None; from headrace.cli.main import main; sys.exit(main())"
-    assert "pip install '.[otel]'" in refusal([sys.executable, "-c", program], "localhost:4317")
+def test_without_the_extra_the_server_starts_and_says_how_to_get_it(script, tmp_path):
+    (tmp_path / "opentelemetry.py").write_text("raise ImportError")
+    flags = ["--backend", BACKEND, "--otlp-traces-endpoint", "localhost:4317"]
+    with serve_command(script.folder, *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as server:
+        assert "pip install '.[otel]'" in server.said
+        assert call(server, CHATS, CHAT | {"model": ""}).status_code == 200
 
 
 @pytest.fixture(scope="module")

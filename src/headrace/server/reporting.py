@@ -1,8 +1,11 @@
 """Where the operator wants each request reported."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
+
+logger = logging.getLogger(__name__)
 
 LogFormat = Literal["text", "json", "off"]
 
@@ -22,9 +25,12 @@ class Reporting:
 
             reporters.append(AccessLog(self.access_log, self.unlogged_routes).write)
         if self.traces_endpoint is not None:
-            from headrace.server.traces import Traces
-
-            reporters.append(Traces(self.traces_endpoint).record)
+            try:
+                from headrace.server.traces import Traces
+            except ImportError:  # traces change no answer, so a command line from vLLM still starts
+                logger.warning("No traces are sent: for those, run `pip install '.[otel]'` in headrace's source folder")
+            else:
+                reporters.append(Traces(self.traces_endpoint).record)
 
 
 def routes_in(text: str) -> list[str]:
