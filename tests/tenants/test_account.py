@@ -78,3 +78,11 @@ def test_what_was_used_without_a_quota_is_not_owed_once_there_is_one():
     client.account.new_bill().add_input(1_000_000, 0)
     client.tenant = Tenant("a", tokens_per_minute=1000)
     assert not client.ask()
+
+
+def test_a_request_whose_client_leaves_before_its_first_token_is_held_against_the_quota():
+    client = Client(requests_per_minute=1)
+    bill = client.account.new_bill()
+    with client.account.admit(client.tenant, bill, 0):
+        bill.abort()
+    assert client.ask()

@@ -142,7 +142,9 @@ class Dispatcher:
             tokens += added
             if had:
                 streams += 1
-            if not mailbox.unfinished:
+            if update.param and update.request in self._unanswered:
+                self._forget(update.request)  # the client's mistake, such as a wrong schema, and no failed answer
+            elif not mailbox.unfinished:
                 self._finish(update.request)
         self._recorder.step(step.stats, tokens, streams, arrived)
 

@@ -74,7 +74,8 @@ class Account:
             yield
         finally:
             self._release(bill)
-            if bill.refusal:
+            reached_model = bill.input_tokens or bill.was_aborted
+            if bill.refusal or not reached_model:
                 self._requests.spent -= 1
             self._settle()
 
