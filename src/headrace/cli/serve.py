@@ -5,9 +5,7 @@ import gc
 import logging
 import signal
 import socket
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from headrace.cli.announce import ONLY_THIS_MACHINE
@@ -22,6 +20,7 @@ from headrace.cli.serve_flags import (
     read_tls,
     read_url,
 )
+from headrace.cli.signals import draining_on_signals, exiting_on_sigterm
 from headrace.server.access import Access
 from headrace.server.listener import ip_of, listen, raise_file_limit
 from headrace.server.log_relay import relay_output
@@ -40,12 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # while loading there is nothing to drain
     reloader = Reloader()
     signal.signal(signal.SIGHUP, lambda *_: reloader.ask())
     relay_output(terminals=False)
     raise_file_limit()
-    with ExitStack() as cleanup:
+    with ExitStack() as cleanup, exiting_on_sigterm():
         listener = cleanup.enter_context(listen(read_host(args), args.port))
         url = read_url(args, listener)
         on_loopback = ip_of(listener).is_loopback
@@ -74,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
         pin = service.pin
         if args.pin_prompt and pin:
             reloader.add("pins", lambda: server.run(pin(read_pins(args))))
-        with _draining_on_signals(server):
+        with draining_on_signals(server.stop):
             for line in start_lines:
                 logger.info(line)
             if on_loopback:
@@ -95,12 +93,3 @@ def _create_server(
         drain_seconds=args.shutdown_timeout,
     )
     return HttpServer(listener, settings)
-
-
-@contextmanager
-def _draining_on_signals(server: "HttpServer") -> Iterator[None]:
-    with ExitStack() as restore:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            before = signal.signal(number, lambda *_: server.stop())
-            restore.callback(signal.signal, number, before)
-        yield
