@@ -156,12 +156,15 @@ async def priority():
 
 
 async def choices():
-    """200 requests with 128 choices and a prompt of 7,000 tokens, waiting."""
-    async with serving() as server:
-        before = server.megabytes()
-        server.send(200, lambda: unique_prompt(7000), n=128)
-        await server.until("waiting", 198 * 128)
-        return {"added_mb": server.megabytes() - before}
+    """200 waiting requests with a prompt of 7,000 tokens, with one choice each and with 128."""
+    figures = {}
+    for count in (1, 128):
+        async with serving() as server:
+            before = server.megabytes()
+            server.send(200, lambda: unique_prompt(7000), n=count)
+            await server.until("waiting", 198 * count)
+            figures[f"added_mb_with_{count}"] = server.megabytes() - before
+    return figures
 
 
 async def logprobs():
@@ -177,7 +180,7 @@ async def long_prompts():
     async with serving() as server:
         tasks = server.send(8, texts.pop)
         await asyncio.sleep(0.2)
-        beside = await server.first_token_seconds(SHORT * 1000)
+        beside = await server.first_token_seconds(SHORT * 10)
         results = await asyncio.gather(*tasks)
         assert {status for status, _ in results} == {400}, results
         return {"latest_refusal_s": max(seconds for _, seconds in results), "first_token_s": beside}

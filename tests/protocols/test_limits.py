@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from headrace import limits
+from headrace.text.conversation import normalize_messages
 from tests.support.backends.scripted import CONTEXT, ScriptedModel
 from tests.support.servers.server import PATIENCE_SECONDS, serve_in_thread, wait_until
 from tests.support.servers.ways import RefusedError, Way, on, read_events
@@ -88,10 +89,15 @@ def test_a_schema_may_nest_as_deep_as_a_body_and_no_deeper(way, server, script):
 
 def test_json_within_a_string_has_the_same_limits(server):
     deep = json.dumps({"a": nested(limits.MAX_JSON_DEPTH)})
+    with pytest.raises(RefusedError, match="deeper than 100 levels"):
+        send(server, "/v1/chat/completions", {"messages": [{"role": "user", "content": ""}], "guided_json": deep})
+
+
+def test_a_calls_arguments_past_the_limit_stay_unparsed_text_since_a_model_may_have_written_them():
+    deep = json.dumps({"a": nested(limits.MAX_JSON_DEPTH)})
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": deep}}]}
-    for fields in ({"messages": [call]}, {"messages": [{"role": "user", "content": ""}], "guided_json": deep}):
-        with pytest.raises(RefusedError, match="deeper than 100 levels"):
-            send(server, "/v1/chat/completions", fields)
+    (message,) = normalize_messages([call])
+    assert message["tool_calls"][0]["function"]["arguments"] == {"invalid_arguments": deep}
 
 
 @whole
