@@ -245,17 +245,12 @@ class Instructor:
 
 
 class DSPy:
-    """To a model that it does not know it sends tools and schemas only as text, which small ones cannot follow."""
+    """It sends tools and schemas as such only to a model whose name it knows, so the server has that name too."""
 
     def __init__(self, url):
         import dspy
 
-        class CapableLM(dspy.LM):
-            supports_function_calling = True
-            supports_response_schema = True
-
-        model = CapableLM(f"openai/{MODEL}", api_base=f"{url}/v1", api_key=KEY, cache=False)
-        dspy.configure(lm=model, adapter=dspy.JSONAdapter())
+        dspy.configure(lm=dspy.LM("openai/gpt-4o", api_base=f"{url}/v1", api_key=KEY, cache=False))
 
     def _run(self, stream, program, **inputs):
         import dspy
@@ -267,16 +262,38 @@ class DSPy:
     def tool(self, stream):
         import dspy
 
-        return self._run(stream, dspy.ReAct("question -> answer", [get_weather], max_iters=2), question=QUESTION).answer
+        return self._run(stream, dspy.ReAct("question -> answer", [get_weather], max_iters=3), question=QUESTION).answer
 
     def typed(self, stream):
         import dspy
 
         class Extract(dspy.Signature):
+            """Extract the pet from the story."""
+
             story: str = dspy.InputField()
             pet: Pet = dspy.OutputField()
 
-        return self._run(stream, dspy.Predict(Extract), story=STORY).pet
+        return self._run(stream, self.module()(Extract), story=STORY).pet
+
+    def module(self):
+        import dspy
+
+        return dspy.ChainOfThought
+
+
+class DSPyWithJson(DSPy):
+    """By default a typed result is asked for as XML in free text, which the smallest models get wrong."""
+
+    def __init__(self, url):
+        import dspy
+
+        super().__init__(url)
+        dspy.configure(adapter=dspy.JSONAdapter())
+
+    def module(self):
+        import dspy
+
+        return dspy.Predict
 
 
 def outcome(task, stream):

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.full
 HERE = Path(__file__).parent
 TOOL_MODEL = "ibm-granite/granite-4.0-350m"
 LIBRARIES = ["OpenAIChat", "OpenAIResponses", "Anthropic", "OpenAIAgents", "PydanticAI", "LangChain", "LiteLLM"]
-LIBRARIES += ["Instructor", "DSPy", "Vercel"]
+LIBRARIES += ["Instructor", "DSPyWithJson", "Vercel"]
 NO_TELEMETRY = {
     "ANONYMIZED_TELEMETRY": "false",
     "DO_NOT_TRACK": "1",
@@ -33,7 +33,7 @@ REX = {"name": "Rex", "age": 3}
 def serve(model):
     """Greedy, so that runs are alike, and with an end to a small model's rambling."""
     defaults = json.dumps({"temperature": 0, "max_new_tokens": 300})
-    return serve_command(model, "--served-model-name", "test", "--override-generation-config", defaults)
+    return serve_command(model, "--served-model-name", "test", "gpt-4o", "--override-generation-config", defaults)
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +63,7 @@ def run(library, url, home, tasks):
     return outcomes
 
 
-@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("library", [*LIBRARIES, "DSPy"])
 def test_a_tool_round_trip_and_a_typed_result(with_tool_template, library, tmp_path):
     for task, outcome in run(library, with_tool_template.url, tmp_path, ["tool", "typed"]).items():
         if task.startswith("tool"):
