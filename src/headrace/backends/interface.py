@@ -52,6 +52,17 @@ class Drawn(NamedTuple):
     logprobs: TokenLogprobs | None = None
 
 
+class StateMove(NamedTuple):
+    """The slots that a chunk reads its recurrent state from and writes it to. They may be the same.
+
+    A slot holds the state after a chunk's sure tokens, and the inputs of its drafted ones. So the chunk that reads it
+    may start after any number of those. No chunk reads a slot that another of its step writes.
+    """
+
+    source: int | None  # None at position 0
+    target: int
+
+
 @dataclass(slots=True)
 class Chunk:
     """The tokens of one sequence that a step computes."""
@@ -60,11 +71,15 @@ class Chunk:
     start: int  # position of the first; all before it are in the KV cache
     pages: list[int]  # the sequence's page table, covering these tokens too
     draws: list[Draw]  # by ascending position; each reads the logits of the token at `position - 1`
+    drafted: int = 0  # how many of the last tokens are guesses, at most `BackendInfo.max_draft`
+    window_pages: Sequence[int] = ()  # the page table of the window layers; only the pages that these tokens see exist
+    states: StateMove | None = None  # for a model with recurrent layers
 
 
 class PageCopy(NamedTuple):
     source: int
     target: int
+    of_window: bool = False  # in the window layers' pool
 
 
 @dataclass(frozen=True)
@@ -80,6 +95,10 @@ class BackendInfo:
     on_gpu: bool = False
     min_step_work: float = 32.0  # in the costs' unit. A smaller step is bound by reading the weights, and is no shorter
     padded_sizes: tuple[int, ...] = ()  # ascending; a step costs as much as the next of these numbers of tokens
+    window: int | None = None  # the widest window, if window layers have a pool of their own
+    window_page_count: int = 0
+    state_count: int = 0  # slots for recurrent states; 0 if the model has none
+    max_draft: int = 0  # the most drafted tokens that a chunk may have
 
 
 class Backend(Protocol):

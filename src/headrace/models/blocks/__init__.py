@@ -1,0 +1,39 @@
+"""What every family is composed of, and all that a back end knows of a model.
+
+The residual stream is [tokens, hidden size]. A `Model` embeds tokens into it, and each of its blocks adds to it.
+The parts compare by identity: one that is used twice is computed or stored once.
+"""
+
+from headrace.models.blocks.attention import Attention, KeyValues, QueryGrowth, Rope
+from headrace.models.blocks.layers import Activation, ClampedGate, LayerNorm, Linear, Norm, RmsNorm, Vector
+from headrace.models.blocks.mlp import Experts, LayerInputMlp, Mlp, Router
+from headrace.models.blocks.model import Block, Body, Branch, Embedding, LayerInputs, Model, Parallel
+from headrace.models.blocks.recurrent import DeltaNet, Recurrent, ShortConvolution
+
+__all__ = [
+    "Activation",
+    "Attention",
+    "Block",
+    "Body",
+    "Branch",
+    "ClampedGate",
+    "DeltaNet",
+    "Embedding",
+    "Experts",
+    "KeyValues",
+    "LayerInputMlp",
+    "LayerInputs",
+    "LayerNorm",
+    "Linear",
+    "Mlp",
+    "Model",
+    "Norm",
+    "Parallel",
+    "QueryGrowth",
+    "Recurrent",
+    "RmsNorm",
+    "Rope",
+    "Router",
+    "ShortConvolution",
+    "Vector",
+]
