@@ -53,10 +53,10 @@ def fused(*linears):
 
 class Floor:
     def __init__(self, model, pool):
-        attention, mlp = model.blocks[:2]
+        attention, mlp = model.bodies[:2]
         self._pool, self._layers = pool, len(model.attentions)
-        self._heads = attention.heads, attention.kv_heads, attention.head_size
-        self._qkv, self._logits = fused(attention.query, attention.key, attention.value), fused(model.head)
+        self._heads = attention.heads, attention.key_values.heads, attention.head_size
+        self._qkv, self._logits = fused(attention.query, *attention.key_values.linears), fused(model.head)
         self._others = [fused(attention.output), fused(mlp.gate, mlp.up), fused(mlp.down)]
 
     def seconds(self, shape):

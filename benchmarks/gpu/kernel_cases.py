@@ -12,7 +12,7 @@ from headrace.backends.torch.batch import PAGE_SIZE, Batch, Tiling, plan_step
 from headrace.backends.torch.device import multiprocessors
 from headrace.backends.torch.kernels import Norm
 from headrace.backends.torch.weights import PackedWeight, Weights
-from headrace.models.ops import Linear
+from headrace.models.blocks import Linear
 
 
 class Case(NamedTuple):
@@ -30,11 +30,11 @@ class Layer:
         torch.manual_seed(0)
         self._dtype = dtype
         self._device = torch.device(setting.device)
-        attention, mlp = dummy_model(setting.qwen2_7b | GPTQ_INT4 | {"num_hidden_layers": 1}).blocks
+        attention, mlp = dummy_model(setting.qwen2_7b | GPTQ_INT4 | {"num_hidden_layers": 1}).bodies
         self._attention = attention
         self._width, self._inner = mlp.down.weight.shape
         self.weights = {
-            "qkv": self._weight(attention.query, attention.key, attention.value),
+            "qkv": self._weight(attention.query, *attention.key_values.linears),
             "gate_up": self._weight(mlp.gate, mlp.up),
             "down": self._weight(mlp.down),
         }
@@ -51,7 +51,7 @@ class Layer:
         attention = self._attention
         batch, cache = self._batch(shape)
         queries = self._random(shape.rows, attention.heads, attention.head_size)
-        position_bytes = 2 * attention.kv_heads * attention.head_size * cache.element_size()
+        position_bytes = 2 * attention.key_values.heads * attention.head_size * cache.element_size()
         least_bytes = 2 * queries.nbytes + shape.positions * position_bytes
         return Case("attend", (queries, cache, batch, None), least_bytes, 4 * queries.numel() * shape.mean_seen)
 
@@ -66,13 +66,15 @@ class Layer:
         yield Case("gated_silu", (gate_up,), 1.5 * gate_up.nbytes)
 
         batch, cache = self._batch(StepShape(1, 0, 5, rows))
-        qkv = self._random(rows, (attention.heads + 2 * attention.kv_heads) * attention.head_size)
+        qkv = self._random(rows, (attention.heads + 2 * attention.key_values.heads) * attention.head_size)
         turns = self._random(rows, attention.head_size).float()
         yield Case("rotate_and_store", (qkv, turns, None, None, cache, batch), 2 * qkv.nbytes + turns.nbytes, writes=4)
 
     def page_copies(self, layers: int, count: int) -> Case:
         """Each copy reads what the one before it wrote."""
-        cache = self._random(layers, 2, count + 1, self._attention.kv_heads, PAGE_SIZE, self._attention.head_size)
+        cache = self._random(
+            layers, 2, count + 1, self._attention.key_values.heads, PAGE_SIZE, self._attention.head_size
+        )
         copies = torch.tensor([(page, page + 1) for page in range(count)], dtype=torch.int32, device=self._device)
         return Case("copy_pages", (cache, copies), cache.nbytes, writes=0)
 
@@ -80,8 +82,8 @@ class Layer:
         """With a layer's cache."""
         attention = self._attention
         chunks = shape.chunks(vocabulary=1)
-        plan = plan_step(chunks, Tiling.of(attention.heads, attention.kv_heads, multiprocessors(self._device)))
-        cache = self._random(2, chunks[-1].pages[-1] + 1, attention.kv_heads, PAGE_SIZE, attention.head_size)
+        plan = plan_step(chunks, Tiling.of(attention.heads, attention.key_values.heads, multiprocessors(self._device)))
+        cache = self._random(2, chunks[-1].pages[-1] + 1, attention.key_values.heads, PAGE_SIZE, attention.head_size)
         return plan.batch(torch.from_numpy(plan.indices).to(self._device)), cache
 
     def _weight(self, *linears: Linear) -> PackedWeight:

@@ -12,8 +12,8 @@ from headrace.backends.torch.device import claim_device
 from headrace.backends.torch.sharding import Rank
 from headrace.checkpoints.dummy import DummyCheckpoint
 from headrace.config import EngineConfig
+from headrace.models.blocks import Model
 from headrace.models.llama import build_llama
-from headrace.models.ops import Model
 from headrace.sampling import SamplingParams
 
 GREEDY = SamplingParams(temperature=0)
@@ -81,7 +81,7 @@ def dummy_backend(setting: Setting, model: Model, rank: Rank | None = None, **se
         model="the random model", load_format="dummy", device=setting.device, max_model_len=MAX_MODEL_LEN, **settings
     )
     device = claim_device(config, Rank())
-    return TorchBackend(config, model, model.embedding.shape[0], lambda done, total: None, device, rank or Rank())
+    return TorchBackend(config, model, model.vocabulary_size, lambda done, total: None, device, rank or Rank())
 
 
 def fill_cache(backend: TorchBackend, shape: StepShape, chunks: list[Chunk]) -> None:

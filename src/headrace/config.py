@@ -57,6 +57,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None
     scheduling_policy: Literal["priority", "fcfs"] = "priority"  # of one tenant's requests; fcfs is strictly by arrival
 
+    speculation: bool | None = None  # None: on with the CPU back end, and wherever `speculative_config` is set
+    speculative_config: dict[str, Any] | None = None
+
     max_num_queued_reqs: int = 4096  # waiting and running
     max_num_queued_tokens: int = 2**21  # uncached, in the prompts that have had no token yet
     max_ttft: float | None = None

@@ -37,7 +37,7 @@ def write(folder, kind):
 
 def read_weights(path):
     model = load_model(path)
-    for matrix in (model.embedding, *(linear.weight for linear in projections(model).values())):
+    for matrix in (model.embedding.tokens, *(linear.weight for linear in projections(model).values())):
         matrix.read(0, matrix.shape[0])
         matrix.group_index()
 

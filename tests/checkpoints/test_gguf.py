@@ -26,9 +26,9 @@ def test_each_type_equals_what_the_gguf_library_unpacks(tmp_path, kind):
     reference = tiny_model(attention_bias=True, **WIDE)
     model = load_model(write_gguf(tmp_path / "model.gguf", reference, kind))
     assert_holds_weights_of(model, reference)
-    np.testing.assert_array_equal(dequantize(model.embedding), reference.model.embed_tokens.weight)
+    np.testing.assert_array_equal(dequantize(model.embedding.tokens), reference.model.embed_tokens.weight)
     if kind.startswith("Q"):
-        assert model.embedding.form.bits == (4 if kind.startswith("Q4") else 8)
+        assert model.embedding.tokens.form.bits == (4 if kind.startswith("Q4") else 8)
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
@@ -40,7 +40,7 @@ def test_qwen_rows_stay_in_their_stored_order(tmp_path, architecture):
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_missing_output_layer_means_tied_embeddings(tmp_path, tied):
     model = load_model(write_gguf(tmp_path / "model.gguf", tiny_model(tie_word_embeddings=tied)))
-    assert (model.head.weight is model.embedding) == tied
+    assert (model.head.weight is model.embedding.tokens) == tied
 
 
 def test_a_split_model_needs_all_its_parts_under_their_names(tmp_path):

@@ -151,6 +151,6 @@ def test_a_group_index_out_of_range_is_refused(tmp_path, reference):
 def test_a_file_that_shrinks_during_loading_is_reported(tmp_path, reference):
     model = load_model(write_gptq(tmp_path, reference))
     (tmp_path / "model.safetensors").write_bytes(b"0")
-    for matrix in (model.embedding, projections(model)[UP].weight):
+    for matrix in (model.embedding.tokens, projections(model)[UP].weight):
         with pytest.raises(CheckpointError, match="is cut off"):
             matrix.read(0, 32)

@@ -78,7 +78,7 @@ def test_gguf_matches_on_both_back_ends(tmp_path, kind):
 def test_a_tied_embedding_is_held_once(tmp_path):
     tiny_model("granite", **GRANITE_3, **TIED).save_pretrained(tmp_path)
     model = load_model(tmp_path)
-    assert model.head.weight is model.embedding
+    assert model.head.weight is model.embedding.tokens
 
 
 @pytest.mark.parametrize(

@@ -30,15 +30,15 @@ def test_sharded_weights_come_as_they_are_stored(tmp_path, dtype):
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     model = load_model(tmp_path)
     assert_holds_weights_of(model, reference)
-    assert model.embedding.form == dtype
-    assert model.blocks[0].rope is model.blocks[2].rope
+    assert model.embedding.tokens.form == dtype
+    assert model.bodies[0].rope is model.bodies[2].rope
 
 
 def test_tied_embeddings_are_one_matrix_even_if_stored_twice(folder):
     edit_json(folder / "config.json", tie_word_embeddings=True)
     edit_tensors(folder, {"lm_head.weight": load_file(folder / "model.safetensors")["model.embed_tokens.weight"]})
     model = load_model(folder)
-    assert model.head.weight is model.embedding
+    assert model.head.weight is model.embedding.tokens
 
 
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
@@ -64,8 +64,8 @@ def test_rope_settings_in_any_spelling_mean_what_they_do_in_transformers(folder,
     edit_json(folder / "config.json", remove=["rope_parameters"], **settings)
     expected = transformers.AutoModel.from_config(transformers.AutoConfig.from_pretrained(folder)).rotary_emb
     model = load_model(folder)
-    np.testing.assert_allclose(model.blocks[0].rope.frequencies, expected.inv_freq, rtol=2e-6)
-    assert model.blocks[0].rope.gain == pytest.approx(expected.attention_scaling)
+    np.testing.assert_allclose(model.bodies[0].rope.frequencies, expected.inv_freq, rtol=2e-6)
+    assert model.bodies[0].rope.gain == pytest.approx(expected.attention_scaling)
     assert model.context_length == context_length
 
 
@@ -82,14 +82,14 @@ def test_rope_settings_in_any_spelling_mean_what_they_do_in_transformers(folder,
 def test_windows_follow_each_family_s_rules(tmp_path, architecture, settings, windows):
     write_tiny_model(tmp_path, architecture)
     edit_json(tmp_path / "config.json", remove=["sliding_window", "layer_types"], **settings)
-    assert [block.window for block in load_model(tmp_path).blocks[::2]] == windows
+    assert [block.key_values.window for block in load_model(tmp_path).bodies[::2]] == windows
 
 
 def test_null_head_settings_take_their_usual_values(tmp_path):
     write_tiny_model(tmp_path, num_key_value_heads=4)
     edit_json(tmp_path / "config.json", num_key_value_heads=None, head_dim=None)
-    attention = load_model(tmp_path).blocks[0]
-    assert (attention.kv_heads, attention.head_size) == (4, 32)
+    attention = load_model(tmp_path).bodies[0]
+    assert (attention.key_values.heads, attention.head_size) == (4, 32)
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def assert_refused(path, message):
 def assert_ends_are_those_of_transformers(folder):
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     model = load_model(folder)
-    np.testing.assert_array_equal(dequantize(model.embedding), reference.model.embed_tokens.weight)
+    np.testing.assert_array_equal(dequantize(model.embedding.tokens), reference.model.embed_tokens.weight)
     np.testing.assert_array_equal(dequantize(model.head.weight), reference.lm_head.weight)
     return model
 
@@ -59,7 +59,7 @@ def test_tied_weights_open_under_the_head_s_name(folder):
     save_model(tiny_model(tie_word_embeddings=True), folder / "model.safetensors", metadata={"format": "pt"})
     assert "model.embed_tokens.weight" not in load_file(folder / "model.safetensors")
     model = assert_ends_are_those_of_transformers(folder)
-    assert model.head.weight is model.embedding
+    assert model.head.weight is model.embedding.tokens
 
 
 def test_a_stored_head_that_differs_is_used_though_the_settings_tie_it(folder):
@@ -119,7 +119,7 @@ def test_settings_that_change_nothing_are_accepted(folder, name):
 def test_layer_types_choose_the_layers_that_slide(tmp_path, architecture):
     write_tiny_model(tmp_path, architecture)
     edit_json(tmp_path / "config.json", sliding_window=8, layer_types=["full_attention", "sliding_attention"])
-    assert [block.window for block in load_model(tmp_path).attentions] == [None, 8]
+    assert [block.key_values.window for block in load_model(tmp_path).attentions] == [None, 8]
 
 
 def test_dual_chunk_attention_ends_the_context_where_it_would_begin(folder):
@@ -146,7 +146,7 @@ def test_a_gguf_file_s_sliding_window_is_honoured(tmp_path, architecture, size, 
     key = f"{architecture}.attention.sliding_window"
     model = tiny_model(architecture, num_hidden_layers=3)
     path = write_gguf(tmp_path / "m.gguf", model, metadata={key: size, f"{key}_pattern": pattern})
-    assert [block.window for block in load_model(path).attentions] == windows
+    assert [block.key_values.window for block in load_model(path).attentions] == windows
 
 
 def test_a_gguf_file_s_attention_factor_is_honoured(tmp_path):

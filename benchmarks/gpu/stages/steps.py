@@ -11,7 +11,7 @@ from benchmarks.gpu.workloads import QWEN_DEFAULTS
 from headrace.backends.interface import NO_TOKEN
 from headrace.backends.torch.backend import TorchBackend
 from headrace.backends.torch.batch import PAGE_SIZE
-from headrace.models.ops import Model
+from headrace.models.blocks import Model
 from headrace.sampling import SamplingParams
 
 FORMATS = {"int4": GPTQ_INT4, "float16": {}}
@@ -28,7 +28,7 @@ def run(setting: Setting) -> Iterator[Row]:
 def _time_steps(setting: Setting, weights: str, model: Model, peaks: Peaks) -> Iterator[Row]:
     backend = dummy_backend(setting, model)
     for name, shape in step_shapes(setting).items():
-        chunks = shape.chunks(model.embedding.shape[0], SAMPLING)
+        chunks = shape.chunks(model.vocabulary_size, SAMPLING)
         fill_cache(backend, shape, chunks)
         is_finite = all(drawn.token != NO_TOKEN for drawn in backend.step([], chunks))
         seconds = host_seconds(partial(backend.step, [], chunks), repeats=setting.choose(10, 1))
@@ -38,11 +38,11 @@ def _time_steps(setting: Setting, weights: str, model: Model, peaks: Peaks) -> I
 
 def _least_bytes(backend: TorchBackend, model: Model, shape: StepShape) -> float:
     transformer = backend.transformer
-    embedding = math.prod(model.embedding.shape) * transformer.weights.dtype.itemsize  # only looked up in
+    embedding = math.prod(model.embedding.tokens.shape) * transformer.weights.dtype.itemsize  # only looked up in
     return transformer.weights.bytes - embedding + shape.positions * transformer.page_bytes / PAGE_SIZE
 
 
 def _operations(model: Model, shape: StepShape) -> float:
-    projections = sum(math.prod(linear.weight.shape) for block in model.blocks for linear in block.linears)
+    projections = sum(math.prod(linear.weight.shape) for linear in model.linears)
     attention = sum(2 * block.heads * block.head_size * shape.mean_seen for block in model.attentions)
     return 2 * (shape.rows * (projections + attention) + shape.sequences * math.prod(model.head.weight.shape))

@@ -2,12 +2,12 @@
 
 import math
 
-from headrace.models.ops import Model
+from headrace.models.blocks import Model
 
 
 def relative_costs(model: Model) -> tuple[float, float]:
     """Of attending to one position, and of one row of logits."""
-    projections = sum(math.prod(linear.weight.shape) for block in model.blocks for linear in block.linears)
+    projections = sum(math.prod(linear.weight.shape) for linear in model.linears)
     # Scores and values, at about half the rate of the projections.
     attention = sum(2 * 2 * block.heads * block.head_size for block in model.attentions)
     return attention / projections, math.prod(model.head.weight.shape) / projections

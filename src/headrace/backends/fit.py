@@ -12,7 +12,7 @@ from headrace.backends.load import gpu_numbers, settle_backend, visible_gpus
 from headrace.checkpoints.weights import Matrix, QuantizedForm
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.models.ops import Model
+from headrace.models.blocks import Model
 
 _PAGE_TOKENS = 16
 _KV_BYTES = 2  # of one channel of a key or a value
@@ -32,7 +32,7 @@ def check_fit(config: EngineConfig, model: Model) -> None:
         check_ranks(model, config.tensor_parallel_size)
     matrices = {id(matrix): matrix for matrix in model.matrices}.values()  # a tied one counts once
     weight_bytes = sum(_least_bytes(matrix, config) for matrix in matrices)
-    token_bytes = sum(2 * block.kv_heads * block.head_size * _KV_BYTES for block in model.attentions)
+    token_bytes = sum(2 * layer.heads * layer.head_size * _KV_BYTES for layer in model.key_values)
     if config.device == "cpu":
         _check_host(config, weight_bytes, token_bytes)
     else:

@@ -15,9 +15,9 @@ from headrace.checkpoints.files import validate
 from headrace.checkpoints.views import RowRun, ScaledMatrix
 from headrace.checkpoints.weights import Matrix
 from headrace.errors import CheckpointError
+from headrace.models.blocks import Attention, Embedding, Linear, Model, Vector
 from headrace.models.llama import build_llama
 from headrace.models.number_types import Count, Positive
-from headrace.models.ops import Attention, Linear, Model, Vector
 
 _Multiplier = Annotated[float, Meta(ge=1e-6, le=1e6)]
 
@@ -73,10 +73,10 @@ def build_granite(checkpoint: Checkpoint) -> Model:
     llama = build_llama(_AsLlama(checkpoint, config.rms_norm_eps / config.residual_multiplier**2))
 
     embedding_gain = config.embedding_multiplier / config.residual_multiplier
-    embedding = ScaledMatrix(llama.embedding, embedding_gain)
+    embedding = ScaledMatrix(llama.embedding.tokens, embedding_gain)
     head = llama.head
     logit_divisor = config.logits_scaling
-    if head.weight is llama.embedding:  # one copy still serves both
+    if head.weight is llama.embedding.tokens:  # one copy still serves both
         head = Linear(embedding)
         logit_divisor *= embedding_gain
     final_norm = replace(llama.final_norm, weight=llama.final_norm.weight / logit_divisor)
@@ -86,8 +86,11 @@ def build_granite(checkpoint: Checkpoint) -> Model:
     if config.attention_multiplier is not None:
         score_gain = config.attention_multiplier * math.sqrt(first.head_size)
         rope = replace(rope, gain=rope.gain * math.sqrt(score_gain))  # it multiplies both queries and keys
-    blocks = [replace(block, rope=rope) if isinstance(block, Attention) else block for block in llama.blocks]
-    return Model(embedding, blocks, final_norm, head, llama.context_length)
+    blocks = [
+        replace(block, body=replace(block.body, rope=rope)) if isinstance(block.body, Attention) else block
+        for block in llama.blocks
+    ]
+    return Model(Embedding(embedding), blocks, final_norm, head, llama.context_length)
 
 
 def _dense_hybrid(checkpoint: Checkpoint) -> _Hybrid:

@@ -7,8 +7,8 @@ from msgspec import Meta, Struct
 from headrace.checkpoints.checkpoint import Checkpoint
 from headrace.checkpoints.files import refuse_settings, validate
 from headrace.errors import CheckpointError
+from headrace.models.blocks import Attention, Block, Embedding, KeyValues, Linear, Mlp, Model, RmsNorm
 from headrace.models.number_types import Count, Positive
-from headrace.models.ops import Attention, GatedMlp, Linear, Model, RmsNorm
 from headrace.models.rope import read_rope
 
 # Keys that make transformers or vLLM compute what we do not, each with the values at which it changes nothing.
@@ -141,33 +141,40 @@ def build_llama(checkpoint: Checkpoint) -> Model:
         bias = checkpoint.vector(f"{name}.bias", outputs)
         return Linear(weight, bias if bias.any() else None)
 
-    def attention(layer: int) -> Attention:
+    def attention(layer: int) -> Block:
         block = f"model.layers.{layer}.self_attn"
-        return Attention(
-            norm=norm(f"model.layers.{layer}.input_layernorm"),
-            query=linear(block, "q", heads * head_size, hidden),
+        pre_norm = norm(f"model.layers.{layer}.input_layernorm")
+        query = linear(block, "q", heads * head_size, hidden)
+        key_values = KeyValues(
             key=linear(block, "k", kv_heads * head_size, hidden),
             value=linear(block, "v", kv_heads * head_size, hidden),
-            output=linear(block, "o", hidden, heads * head_size),
-            heads=heads,
-            kv_heads=kv_heads,
+            heads=kv_heads,
             head_size=head_size,
-            rope=rope,
-            query_norm=norm(f"{block}.q_norm", head_size) if config.has_head_norms() else None,
             key_norm=norm(f"{block}.k_norm", head_size) if config.has_head_norms() else None,
             window=config.window(layer),
         )
+        body = Attention(
+            query=query,
+            key_values=key_values,
+            output=linear(block, "o", hidden, heads * head_size),
+            heads=heads,
+            score_scale=head_size**-0.5,
+            rope=rope,
+            query_norm=norm(f"{block}.q_norm", head_size) if config.has_head_norms() else None,
+        )
+        return Block(pre_norm, body)
 
-    def mlp(layer: int) -> GatedMlp:
+    def mlp(layer: int) -> Block:
         block = f"model.layers.{layer}.mlp"
-        return GatedMlp(
-            norm=norm(f"model.layers.{layer}.post_attention_layernorm"),
+        pre_norm = norm(f"model.layers.{layer}.post_attention_layernorm")
+        body = Mlp(
             gate=linear(block, "gate", inner, hidden),
             up=linear(block, "up", inner, hidden),
             down=linear(block, "down", hidden, inner),
         )
+        return Block(pre_norm, body)
 
     embedding = checkpoint.matrix("model.embed_tokens", config.vocab_size, hidden)
     head = embedding if config.tie_word_embeddings else checkpoint.matrix("lm_head", config.vocab_size, hidden)
     blocks = [block for layer in range(config.num_hidden_layers) for block in (attention(layer), mlp(layer))]
-    return Model(embedding, blocks, norm("model.norm"), Linear(head), context_length)
+    return Model(Embedding(embedding), blocks, norm("model.norm"), Linear(head), context_length)

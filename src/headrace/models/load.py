@@ -9,9 +9,9 @@ from headrace.checkpoints.files import validate
 from headrace.checkpoints.gguf.checkpoint import GgufCheckpoint, GgufOutline
 from headrace.checkpoints.safetensors.checkpoint import SafetensorsCheckpoint, SafetensorsOutline
 from headrace.errors import CheckpointError
+from headrace.models.blocks import Model
 from headrace.models.granite import build_granite
 from headrace.models.llama import FAMILIES, build_llama
-from headrace.models.ops import Model
 
 _ARCHITECTURES: dict[str, Callable[[Checkpoint], Model]] = {  # by `model_type`
     **dict.fromkeys(FAMILIES, build_llama),

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from headrace.checkpoints.checkpoint import Checkpoint
 from headrace.checkpoints.files import refuse_settings, validate
 from headrace.errors import CheckpointError
+from headrace.models.blocks import Rope
 from headrace.models.number_types import Count, Positive
-from headrace.models.ops import Rope
 
 _Frequencies = NDArray[np.floating[Any]]
 

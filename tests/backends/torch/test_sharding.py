@@ -16,7 +16,7 @@ from tests.support.models.tiny_models import tiny_model
 @pytest.mark.parametrize("desc_act", [False, True])
 def test_an_mlp_is_cut_into_whole_groups_even_where_they_do_not_divide(tmp_path, desc_act):
     model = load_model(write_gptq(tmp_path, tiny_model("qwen2", intermediate_size=7 * 32), desc_act=desc_act))
-    downs = [shard(model, Rank(number, 4)).blocks[1].down.weight for number in range(4)]
+    downs = [shard(model, Rank(number, 4)).bodies[1].down.weight for number in range(4)]
     groups = [np.unique(down.group_index(), return_counts=True) for down in downs]
     assert [ids.tolist() for ids, _ in groups] == [[0, 1], [2, 3], [4, 5], [6]]
     assert all((counts == 32).all() for _, counts in groups)

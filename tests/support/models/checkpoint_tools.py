@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.torch import load_file, save_file
 
 from headrace.checkpoints.weights import QuantizedRows, to_float32
-from headrace.models.ops import Attention
+from headrace.models.blocks import Attention
 
 
 def dequantize(matrix, start=0, stop=None):
@@ -37,9 +37,12 @@ def dequantize(matrix, start=0, stop=None):
 def projections(model):
     """The `Linear`s of a model's blocks, by the names that transformers gives them."""
     found = {}
-    for index, block in enumerate(model.blocks):
+    for index, block in enumerate(model.bodies):
         if isinstance(block, Attention):
-            part, linears = "self_attn", {"q": block.query, "k": block.key, "v": block.value, "o": block.output}
+            part, linears = (
+                "self_attn",
+                {"q": block.query, "k": block.key_values.key, "v": block.key_values.value, "o": block.output},
+            )
         else:
             part, linears = "mlp", {"gate": block.gate, "up": block.up, "down": block.down}
         found |= {f"model.layers.{index // 2}.{part}.{name}_proj": linear for name, linear in linears.items()}

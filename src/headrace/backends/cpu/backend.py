@@ -33,7 +33,7 @@ class CpuBackend:
         model = load_model(Path(model_path), config.load_format)
         weights = Weights(model.matrices, config.keeps_floats)
 
-        kv_shape = (len(model.attentions), model.attentions[0].kv_heads, model.attentions[0].head_size)
+        kv_shape = (len(model.key_values), model.key_values[0].heads, model.key_values[0].head_size)
         sequence_pages = math.ceil((config.max_model_len or model.context_length) / kernels.PAGE_SIZE)
         page_bytes = kernels.KvCache.page_bytes(*kv_shape)
         page_count = plan_kv_pages(config, weights.bytes, page_bytes, sequence_pages, free_memory())
@@ -43,7 +43,7 @@ class CpuBackend:
         self.pool = kernels.ThreadPool(threads)
         self._cache = kernels.KvCache(page_count, *kv_shape)
         self.program = ModelProgram(model, heavy_parts, weights, self._cache, step_tokens)
-        self._vocabulary = min(tokenizer_size, model.embedding.shape[0], model.head.weight.shape[0])
+        self._vocabulary = min(tokenizer_size, model.vocabulary_size, model.head.weight.shape[0])
         self._seconds: dict[str, float] = defaultdict(float)
         attention_cost, draw_cost = relative_costs(model)
         self.info = BackendInfo(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.backends.cpu.weights import Weights, row_runs
 from headrace.checkpoints.weights import FloatRows, FloatType, Matrix, QuantizedForm
-from headrace.models.ops import GatedMlp, Linear, Model
+from headrace.models.blocks import Linear, Mlp, Model
 
 HEAVY = 8  # times the median unit's product of gate and up scales. Ordinary units reach 4, and these 10 to 60
 MAX_UNITS = 32  # of one MLP; bounds the cost
@@ -36,11 +36,11 @@ class _Excerpt:
         return self.rows[start:stop]
 
 
-def split_heavy_units(model: Model, weights: Weights) -> dict[GatedMlp, GatedMlp]:
+def split_heavy_units(model: Model, weights: Weights) -> dict[Mlp, Mlp]:
     """Takes them out of the loaded `weights`. Each MLP that had some is then the sum of itself and its entry here."""
     parts = {}
-    for block in model.blocks:
-        if not isinstance(block, GatedMlp):
+    for block in model.bodies:
+        if not isinstance(block, Mlp):
             continue
         units = _heavy_units(block, weights)
         if len(units):
@@ -48,11 +48,11 @@ def split_heavy_units(model: Model, weights: Weights) -> dict[GatedMlp, GatedMlp
             up = _take_rows(block.up.weight, units, weights)
             down = _take_columns(block.down.weight, units, weights)
             weights.load_exact([gate, up, down])
-            parts[block] = GatedMlp(block.norm, Linear(gate), Linear(up), Linear(down))
+            parts[block] = Mlp(Linear(gate), Linear(up), Linear(down))
     return parts
 
 
-def _heavy_units(block: GatedMlp, weights: Weights) -> NDArray[np.intp]:
+def _heavy_units(block: Mlp, weights: Weights) -> NDArray[np.intp]:
     if not all(weights[linear.weight].is_rounded_here and linear.bias is None for linear in block.linears):
         return np.empty(0, np.intp)
     sizes = np.multiply(weights[block.gate.weight].native.scales(), weights[block.up.weight].native.scales())

@@ -6,7 +6,7 @@ from headrace.backends.cpu import kernels
 from headrace.backends.cpu.weights import PackedMatrix, Weights
 from headrace.backends.interface import Chunk
 from headrace.errors import CheckpointError
-from headrace.models.ops import Attention, GatedMlp, Linear, Model, RmsNorm, Rope
+from headrace.models.blocks import Attention, Linear, Mlp, Model, RmsNorm, Rope
 
 LOGIT_ROWS = 72  # computed at a time; a row of logits can be over half a megabyte
 
@@ -15,7 +15,7 @@ class ModelProgram:
     def __init__(
         self,
         model: Model,
-        heavy_parts: dict[GatedMlp, GatedMlp],
+        heavy_parts: dict[Mlp, Mlp],
         weights: Weights,
         cache: kernels.KvCache,
         max_rows: int,
@@ -27,16 +27,17 @@ class ModelProgram:
         self._angles: dict[Rope, kernels.Buffer] = {}
         self._ops: list[tuple[str, kernels.Op]] = []
 
-        self._hidden = self._buffer("hidden", model.embedding.shape[1])
-        if weights[model.embedding].order is not None:
+        self._hidden = self._buffer("hidden", model.hidden_size)
+        if weights[model.embedding.tokens].order is not None:
             raise CheckpointError("the embedding is quantised in groups that the CPU back end cannot look rows up in")
-        self._ops.append(("embed", kernels.Embed(weights[model.embedding].native, self._hidden)))
+        self._ops.append(("embed", kernels.Embed(weights[model.embedding.tokens].native, self._hidden)))
         attentions = model.attentions
         for block in model.blocks:
-            if isinstance(block, Attention):
-                self._add_attention(block, attentions.index(block), is_last=block is attentions[-1])
+            body = block.body
+            if isinstance(body, Attention):
+                self._add_attention(body, block.pre_norm, attentions.index(body), is_last=body is attentions[-1])
             else:
-                self._add_mlps([block, heavy_parts[block]] if block in heavy_parts else [block])
+                self._add_mlps([body, heavy_parts[body]] if body in heavy_parts else [body], block.pre_norm)
         self._program = kernels.Program([op for _, op in self._ops])
 
         self._logits = kernels.Buffer(LOGIT_ROWS, model.head.weight.shape[0])
@@ -60,31 +61,33 @@ class ModelProgram:
             totals[name] = totals.get(name, 0.0) + seconds
         return totals
 
-    def _add_attention(self, block: Attention, layer: int, is_last: bool) -> None:
+    def _add_attention(self, block: Attention, norm: RmsNorm, layer: int, is_last: bool) -> None:
         queries = self._buffer("queries", block.heads * block.head_size)
         mixed = self._buffer("mixed", block.heads * block.head_size)
-        keys = self._buffer("keys", block.kv_heads * block.head_size)
-        values = self._buffer("values", block.kv_heads * block.head_size)
+        keys = self._buffer("keys", block.key_values.heads * block.head_size)
+        values = self._buffer("values", block.key_values.heads * block.head_size)
         angles = self._angles_of(block.rope)
 
-        targets = [(block.query, queries), (block.key, keys), (block.value, values)]
-        self._ops += [("qkv", op) for op in self._linears(self._hidden, targets, norm=block.norm)]
-        key_heads = kernels.RotaryHeads(keys, angles, *_norm_arguments(block.key_norm))
+        targets = [(block.query, queries), (block.key_values.key, keys), (block.key_values.value, values)]
+        self._ops += [("qkv", op) for op in self._linears(self._hidden, targets, norm=norm)]
+        key_heads = kernels.RotaryHeads(keys, angles, *_norm_arguments(block.key_values.key_norm))
         self._ops.append(("store_kv", kernels.StoreKv(self._cache, layer, key_heads, values)))
         if is_last:  # every key and value is stored now, so the other rows have done their job
             self._ops.append(("keep_rows", kernels.KeepRows([self._hidden, queries, angles])))
         query_heads = kernels.RotaryHeads(queries, angles, *_norm_arguments(block.query_norm))
-        self._ops.append(("attend", kernels.Attend(self._cache, layer, query_heads, mixed, block.window or 0)))
+        self._ops.append(
+            ("attend", kernels.Attend(self._cache, layer, query_heads, mixed, block.key_values.window or 0))
+        )
         self._ops += [("output", op) for op in self._linears(mixed, [(block.output, self._hidden)])]
 
-    def _add_mlps(self, blocks: list[GatedMlp]) -> None:
+    def _add_mlps(self, blocks: list[Mlp], norm: RmsNorm) -> None:
         """Side by side: all read the residual stream before any adds to it. Their widths differ."""
         downs = []
         for block in blocks:
             gate = self._buffer("gate", block.up.weight.shape[0])
             up = self._buffer("up", block.up.weight.shape[0])
             targets = [(block.gate, gate), (block.up, up)]
-            self._ops += [("gate_up", op) for op in self._linears(self._hidden, targets, norm=block.norm)]
+            self._ops += [("gate_up", op) for op in self._linears(self._hidden, targets, norm=norm)]
             downs += [("down", op) for op in self._linears(up, [(block.down, self._hidden)], gate=gate)]
         self._ops += downs
 

@@ -21,8 +21,8 @@ from headrace.backends.torch.token_counts import TokenCounts
 from headrace.backends.torch.transformer import Transformer
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
+from headrace.models.blocks import Model
 from headrace.models.load import load_model
-from headrace.models.ops import Model
 
 DEFAULT_STEP_TOKENS = 2048
 MIN_STEP_WORK = 128.0  # from data sheets: a GPU multiplies at least so many rows while it reads 16-bit weights
@@ -57,7 +57,7 @@ class TorchBackend:
     ) -> None:
         self._device = device
         self._rank = rank
-        self._vocabulary = min(tokenizer_size, model.embedding.shape[0], model.head.weight.shape[0])
+        self._vocabulary = min(tokenizer_size, model.vocabulary_size, model.head.weight.shape[0])
         self.step_bytes = 0  # the peak of the largest step; measured only on a GPU
         self._counts = TokenCounts(self._vocabulary)
         step_tokens = config.max_num_batched_tokens or max(DEFAULT_STEP_TOKENS, config.max_num_seqs)

@@ -11,7 +11,7 @@ from headrace.backends.torch.memory_plan import GpuMemory
 from headrace.backends.torch.sharding import Rank
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.models.ops import Model
+from headrace.models.blocks import Model
 
 LEAST_CAPABILITY = (8, 0)
 USUAL_MULTIPROCESSORS = 128  # steps are planned alike where there is no GPU

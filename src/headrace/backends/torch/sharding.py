@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from headrace.checkpoints.weights import Factor, FloatRows, Matrix, QuantizedForm, QuantizedRows
 from headrace.errors import ConfigError
-from headrace.models.ops import Attention, GatedMlp, Linear, Model
+from headrace.models.blocks import Attention, Linear, Mlp, Model
 
 Indices = NDArray[np.integer]
 
@@ -29,7 +29,7 @@ class Rank(NamedTuple):
 
 def check_ranks(model: Model, ranks: int) -> None:
     heads = model.attentions[0].heads
-    kv_heads = model.attentions[0].kv_heads
+    kv_heads = model.attentions[0].key_values.heads
     sizes = [size for size in range(1, heads + 1) if heads % size == 0 and 0 in (kv_heads % size, size % kv_heads)]
     if ranks not in sizes:
         raise ConfigError(
@@ -42,11 +42,16 @@ def shard(model: Model, rank: Rank) -> Model:
     if rank.ranks == 1:
         return model
     check_ranks(model, rank.ranks)
-    tokens = np.array(rank.share(model.embedding.shape[0]))
+    tokens = np.array(rank.share(model.vocabulary_size))
     head = _outputs(model.head, tokens)
-    embedding = head.weight if model.head.weight is model.embedding else _Rows(model.embedding, tokens)
-    blocks = [_attention(block, rank) if isinstance(block, Attention) else _mlp(block, rank) for block in model.blocks]
-    return replace(model, embedding=embedding, blocks=blocks, head=head)
+    embedding = head.weight if model.head.weight is model.embedding.tokens else _Rows(model.embedding.tokens, tokens)
+    blocks = [
+        replace(
+            block, body=_attention(block.body, rank) if isinstance(block.body, Attention) else _mlp(block.body, rank)
+        )
+        for block in model.blocks
+    ]
+    return replace(model, embedding=replace(model.embedding, tokens=embedding), blocks=blocks, head=head)
 
 
 def input_groups(matrix: Matrix, form: QuantizedForm) -> NDArray[np.int32]:
@@ -56,7 +61,7 @@ def input_groups(matrix: Matrix, form: QuantizedForm) -> NDArray[np.int32]:
 
 def _attention(block: Attention, rank: Rank) -> Attention:
     heads = rank.share(block.heads)
-    group = block.heads // block.kv_heads
+    group = block.heads // block.key_values.heads
     size = block.head_size
     kv_heads = range(heads[0] // group, heads[-1] // group + 1)  # with fewer of them than ranks, neighbours repeat one
     channels = np.arange(heads.start * size, heads.stop * size)
@@ -64,15 +69,18 @@ def _attention(block: Attention, rank: Rank) -> Attention:
     return replace(
         block,
         query=_outputs(block.query, channels),
-        key=_outputs(block.key, kv_channels),
-        value=_outputs(block.value, kv_channels),
+        key_values=replace(
+            block.key_values,
+            key=_outputs(block.key_values.key, kv_channels),
+            value=_outputs(block.key_values.value, kv_channels),
+            heads=len(kv_heads),
+        ),
         output=_inputs(block.output, channels, rank),
         heads=len(heads),
-        kv_heads=len(kv_heads),
     )
 
 
-def _mlp(block: GatedMlp, rank: Rank) -> GatedMlp:
+def _mlp(block: Mlp, rank: Rank) -> Mlp:
     """Any channels may go together, so a rank takes whole groups of `down`, even where they are scattered."""
     down = block.down.weight
     units: Indices = np.arange(down.shape[1])

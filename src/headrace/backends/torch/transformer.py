@@ -12,7 +12,7 @@ from headrace.backends.torch.kernels import Norm, kernels_for
 from headrace.backends.torch.sharding import Rank, shard
 from headrace.backends.torch.weights import PackedWeight, Weight, Weights
 from headrace.errors import CheckpointError
-from headrace.models.ops import Attention, GatedMlp, Linear, Model, RmsNorm, Rope
+from headrace.models.blocks import Block, Linear, Mlp, Model, RmsNorm, Rope
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ class Transformer:
     def __init__(self, whole: Model, rank: Rank, dtype: torch.dtype, device: torch.device) -> None:
         model = shard(whole, rank)
         self.weights = weights = Weights(dtype, device)
-        self.hidden_size = model.embedding.shape[1]
+        self.hidden_size = model.hidden_size
         self._rank = rank
         self.kernels = kernels_for(device)
-        self.vocabulary = whole.embedding.shape[0]
+        self.vocabulary = whole.vocabulary_size
 
         (self._head,) = weights.allocate(model.head)
-        tied = model.head.weight is model.embedding
-        (self._embedding,) = [self._head] if tied else weights.allocate(Linear(model.embedding))
+        tied = model.head.weight is model.embedding.tokens
+        (self._embedding,) = [self._head] if tied else weights.allocate(Linear(model.embedding.tokens))
         if isinstance(self._embedding, PackedWeight) and self._embedding.order is not None:
             raise CheckpointError("the embedding is quantised in groups that this back end cannot look rows up in")
         self._blocks = [self._place(block) for block in model.blocks]
@@ -55,10 +55,12 @@ class Transformer:
         self._frequencies = {rope: torch.tensor(rope.frequencies, device=device) for rope in ropes}
 
         attention = model.attentions[0]
-        self.tiling = Tiling.of(attention.heads, attention.kv_heads, multiprocessors(device))
+        self.tiling = Tiling.of(attention.heads, attention.key_values.heads, multiprocessors(device))
         self._layers = len(model.attentions)
-        self._page_shape = (attention.kv_heads, PAGE_SIZE, attention.head_size)
-        self.page_bytes = self._layers * 2 * attention.kv_heads * PAGE_SIZE * attention.head_size * dtype.itemsize
+        self._page_shape = (attention.key_values.heads, PAGE_SIZE, attention.head_size)
+        self.page_bytes = (
+            self._layers * 2 * attention.key_values.heads * PAGE_SIZE * attention.head_size * dtype.itemsize
+        )
 
     def new_cache(self, pages: int) -> Tensor:
         """[layers, 2, pages, kv heads, PAGE_SIZE, head size]."""
@@ -120,18 +122,19 @@ class Transformer:
             distributed.all_reduce(x)
         return x
 
-    def _place(self, block: Attention | GatedMlp) -> _Attention | _Mlp:
+    def _place(self, whole: Block) -> _Attention | _Mlp:
+        block = whole.body
         allocate = self.weights.allocate
-        if isinstance(block, GatedMlp):
-            return _Mlp(self._norm(block.norm), allocate(block.gate, block.up), allocate(block.down))
+        if isinstance(block, Mlp):
+            return _Mlp(self._norm(whole.pre_norm), allocate(block.gate, block.up), allocate(block.down))
         return _Attention(
-            norm=self._norm(block.norm),
-            qkv=allocate(block.query, block.key, block.value),
+            norm=self._norm(whole.pre_norm),
+            qkv=allocate(block.query, block.key_values.key, block.key_values.value),
             output=allocate(block.output),
             query_norm=self._norm(block.query_norm) if block.query_norm else None,
-            key_norm=self._norm(block.key_norm) if block.key_norm else None,
+            key_norm=self._norm(block.key_values.key_norm) if block.key_values.key_norm else None,
             rope=block.rope,
-            window=block.window,
+            window=block.key_values.window,
         )
 
     def _norm(self, norm: RmsNorm) -> Norm:

@@ -15,7 +15,7 @@ from headrace.backends.torch.packing import Packing, factor_type, plan_packing
 from headrace.backends.torch.sharding import input_groups
 from headrace.checkpoints.dummy import code_scale
 from headrace.checkpoints.weights import FactorForm, FloatRows, Matrix, QuantizedForm, QuantizedRows
-from headrace.models.ops import Linear
+from headrace.models.blocks import Linear
 
 RUN_WEIGHTS = 1 << 22  # read and packed at a time
 LOAD_THREADS = 4

@@ -7,7 +7,7 @@ from headrace.models.blocks.layers import Linear, RmsNorm, Vector
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Turns channels i and i + len(frequencies) of a head by `position * frequencies[i]`, and multiplies both by `gain`.
+    """Turns channels i and i + len(frequencies) of a head by `position * frequencies[i]`, times `gain`.
 
     Any further channels stay as they are.
     """

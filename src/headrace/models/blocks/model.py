@@ -57,7 +57,7 @@ class Embedding:
 
 @dataclass(frozen=True, eq=False)
 class LayerInputs:
-    """`norm(projection(embedding)) + table_gain * table[token]`: a slice for each `LayerInputMlp`, each normed alone."""
+    """`norm(projection(embedding)) + table_gain * table[token]`: a slice, normed alone, for each `LayerInputMlp`."""
 
     projection: Linear
     norm: RmsNorm
