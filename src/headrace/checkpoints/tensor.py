@@ -4,7 +4,7 @@ import math
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from headrace.checkpoints.files import cut_off, open_file
 from headrace.checkpoints.weights import FloatRows, FloatType, to_float32
 from headrace.errors import CheckpointError
 
-FLOAT_TYPES: tuple[str, ...] = get_args(FloatType)
+FLOAT_TYPES = ("float32", "float16", "bfloat16")
 _WINDOW_BYTES = 8 << 20  # how much of a file is mapped at once
 _COMPARED_WEIGHTS = 1 << 18  # how many are compared at once; they stay in cache
 
