@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from headrace.sampling import SamplingParams
+
+if TYPE_CHECKING:  # the front imports this module, and starts without NumPy
+    from headrace.models.blocks import Pooler, Vector
 
 Progress = Callable[[int, int], None]  # (bytes loaded, bytes in all)
 
@@ -65,7 +68,7 @@ class StateMove(NamedTuple):
 
 @dataclass(slots=True)
 class Chunk:
-    """The tokens of one sequence that a step computes."""
+    """The tokens of one sequence that a step computes. For a model that is not causal: a whole input, and no pages."""
 
     tokens: list[int]
     start: int  # position of the first; all before it are in the KV cache
@@ -74,6 +77,8 @@ class Chunk:
     drafted: int = 0  # how many of the last tokens are guesses, at most `BackendInfo.max_draft`
     window_pages: Sequence[int] = ()  # the page table of the window layers; only the pages that these tokens see exist
     states: StateMove | None = None  # for a model with recurrent layers
+    hidden_rows: int = 0  # how many of the last tokens' hidden states are wanted; such a chunk has no draws
+    second_segment: int | None = None  # the position from which tokens are in segment 1, and not in 0
 
 
 class PageCopy(NamedTuple):
@@ -99,6 +104,9 @@ class BackendInfo:
     window_page_count: int = 0
     state_count: int = 0  # slots for recurrent states; 0 if the model has none
     max_draft: int = 0  # the most drafted tokens that a chunk may have
+    is_causal: bool = True  # if not, there are no pages, and `max_step_tokens` must hold the longest input
+    generates: bool = True  # if not, the model has no head, and no chunk has draws
+    pooler: "Pooler | None" = None  # the model's
 
 
 class Backend(Protocol):
@@ -108,4 +116,10 @@ class Backend(Protocol):
         """Make the copies in order, write the chunks' keys and values to their pages, and answer every draw.
 
         A ValueError, IndexError, TypeError or OverflowError blames an argument, and leaves the back end usable.
+        """
+
+    def hidden_states(self) -> "Vector":
+        """The rows that the last step's chunks asked for, after the final norm: [rows, hidden size], in their order.
+
+        Such chunks are the last of their step. The next step may overwrite the result.
         """

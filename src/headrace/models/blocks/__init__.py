@@ -4,10 +4,11 @@ The residual stream is [tokens, hidden size]. A `Model` embeds tokens into it, a
 The parts compare by identity: one that is used twice is computed or stored once.
 """
 
-from headrace.models.blocks.attention import Attention, KeyValues, QueryGrowth, Rope
+from headrace.models.blocks.attention import Attention, DistanceBias, KeyValues, QueryGrowth, Rope
 from headrace.models.blocks.layers import Activation, ClampedGate, LayerNorm, Linear, Norm, RmsNorm, Vector
 from headrace.models.blocks.mlp import Experts, LayerInputMlp, Mlp, Router
 from headrace.models.blocks.model import Block, Body, Branch, Embedding, LayerInputs, Model, Parallel
+from headrace.models.blocks.pooler import Dense, Pooler
 from headrace.models.blocks.recurrent import DeltaNet, Recurrent, ShortConvolution
 
 __all__ = [
@@ -18,6 +19,8 @@ __all__ = [
     "Branch",
     "ClampedGate",
     "DeltaNet",
+    "Dense",
+    "DistanceBias",
     "Embedding",
     "Experts",
     "KeyValues",
@@ -29,6 +32,7 @@ __all__ = [
     "Model",
     "Norm",
     "Parallel",
+    "Pooler",
     "QueryGrowth",
     "Recurrent",
     "RmsNorm",

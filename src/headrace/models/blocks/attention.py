@@ -25,6 +25,17 @@ class QueryGrowth:
 
 
 @dataclass(frozen=True, eq=False)
+class DistanceBias:
+    """Adds `table[head, reach + clip(key's position - query's position, -reach, reach)]` to a scaled score."""
+
+    table: Vector  # [heads, 2 * reach + 1]
+
+    @property
+    def reach(self) -> int:
+        return int(self.table.shape[1]) // 2
+
+
+@dataclass(frozen=True, eq=False)
 class KeyValues:
     """The first `Attention` that holds it computes and stores them. Any later one only reads them."""
 
@@ -57,6 +68,7 @@ class Attention:
     sinks: Vector | None = None  # [heads]; a score that joins the softmax's sum, and has no value
     gate: Linear | None = None  # its sigmoid multiplies what `output` reads
     causal: bool = True  # if not, a token sees its whole input, and nothing is remembered
+    distance_bias: DistanceBias | None = None  # only where it is not causal
 
     @property
     def head_size(self) -> int:

@@ -7,6 +7,7 @@ from headrace.checkpoints.weights import Matrix
 from headrace.models.blocks.attention import Attention, KeyValues
 from headrace.models.blocks.layers import Linear, Norm, RmsNorm
 from headrace.models.blocks.mlp import Experts, LayerInputMlp, Mlp
+from headrace.models.blocks.pooler import Pooler
 from headrace.models.blocks.recurrent import DeltaNet, Recurrent, ShortConvolution
 
 Body = Attention | Mlp | Experts | LayerInputMlp | DeltaNet | ShortConvolution
@@ -74,6 +75,7 @@ class Model:
     context_length: int
     logit_cap: float | None = None  # c in `c * tanh(logit / c)`
     layer_inputs: LayerInputs | None = None
+    pooler: Pooler | None = None  # if it was made to embed, or to score
 
     @property
     def hidden_size(self) -> int:
