@@ -28,7 +28,7 @@ void StoreKv::run(ThreadPool& pool, Batch& batch) {
   // Head by head: neighbouring rows write to the same cache lines, and had better do so from one thread.
   pool.run_rows(heads * batch.size(), 16, [&](int index, Scratch& scratch) {
     const int head = index / batch.size(), row = index % batch.size(), position = batch.rows[row].position;
-    const int page = batch.page_tables[batch.rows[row].sequence][position / kPageSize];
+    const int page = batch.sequences[batch.rows[row].sequence].pages[position / kPageSize];
     store_head(row, head, cache_->record(page, layer_, head), position % kPageSize, scratch);
   });
 }

@@ -21,11 +21,11 @@ size_t KvCache::page_bytes(int layers, int heads, int head_size) {
 
 void KvCache::check(const Batch& batch) const {
   for (const Batch::Row& row : batch.rows) {
-    require(size_t(row.position / kPageSize) < batch.page_tables[row.sequence].size(), "a page table is too short");
+    require(size_t(row.position / kPageSize) < batch.sequences[row.sequence].pages.size(), "a page table is too short");
   }
-  for (const std::vector<int>& table : batch.page_tables) {
+  for (const Batch::Sequence& sequence : batch.sequences) {
     unsigned highest = 0;
-    for (int page : table) highest = std::max(highest, unsigned(page));
+    for (int page : sequence.pages) highest = std::max(highest, unsigned(page));
     require(highest < unsigned(pages_), "a page table names a page that is not there");
   }
 }

@@ -6,7 +6,9 @@ namespace headrace {
 
 AttentionPlan::AttentionPlan(const Batch& batch, int window, int max_bundle_rows)
     : window(window), order(batch.size()) {
-  const auto table = [&](int row) -> const std::vector<int>& { return batch.page_tables[batch.rows[row].sequence]; };
+  const auto table = [&](int row) -> const std::vector<int>& {
+    return batch.sequences[batch.rows[row].sequence].pages;
+  };
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(),
                    [&](int a, int b) { return &table(a) != &table(b) && table(a) < table(b); });
@@ -27,7 +29,7 @@ void AttentionPlan::add_bundle(const Batch& batch, int begin, int end) {
     for (int i = begin; i < end; ++i) {
       const Batch::Row& row = batch.rows[order[i]];
       if (row.position < block * kBlockSize || row.position - window + 1 >= (block + 1) * kBlockSize) continue;
-      const int* pages = &batch.page_tables[row.sequence][block * kBlockPages];
+      const int* pages = &batch.sequences[row.sequence].pages[block * kBlockPages];
       const int page_count = std::min(kBlockPages, row.position / kPageSize + 1 - block * kBlockPages);
 
       const Visit* last = i > begin && !visits.empty() ? &visits.back() : nullptr;

@@ -55,7 +55,7 @@ class KeepRows final : public Op {
         ++kept;
       }
     }
-    std::erase_if(batch.rows, [](const Batch::Row& row) { return !row.kept; });
+    batch.drop_unkept_rows();
   }
 
  private:

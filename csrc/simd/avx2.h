@@ -41,4 +41,8 @@ HEADRACE_INLINE I32 dot_bytes(I32 sum, I32 codes, I32 inputs) {
 
 HEADRACE_INLINE I32 end_bytes(I32 sum) { return (I32)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 
+HEADRACE_INLINE I32 look_up_bytes(I32 table, I32 indices) {
+  return (I32)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
+
 }  // namespace headrace

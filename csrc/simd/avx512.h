@@ -39,4 +39,8 @@ HEADRACE_INLINE I32 dot_bytes(I32 sum, I32 codes, I32 inputs) {
 
 HEADRACE_INLINE I32 end_bytes(I32 sum) { return sum; }
 
+HEADRACE_INLINE I32 look_up_bytes(I32 table, I32 indices) {
+  return (I32)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+
 }  // namespace headrace

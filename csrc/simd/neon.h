@@ -37,4 +37,8 @@ HEADRACE_INLINE I32 dot_bytes(I32 sum, I32 codes, I32 inputs) {
 
 HEADRACE_INLINE I32 end_bytes(I32 sum) { return sum; }
 
+HEADRACE_INLINE I32 look_up_bytes(I32 table, I32 indices) {
+  return (I32)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
+
 }  // namespace headrace

@@ -9,6 +9,7 @@ namespace headrace {
 constexpr int kRegisters = 16;
 constexpr bool kSignedCodes = false, kHalfSums = true;
 
+using U8 = uint8_t __attribute__((vector_size(16)));
 using U16 = uint16_t __attribute__((vector_size(16)));
 using NarrowI16 = int16_t __attribute__((vector_size(8)));
 using NarrowI8 = int8_t __attribute__((vector_size(4)));
@@ -42,5 +43,11 @@ HEADRACE_INLINE I32 dot_bytes(I32 sum, I32 codes, I32 inputs) {
 }
 
 HEADRACE_INLINE I32 end_bytes(I32 sum) { return low_halves(sum) + (sum >> 16); }
+
+HEADRACE_INLINE I32 look_up_bytes(I32 table, I32 indices) {
+  U8 found{};
+  for (int i = 0; i < 4 * kLanes; ++i) found[i] = ((U8)table)[((U8)indices)[i]];
+  return (I32)found;
+}
 
 }  // namespace headrace

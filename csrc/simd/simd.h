@@ -8,6 +8,7 @@
 //   kSignedCodes                  whether it reads codes as int8, or else as uint8
 //   kHalfSums                     whether it keeps two int16 sums in a lane, each of two neighbouring bytes' products.
 //                                 Those two products together must fit; the sums wrap
+//   look_up_bytes(table, i)       each byte of i, below 16, picks one of the 16 bytes that `table` repeats
 //   end_bytes(sum)                its sums as int32
 #pragma once
 
@@ -23,6 +24,7 @@ constexpr int kCacheLine = 64;
 constexpr float kLog2E = 1.44269504f;
 
 HEADRACE_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
+HEADRACE_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 HEADRACE_INLINE F32 abs(F32 x) { return (F32)((I32)x & 0x7fffffff); }
 HEADRACE_INLINE F32 load_bfloat16(const void* from) { return (F32)((U32)load_int16(from) << 16); }
 HEADRACE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }

@@ -1,6 +1,5 @@
 """Loads a model for the native kernels, and runs its steps."""
 
-import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,11 +8,11 @@ from typing import ParamSpec, TypeVar
 
 from headrace.backends.costs import relative_costs
 from headrace.backends.cpu import kernels
+from headrace.backends.cpu.caches import Caches
 from headrace.backends.cpu.heavy_units import split_heavy_units
-from headrace.backends.cpu.memory_plan import plan_kv_pages
 from headrace.backends.cpu.native_draws import from_native, to_native
 from headrace.backends.cpu.program import LOGIT_ROWS, ModelProgram
-from headrace.backends.cpu.resources import free_memory, usable_cores
+from headrace.backends.cpu.resources import usable_cores
 from headrace.backends.cpu.weights import Weights
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
 from headrace.config import EngineConfig
@@ -32,17 +31,12 @@ class CpuBackend:
         step_tokens = config.max_num_batched_tokens or max(DEFAULT_STEP_TOKENS, config.max_num_seqs)
         model = load_model(Path(model_path), config.load_format)
         weights = Weights(model.matrices, config.keeps_floats)
-
-        kv_shape = (len(model.key_values), model.key_values[0].heads, model.key_values[0].head_size)
-        sequence_pages = math.ceil((config.max_model_len or model.context_length) / kernels.PAGE_SIZE)
-        page_bytes = kernels.KvCache.page_bytes(*kv_shape)
-        page_count = plan_kv_pages(config, weights.bytes, page_bytes, sequence_pages, free_memory())
+        self._caches = Caches(config, model, weights.bytes, step_tokens)
         weights.load(threads, progress)
         heavy_parts = split_heavy_units(model, weights)
 
         self.pool = kernels.ThreadPool(threads)
-        self._cache = kernels.KvCache(page_count, *kv_shape)
-        self.program = ModelProgram(model, heavy_parts, weights, self._cache, step_tokens)
+        self.program = ModelProgram(model, heavy_parts, weights, self._caches, step_tokens)
         self._vocabulary = min(tokenizer_size, model.vocabulary_size, model.head.weight.shape[0])
         self._seconds: dict[str, float] = defaultdict(float)
         attention_cost, draw_cost = relative_costs(model)
@@ -50,17 +44,20 @@ class CpuBackend:
             description=f"weights {weights.description}; {instruction_set}; threads: {threads}",
             context_length=model.context_length,
             page_size=kernels.PAGE_SIZE,
-            page_count=page_count,
+            page_count=self._caches.pools.pages,
             max_step_tokens=step_tokens,
             attention_cost=attention_cost,
             draw_cost=draw_cost,
             vocabulary_size=self._vocabulary,
+            window=self._caches.window,
+            window_page_count=self._caches.pools.window_pages,
+            state_count=self._caches.pools.states,
+            max_draft=self._caches.max_draft,
         )
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
-        highest_page = max([max(chunk.pages) for chunk in chunks] + [copy.target for copy in copies], default=0)
-        self._timed("page_faults", self._cache.touch, self.pool, highest_page + 1)
-        self._timed("copy_pages", self._cache.copy_pages, self.pool, copies)
+        self._timed("page_faults", self._caches.touch, self.pool, copies, chunks)
+        self._timed("copy_pages", self._caches.copy_pages, self.pool, copies)
         self.program.run(self.pool, chunks)
         draws = [draw for chunk in chunks for draw in chunk.draws]
         drawn: list[Drawn] = []

@@ -59,4 +59,11 @@ inline I32 dot_pairs(I32 sum, I32 a, I32 b) { return dot<int16_t, int16_t>(sum, 
 inline I32 dot_bytes(I32 sum, I32 codes, I32 inputs) { return dot<uint8_t, int8_t>(sum, codes, inputs); }
 inline I32 end_bytes(I32 sum) { return sum; }
 
+inline I32 look_up_bytes(I32 table, I32 indices) {
+  using U8 = uint8_t __attribute__((vector_size(64)));
+  U8 found{};
+  for (int i = 0; i < 4 * kLanes; ++i) found[i] = ((U8)table)[((U8)indices)[i]];
+  return (I32)found;
+}
+
 }  // namespace headrace

@@ -1,24 +1,10 @@
-// The Python module. It is built once for each instruction set; backends/cpu/kernels.pyi describes it.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/shared_ptr.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
+#include "bindings.h"
 
-#include "attention/attention.h"
 #include "linear/linear.h"
-#include "runtime/cpu_features.h"
-#include "sampling/sampler.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace headrace {
 namespace {
 
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 using Table = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 constexpr nb::dlpack::dtype kFloat16{uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
@@ -63,27 +49,7 @@ void write_factor(Matrix& matrix, bool is_offset, int first, const Table& base,
                       multipliers ? static_cast<const int8_t*>(multipliers->data()) : nullptr);
 }
 
-void bind_runtime(nb::module_& m) {
-  m.def("supported_instruction_sets", &supported_instruction_sets);
-  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>());
-  nb::class_<Arena>(m, "Arena").def(nb::init<size_t>());
-  nb::class_<Buffer>(m, "Buffer")
-      .def(nb::init<int, int>())
-      .def(
-          "array",
-          [](Buffer& buffer) {
-            return nb::ndarray<nb::numpy, float>(buffer.row(0), {size_t(buffer.rows()), size_t(buffer.width())},
-                                                 nb::handle(), {int64_t(buffer.stride()), 1});
-          },
-          nb::rv_policy::reference_internal);
-  nb::class_<Batch>(m, "Batch").def(nb::init<>()).def("add", &Batch::add);
-  nb::class_<Op>(m, "Op");
-  nb::class_<KeepRows, Op>(m, "KeepRows").def(nb::init<std::vector<BufferPtr>>());
-  nb::class_<Program>(m, "Program")
-      .def(nb::init<std::vector<std::shared_ptr<Op>>>())
-      .def("run", &Program::run, WithoutGil())
-      .def("seconds", &Program::seconds);
-}
+}  // namespace
 
 void bind_linear(nb::module_& m) {
   m.attr("PANEL_WIDTH") = kPanelWidth;
@@ -120,56 +86,4 @@ void bind_linear(nb::module_& m) {
   nb::class_<Embed, Op>(m, "Embed").def(nb::init<std::shared_ptr<Matrix>, BufferPtr>());
 }
 
-void bind_attention(nb::module_& m) {
-  m.attr("PAGE_SIZE") = kPageSize;
-  nb::class_<KvCache>(m, "KvCache")
-      .def(nb::init<int, int, int, int>())
-      .def_static("page_bytes", &KvCache::page_bytes)
-      .def("touch", &KvCache::touch, WithoutGil())
-      .def("copy_pages", &KvCache::copy_pages, WithoutGil());
-  nb::class_<RopeAngles, Op>(m, "RopeAngles").def(nb::init<std::vector<float>, float, BufferPtr>());
-  nb::class_<RotaryHeads>(m, "RotaryHeads")
-      .def(nb::init<BufferPtr, BufferPtr, std::vector<float>, float>(), "source"_a, "angles"_a,
-           "norm_weight"_a = nb::tuple(), "norm_eps"_a = 0.0f);
-  nb::class_<StoreKv, Op>(m, "StoreKv").def(nb::init<std::shared_ptr<KvCache>, int, RotaryHeads, BufferPtr>());
-  nb::class_<Attend, Op>(m, "Attend").def(nb::init<std::shared_ptr<KvCache>, int, RotaryHeads, BufferPtr, int>());
-}
-
-void bind_sampling(nb::module_& m) {
-  nb::class_<Draw>(m, "Draw")
-      .def(nb::init<>())
-      .def_rw("given", &Draw::given, nb::arg().none())
-      .def_rw("logprobs", &Draw::logprobs, nb::arg().none())
-      .def_rw("candidates", &Draw::candidates)
-      .def_rw("bias", &Draw::bias)
-      .def_rw("history", &Draw::history)
-      .def_rw("prompt_length", &Draw::prompt_length)
-      .def_rw("repetition_penalty", &Draw::repetition_penalty)
-      .def_rw("frequency_penalty", &Draw::frequency_penalty)
-      .def_rw("presence_penalty", &Draw::presence_penalty)
-      .def_rw("banned", &Draw::banned)
-      .def("allow", [](Draw& draw, nb::bytes bits) { draw.allowed.assign(bits.c_str(), bits.size()); })
-      .def_rw("temperature", &Draw::temperature)
-      .def_rw("min_p", &Draw::min_p)
-      .def_rw("top_k", &Draw::top_k)
-      .def_rw("top_p", &Draw::top_p)
-      .def_rw("seed", &Draw::seed)
-      .def_rw("position", &Draw::position);
-  nb::class_<Drawn>(m, "Drawn")
-      .def_ro("token", &Drawn::token)
-      .def_ro("logprob", &Drawn::logprob)
-      .def_ro("rank", &Drawn::rank)
-      .def_ro("top_ids", &Drawn::top_ids)
-      .def_ro("top_logprobs", &Drawn::top_logprobs);
-  m.def("sample", &sample, WithoutGil());
-}
-
-}  // namespace
 }  // namespace headrace
-
-NB_MODULE(HEADRACE_MODULE, m) {
-  headrace::bind_runtime(m);
-  headrace::bind_linear(m);
-  headrace::bind_attention(m);
-  headrace::bind_sampling(m);
-}

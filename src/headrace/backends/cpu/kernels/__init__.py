@@ -1,4 +1,4 @@
-"""The native kernels, built for the best instruction set that this CPU has. kernels.pyi lists them."""
+"""The native kernels, built for the best instruction set that this CPU has. The stubs here list them."""
 
 import os
 from importlib import import_module
@@ -7,17 +7,18 @@ from types import ModuleType
 
 from headrace.errors import ConfigError
 
+_HOME = "headrace.backends.cpu"  # where the build puts them
 _REMEDY = "run `pip install .` in headrace's folder, which builds them all"
 
 
 def _is_built(name: str) -> bool:
-    return find_spec(f"{__package__}._kernels_{name}") is not None
+    return find_spec(f"{_HOME}._kernels_{name}") is not None
 
 
 def _load(name: str) -> ModuleType:
     if not _is_built(name):
         raise ConfigError(f"the kernels for {name} were not built: {_REMEDY}")
-    return import_module(f"{__package__}._kernels_{name}")
+    return import_module(f"{_HOME}._kernels_{name}")
 
 
 def _fastest() -> str:
@@ -28,7 +29,7 @@ def _fastest() -> str:
 def supported_instruction_sets() -> list[str]:
     # Only these two modules load on every CPU. A build for one machine has the second.
     detector = "_kernels_portable" if _is_built("portable") else "_cpu_features"
-    names: list[str] = import_module(f"{__package__}.{detector}").supported_instruction_sets()
+    names: list[str] = import_module(f"{_HOME}.{detector}").supported_instruction_sets()
     return names
 
 

@@ -1,0 +1,106 @@
+"""Collects native operations, and the buffers that they pass rows in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from headrace.backends.cpu import kernels
+from headrace.backends.cpu.weights import PackedMatrix, Weights
+from headrace.models.blocks import Activation, Attention, Body, Linear, Model, Norm, Recurrent, RmsNorm
+
+
+@dataclass(frozen=True)
+class Source:
+    """The rows `norm(activation(gate) * buffer)`, or without a gate `norm(activation(buffer))`.
+
+    They are worked out by the operation that reads them, and never stored.
+    """
+
+    buffer: kernels.Buffer
+    gate: kernels.Buffer | None = None
+    activation: Activation | Literal["sigmoid", "tanh"] | None = None
+    norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Sink:
+    """Where rows go, times `scale`."""
+
+    buffer: kernels.Buffer
+    scale: float = 1.0
+    adds: bool = False  # to what the buffer holds
+
+
+class Builder:
+    """Each body is lowered by a function that reads a `Source` and writes a `Sink`.
+
+    The two may be one buffer, so it reads all that it needs before it writes.
+    """
+
+    def __init__(self, model: Model, weights: Weights, max_rows: int) -> None:
+        self.weights = weights
+        self.max_rows = max_rows
+        self.ops: list[tuple[str, kernels.Op]] = []
+        self._buffers: dict[tuple[str, int], kernels.Buffer] = {}
+        self._lasting: list[kernels.Buffer] = []
+        self._last_to_remember = _last_to_remember(model)
+
+    def add(self, name: str, op: kernels.Op) -> None:
+        """The time of all operations with one name is added up."""
+        self.ops.append((name, op))
+
+    def buffer(self, role: str, width: int) -> kernels.Buffer:
+        """For use within one body. The next body that asks for this role and width gets the same one."""
+        if (role, width) not in self._buffers:
+            self._buffers[role, width] = kernels.Buffer(self.max_rows, width)
+        return self._buffers[role, width]
+
+    def lasting_buffer(self, width: int) -> kernels.Buffer:
+        """A new one, for rows that later bodies read."""
+        buffer = kernels.Buffer(self.max_rows, width)
+        self._lasting.append(buffer)
+        return buffer
+
+    def remembered(self, body: Body, still_needed: Sequence[kernels.Buffer]) -> None:
+        """The body has stored all that it remembers. If no later one stores anything, unwanted rows are dropped.
+
+        Only the lasting buffers and those `still_needed` are of use after that.
+        """
+        if body is self._last_to_remember:
+            buffers = dict.fromkeys([*self._lasting, *still_needed])
+            self.add("keep_rows", kernels.KeepRows(list(buffers)))
+
+    def add_linears(self, name: str, source: Source, targets: Sequence[tuple[Linear, Sink]]) -> None:
+        for op in self.linears(source, targets):
+            self.add(name, op)
+
+    def linears(self, source: Source, targets: Sequence[tuple[Linear, Sink]]) -> list[kernels.Linear]:
+        """One operation for each form in which the matrices want `source`."""
+        groups: dict[PackedMatrix, list[kernels.Projection]] = {}
+        for linear, sink in targets:
+            packed = self.weights[linear.weight]
+            bias = [] if linear.bias is None else linear.bias.tolist()
+            leader = next((other for other in groups if other.shares_input_with(packed)), packed)
+            groups.setdefault(leader, []).append(kernels.Projection(packed.native, sink.buffer, bias, sink.adds))
+        norm = source.norm
+        assert norm is None or isinstance(norm, RmsNorm)
+        weight, eps = ([], 0.0) if norm is None else (norm.weight.tolist(), norm.eps)
+        ops = []
+        for leader, projections in groups.items():
+            order = [] if leader.order is None else leader.order.tolist()
+            ops.append(kernels.Linear(kernels.LinearInput(source.buffer, source.gate, weight, eps, order), projections))
+        return ops
+
+
+def _last_to_remember(model: Model) -> Body | None:
+    if not model.is_causal:
+        return None
+    last: Body | None = None
+    stored = set()
+    for body in model.bodies:
+        if isinstance(body, Attention) and body.key_values not in stored:
+            stored.add(body.key_values)
+            last = body
+        elif isinstance(body, Recurrent):
+            last = body
+    return last

@@ -1,0 +1,26 @@
+from collections.abc import Sequence
+
+from headrace.backends.cpu.kernels.runtime import Buffer, Op, ThreadPool
+
+PAGE_SIZE: int
+
+class KvCache:
+    def __init__(self, pages: int, layers: int, heads: int, head_size: int, /) -> None: ...
+    @staticmethod
+    def page_bytes(layers: int, heads: int, head_size: int, /) -> int: ...
+    def touch(self, pool: ThreadPool, count: int, /) -> None: ...
+    def copy_pages(self, pool: ThreadPool, copies: Sequence[tuple[int, int]], /) -> None: ...
+
+class RopeAngles(Op):
+    def __init__(self, frequencies: Sequence[float], gain: float, output: Buffer, /) -> None: ...
+
+class RotaryHeads:
+    def __init__(
+        self, source: Buffer, angles: Buffer, norm_weight: Sequence[float] = (), norm_eps: float = 0.0
+    ) -> None: ...
+
+class StoreKv(Op):
+    def __init__(self, cache: KvCache, layer: int, keys: RotaryHeads, values: Buffer, /) -> None: ...
+
+class Attend(Op):
+    def __init__(self, cache: KvCache, layer: int, queries: RotaryHeads, output: Buffer, window: int, /) -> None: ...
