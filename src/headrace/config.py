@@ -10,7 +10,11 @@ from headrace.errors import ConfigError
 Dtype = Literal["auto", "float32", "float", "float16", "half", "bfloat16"]
 
 # Beside our own two, vLLM's names for formats that we read: the checkpoint itself says which one it is.
-QUANTIZATIONS = ("none", "int8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "gguf")
+QUANTIZATIONS = (
+    *("none", "int8", "gptq", "gptq_marlin", "awq", "awq_marlin", "moe_wna16", "compressed-tensors", "gguf"),
+    *("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "gpt_oss_mxfp4"),
+    *("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
+)
 LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")  # a checkpoint says what it is, so only the last has an effect
 _COUNTS = (
     "threads",

@@ -131,7 +131,7 @@ def write_w4a16(folder, model):
         (write_gptq, {"group_size": 64}, r"q_proj.qzeros has shape \[4, 16\]"),
         (write_gptq, {"quant_method": "bitsandbytes"}, "config.json: quantisation 'bitsandbytes' is not supported"),
         (write_awq, {"version": "gemv"}, "config.json .*'gemv'"),
-        (write_w4a16, {"format": "float-quantized"}, "config.json .*'float-quantized'"),
+        (write_w4a16, {"format": "marlin-24"}, "config.json .*'marlin-24'"),
         (write_w4a16, {"transform_config": {"config_groups": {}}}, "config.json .*transform_config"),
         (write_w4a16, {"sparsity_config": {"format": "sparse-bitmask"}}, "config.json .*sparse"),
     ],

@@ -42,7 +42,7 @@ class DummyCheckpoint:
     def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
         seed = zlib.crc32(layer.encode())
         if self._method and layer.startswith("model.layers."):
-            return _RandomMatrix((outputs, inputs), self._method.stated_form(inputs), seed)
+            return _RandomMatrix((outputs, inputs), self._method.stated_form(layer, inputs) or self._float_type, seed)
         return _RandomMatrix((outputs, inputs), self._float_type, seed)
 
     def has_vector(self, name: str) -> bool:

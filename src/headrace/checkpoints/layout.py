@@ -10,13 +10,19 @@ from headrace.errors import CheckpointError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")  # if not in config.json
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 
 _GGUF_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
-# Image projectors, importance matrices and prediction heads lie beside models, in the same format.
-_GGUF_COMPANION = re.compile(r".*mmproj.*|(.*[-._])?imatrix\.gguf|imatrix[-._].*|mtp-.*", re.IGNORECASE)
+# Image projectors, importance matrices and draft models lie beside models, in the same format.
+_GGUF_COMPANION = re.compile(
+    r".*mmproj.*|(.*[-._])?imatrix\.gguf|imatrix[-._].*|(mtp|eagle3|dflash|dspark)-.*", re.IGNORECASE
+)
 # What `:latest` means, best first. Ollama and llama.cpp take the first too.
-_DEFAULT_TYPES = ("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16")
+_DEFAULT_TYPES = (
+    *("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16"),
+    *("MXFP4", "MXFP4_MOE", "NVFP4", "IQ4_XS", "IQ4_NL", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+)
 
 
 def weight_files(folder: Path) -> list[Path]:

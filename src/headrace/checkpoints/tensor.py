@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,6 +14,8 @@ from headrace.checkpoints.weights import FloatRows, FloatType, to_float32
 from headrace.errors import CheckpointError
 
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
+_HELD_AS = {"bfloat16": "uint16", "float8": "uint8", "e8m0": "uint8"}  # NumPy lacks these, so they come as their bits
+_READABLE_TYPES = (*FLOAT_TYPES, "float8", "e8m0", "uint8", "int8", "int32")
 _WINDOW_BYTES = 8 << 20  # how much of a file is mapped at once
 _COMPARED_WEIGHTS = 1 << 18  # how many are compared at once; they stay in cache
 
@@ -26,6 +28,10 @@ class StoredTensor:
     dtype: str  # NumPy's name for it, "bfloat16", or a format's own name for a type that NumPy lacks
     shape: tuple[int, ...]
 
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self._element.itemsize
+
     def expect(self, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOAT_TYPES) -> "StoredTensor":
         if self.shape != shape:
             raise self.error(f"has shape {list(self.shape)}, but the model's settings call for {list(shape)}")
@@ -34,10 +40,18 @@ class StoredTensor:
         return self
 
     def expect_whole(self) -> "StoredTensor":
-        end = self.offset + self.shape[0] * self._row_bytes
+        end = self.offset + self.size_bytes
         if end > self.path.stat().st_size:
             raise cut_off(self.path, end)
         return self
+
+    def part(self, index: int) -> "StoredTensor":
+        """One slice along the first axis."""
+        self.expect(self.shape, _READABLE_TYPES)
+        return replace(self, offset=self.offset + index * self._row_bytes, shape=self.shape[1:])
+
+    def transposed(self) -> "StoredTensor":
+        return _TransposedTensor(self.name, self.path, self.offset, self.dtype, self.shape[::-1])
 
     def equals(self, other: "StoredTensor") -> bool:
         """Whether both are float matrices with the same values."""
@@ -62,7 +76,8 @@ class StoredTensor:
         return CheckpointError(f"{self.path}: tensor {self.name} {problem}")
 
     def read(self) -> NDArray[Any]:
-        return self.read_rows(0, self.shape[0])
+        """A scalar comes as a vector of one."""
+        return self.read_rows(0, self.shape[0] if self.shape else 1)
 
     def read_float32(self) -> NDArray[np.float32]:
         return to_float32(self.read())
@@ -97,30 +112,49 @@ class StoredTensor:
 
     @property
     def _element(self) -> np.dtype[Any]:
-        return np.dtype("uint16" if self.dtype == "bfloat16" else self.dtype)
+        return np.dtype(_HELD_AS.get(self.dtype, self.dtype))
 
     @property
     def _row_bytes(self) -> int:
         return math.prod(self.shape[1:]) * self._element.itemsize
 
 
+class _TransposedTensor(StoredTensor):
+    """A matrix whose rows are columns in the file."""
+
+    def transposed(self) -> StoredTensor:
+        return StoredTensor(self.name, self.path, self.offset, self.dtype, self.shape[::-1])
+
+    def expect(self, shape: tuple[int, ...], dtypes: tuple[str, ...] = FLOAT_TYPES) -> StoredTensor:
+        self.transposed().expect(shape[::-1], dtypes)  # so that an error gives the shape that the file has
+        return self
+
+    def read_rows(self, start: int, stop: int) -> NDArray[Any]:
+        return self.transposed().read_columns(start, stop)
+
+
 @dataclass(frozen=True)
 class Tensors:
-    """All the tensors of a checkpoint, by name."""
+    """All the tensors of a checkpoint, by name. It notes which have been taken."""
 
     path: Path
     by_name: dict[str, StoredTensor]
+    _taken: set[str] = field(default_factory=set, init=False)
 
     def __contains__(self, name: str) -> bool:
         return name in self.by_name
 
     def get(self, name: str) -> StoredTensor | None:
-        return self.by_name.get(name)
+        return self[name] if name in self.by_name else None
 
     def __getitem__(self, name: str) -> StoredTensor:
         if name not in self.by_name:
             raise CheckpointError(f"{self.path}: tensor {name} is missing")
+        self._taken.add(name)
         return self.by_name[name]
+
+    def unread(self) -> list[str]:
+        return sorted(self.by_name.keys() - self._taken)
 
 
 class FloatMatrix:

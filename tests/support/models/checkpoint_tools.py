@@ -5,7 +5,7 @@ import json
 import numpy as np
 from safetensors.torch import load_file, save_file
 
-from headrace.checkpoints.weights import QuantizedRows, to_float32
+from headrace.checkpoints.weights import QuantizedRows, multiplier_values, row_type, to_float32
 from headrace.models.blocks import Attention
 
 
@@ -14,7 +14,7 @@ def dequantize(matrix, start=0, stop=None):
     stop = matrix.shape[0] if stop is None else stop
     rows, form, inputs = matrix.read(start, stop), matrix.form, matrix.shape[1]
     if not isinstance(rows, QuantizedRows):
-        assert rows.dtype == form.replace("bfloat16", "uint16") and rows.flags.c_contiguous
+        assert rows.dtype == row_type(form).replace("bfloat16", "uint16") and rows.flags.c_contiguous
         return to_float32(rows)
     assert rows.codes.dtype == np.uint8 and rows.codes.flags.c_contiguous and rows.codes.max() < 1 << form.bits
     assert (rows.offset is None) == (form.offset is None)
@@ -28,9 +28,9 @@ def dequantize(matrix, start=0, stop=None):
         if factor.multiplier is None:
             return base
         assert factor.multiplier.dtype == np.int8 and factor.multiplier.flags.c_contiguous
-        return base * factor.multiplier[:, groups]
+        return base * multiplier_values(factor.multiplier, form.multiplier_type)[:, groups]
 
-    weights = expand(rows.scale, form.scale) * (rows.codes.astype(np.float32) - form.zero)
+    weights = expand(rows.scale, form.scale) * form.values[rows.codes]
     return weights - expand(rows.offset, form.offset) if form.offset else weights
 
 

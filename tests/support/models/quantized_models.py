@@ -1,4 +1,4 @@
-"""Small GPTQ, AWQ and compressed-tensors checkpoints.
+"""Small GPTQ, AWQ and compressed-tensors checkpoints, and blocks of GGUF's types.
 
 Each writer rounds the transformers model that it is given to the weights that it writes, so the model is the reference.
 AutoGPTQ and AutoAWQ do not install beside a current transformers, so their layouts are written out here, and
@@ -8,10 +8,44 @@ tests/checkpoints/test_packers.py checks that the libraries' own packers give th
 import copy
 from typing import NamedTuple
 
+import gguf
+import numpy as np
 import torch
 
 from tests.support.models.checkpoint_tools import edit_json, edit_tensors
 from tests.support.models.tiny_models import tiny_tokenizer
+
+# For each of GGUF's types: where a block's float16 factors lie, and sizes that give weights of about 0.1.
+_BLOCK_FACTORS = {
+    "Q4_0": (0, [1e-2]),
+    "Q4_1": (0, [1e-2, -7.5e-2]),
+    "Q5_0": (0, [5e-3]),
+    "Q5_1": (0, [5e-3, -7.7e-2]),
+    "Q8_0": (0, [7e-4]),
+    "Q2_K": (80, [4e-3, 6e-3]),
+    "Q3_K": (108, [1e-3]),
+    "Q4_K": (0, [1e-4, 7.5e-4]),
+    "Q5_K": (0, [5e-5, 7.7e-4]),
+    "Q6_K": (208, [4e-5]),
+    "IQ4_NL": (0, [7e-4]),
+    "IQ4_XS": (0, [4e-5]),
+}
+# For those whose blocks start with scales of one byte: how many, and their range.
+_BLOCK_SCALE_BYTES = {"MXFP4": (1, 118, 124), "NVFP4": (4, 0, 24)}
+
+
+def random_blocks(kind, shape, random):
+    """The bytes of a tensor of the GGUF type `kind`. The gguf library unpacks every type, but makes only some."""
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (np.prod(shape) // weights, size), dtype=np.uint8)
+    if kind.name in _BLOCK_SCALE_BYTES:
+        count, low, high = _BLOCK_SCALE_BYTES[kind.name]
+        blocks[:, :count] = random.integers(low, high, (len(blocks), count))
+    else:
+        start, sizes = _BLOCK_FACTORS[kind.name]
+        factors = (random.uniform(1, 2, (len(blocks), 1)) * sizes).astype(np.float16)
+        blocks[:, start : start + 2 * len(sizes)] = factors.view(np.uint8)
+    return blocks.reshape(*shape[:-1], -1)
 
 
 class Rounded(NamedTuple):
@@ -98,9 +132,12 @@ def write_packed(folder, model, pack, config):
 
 
 def write_compressed_tensors(folder, model, preset, *, scale_dtype=torch.float16, **weight_settings):
-    """The library chooses the scales, packs, writes the settings, and unpacks the reference."""
+    """The library chooses the scales, packs, writes the settings, and unpacks the reference.
+
+    With no `scale_dtype`, scales have the type that the library gives them.
+    """
     from compressed_tensors import ModelCompressor, quantization
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = quantization.QuantizationArgs(**scheme.weights.model_dump() | weight_settings)
@@ -109,9 +146,13 @@ def write_compressed_tensors(folder, model, preset, *, scale_dtype=torch.float16
     quantization.apply_quantization_config(packed, config, show_progress=False)
     layers = {name: module for name, module in packed.named_modules() if hasattr(module, "weight_scale")}
     for module in layers.values():
-        groups = module.weight.reshape(*module.weight_scale.shape, -1)
-        scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
-        module.weight_scale.data.copy_(scale.to(scale_dtype))
+        global_scale = None
+        if hasattr(module, "weight_global_scale"):
+            global_scale = generate_gparam(module.weight.min(), module.weight.max())
+            module.weight_global_scale.data.copy_(global_scale)
+        groups = module.weight.reshape(*module.weight_scale.shape, -1)  # not how tiles lie, but their sizes are alike
+        scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, global_scale)
+        module.weight_scale.data.copy_(scale.to(scale_dtype or scale.dtype))
         if hasattr(module, "weight_zero_point"):
             module.weight_zero_point.data.copy_(zero)
 
@@ -120,7 +161,9 @@ def write_compressed_tensors(folder, model, preset, *, scale_dtype=torch.float16
     packed.save_pretrained(folder)
     compressor.update_config(folder)
     tiny_tokenizer().save_pretrained(folder)
-    edit_tensors(folder, {f"{name}.weight_scale": layer.weight_scale.to(scale_dtype) for name, layer in layers.items()})
+    if scale_dtype:
+        scales = {f"{name}.weight_scale": layer.weight_scale.to(scale_dtype) for name, layer in layers.items()}
+        edit_tensors(folder, scales)
     compressor.decompress_model(packed)
     for name, module in layers.items():
         model.get_submodule(name).weight.copy_(module.weight.data)

@@ -59,6 +59,13 @@ def packers_environment():
     return _environment("packers", ["--no-build-isolation", "auto-gptq==0.7.1", "autoawq==0.2.9"], shares_ours=True)
 
 
+def modelopt_environment():
+    """NVIDIA's Model Optimizer. It takes PyTorch from our environment."""
+    return _environment(
+        "modelopt", ["nvidia-modelopt==0.49.0"], ["nvidia-ml-py", "omegaconf", "pulp<4"], shares_ours=True
+    )
+
+
 def phoenix_environment():
     """A receiver of OpenTelemetry's traces."""
     return _environment("phoenix", [], ["arize-phoenix==20.26.1", "opentelemetry-sdk==1.45.0"])

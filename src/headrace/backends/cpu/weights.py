@@ -12,6 +12,7 @@ from headrace.backends.cpu import kernels
 from headrace.backends.cpu.memory_plan import size_text
 from headrace.backends.interface import Progress
 from headrace.checkpoints.weights import FactorForm, Matrix, QuantizedForm, QuantizedRows
+from headrace.errors import CheckpointError
 
 RUN_WEIGHTS = 1 << 20  # read and packed at a time: the temporaries stay in cache
 MAX_LOAD_THREADS = 8  # each holds temporaries, and the disk bounds more
@@ -85,6 +86,8 @@ def _plan(matrix: Matrix, keep_floats: bool) -> PackedMatrix:
             return PackedMatrix(kernels.MatrixLayout(outputs, inputs, kernels.Storage[form]), f"exact {form}")
         return PackedMatrix(kernels.MatrixLayout(outputs, inputs, kernels.Storage.rotated8), f"int8 (from {form})")
 
+    if form.table:
+        raise CheckpointError("this back end cannot run IQ4, MXFP4 or NVFP4 weights")
     group_size = form.group_size
     groups = matrix.group_index()
     order = None

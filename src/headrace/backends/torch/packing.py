@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.checkpoints.weights import Factor, FactorForm, QuantizedForm
+from headrace.errors import CheckpointError
 
 BLOCK_INPUTS = 128  # the kernel takes this many inputs at a time, so rows are padded to a multiple
 RUNS = (128, 64, 32, 16)
@@ -44,6 +45,8 @@ def factor_type(form: FactorForm) -> str:
 
 def plan_packing(form: QuantizedForm, input_groups: NDArray[np.int32]) -> Packing:
     """Takes the length of run that needs the fewest bytes: long ones need more padding, short ones more factors."""
+    if form.table:
+        raise CheckpointError("this back end cannot run IQ4, MXFP4 or NVFP4 weights")
     sizes = np.bincount(input_groups)
     factor_bytes = sum(np.dtype(factor_type(factor)).itemsize for factor in (form.scale, form.offset) if factor)
     run = min(RUNS, key=lambda run: int((-(-sizes // run)).sum()) * (run * form.bits // 8 + factor_bytes))

@@ -10,11 +10,13 @@ from headrace.checkpoints.gguf.blocks import BLOCK_TYPES
 from headrace.checkpoints.tensor import FLOAT_TYPES, StoredTensor
 from headrace.checkpoints.weights import FloatRows, FloatType, QuantizedRows
 
+_TYPES = (*FLOAT_TYPES, *BLOCK_TYPES)
+
 
 class GgufMatrix:
-    def __init__(self, tensor: StoredTensor, shape: tuple[int, int], rotary_heads: int | None) -> None:
+    def __init__(self, tensor: StoredTensor, shape: tuple[int, int], rotary_heads: int | None = None) -> None:
         """`rotary_heads` is the number of heads in a matrix whose rows need `split_rotary_pairs`."""
-        tensor.expect(shape, (*FLOAT_TYPES, *BLOCK_TYPES))
+        tensor.expect(shape, _TYPES)
         blocks = BLOCK_TYPES.get(tensor.dtype)
         if blocks:
             if shape[1] % blocks.weights:
@@ -25,7 +27,7 @@ class GgufMatrix:
         self._blocks = blocks
         self._head_size = shape[0] // rotary_heads if rotary_heads else None
         self.shape = shape
-        self.form = blocks.form if blocks else cast(FloatType, tensor.dtype)
+        self.form = blocks.form_of_rows(shape[1]) if blocks else cast(FloatType, tensor.dtype)
 
     def group_index(self) -> None:
         return None
@@ -39,6 +41,14 @@ class GgufMatrix:
         else:
             rows = self.stored.read_rows(start, stop)
         return self._blocks.unpack(rows.view(self._blocks.layout)) if self._blocks else rows
+
+
+def expert_matrices(tensor: StoredTensor, count: int, shape: tuple[int, int]) -> list[GgufMatrix]:
+    """Of a tensor of [count, outputs, inputs]."""
+    tensor.expect((count, *shape), _TYPES)
+    size = GgufMatrix(replace(tensor, shape=shape), shape).stored.size_bytes
+    experts = [replace(tensor, offset=tensor.offset + index * size, shape=shape) for index in range(count)]
+    return [GgufMatrix(expert, shape) for expert in experts]
 
 
 def split_rotary_pairs(rows: NDArray[Any], head_size: int) -> NDArray[Any]:

@@ -30,7 +30,7 @@ class Awq(msgspec.Struct):
     version: Literal["gemm", "GEMM"] | None = None
     format: Literal["gemm", "GEMM"] | None = None
 
-    def stated_form(self, inputs: int) -> QuantizedForm:
+    def stated_form(self, layer: str, inputs: int) -> QuantizedForm:
         return packed_form(4, whole_group_size(self.q_group_size or self.group_size, inputs), symmetric=False)
 
     def matrix(self, tensors: Tensors, layer: str, shape: tuple[int, int]) -> Matrix | None:

@@ -29,8 +29,9 @@ class SafetensorsOutline:
         self._method = read_method(self.config, self.config_path)
 
     def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
-        if self._method and layer.startswith("model.layers."):
-            return OutlineMatrix((outputs, inputs), self._method.stated_form(inputs))
+        form = self._method.stated_form(layer, inputs) if self._method else None
+        if form and layer.startswith("model.layers."):
+            return OutlineMatrix((outputs, inputs), form)
         stated = str(self.config.get("dtype") or self.config.get("torch_dtype"))
         return OutlineMatrix((outputs, inputs), _FLOAT_TYPES.get(stated, "float16"))
 

@@ -1,5 +1,6 @@
 """compressed-tensors: codes are [outputs, inputs], as int8 or packed along inputs; scales are [outputs, groups].
 
+Its small floats are laid out as the other tools' are.
 Only weights are read. The back end rounds activations and the KV cache in its own way, whatever the settings name.
 """
 
@@ -10,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.checkpoints.float4 import GROUP_SIZES, float4_form
 from headrace.checkpoints.safetensors.packed import (
     Bits,
     Codes,
@@ -21,16 +23,35 @@ from headrace.checkpoints.safetensors.packed import (
     unpack_words,
     whole_group_size,
 )
-from headrace.checkpoints.tensor import FLOAT_TYPES, StoredTensor, Tensors
-from headrace.checkpoints.weights import Matrix, QuantizedForm
+from headrace.checkpoints.safetensors.small_floats import Tile, small_float_matrix
+from headrace.checkpoints.tensor import StoredTensor, Tensors
+from headrace.checkpoints.weights import FloatType, Matrix, QuantizedForm
 
 
 class _Weights(msgspec.Struct):
     num_bits: Bits = 8
-    type: Literal["int"] = "int"
-    strategy: Literal["tensor", "channel", "group"] | None = None
+    type: Literal["int", "float"] = "int"
+    strategy: Literal["tensor", "channel", "group", "tensor_group", "block"] | None = None
     group_size: int | None = None
+    block_structure: Tile | None = None
     symmetric: bool = True
+
+    def __post_init__(self) -> None:
+        if self.type == "float" and not self.symmetric:
+            raise ValueError("floats with zero points are not supported")
+        if self.type == "int" and self.strategy in ("tensor_group", "block"):
+            raise ValueError(f"integers with the strategy {self.strategy!r} are not supported")
+
+    def form(self, inputs: int) -> FloatType | QuantizedForm:
+        if self.type == "int":
+            return packed_form(self.num_bits, whole_group_size(self.group_size or -1, inputs), self.symmetric)
+        if self.num_bits == 8:
+            return "float8"
+        return float4_form("MXFP4" if self.group_size == GROUP_SIZES["MXFP4"] else "NVFP4", inputs)
+
+    @property
+    def tile(self) -> Tile | None:
+        return (1, self.group_size) if self.group_size and self.group_size > 0 else self.block_structure
 
 
 class _Group(msgspec.Struct):
@@ -40,7 +61,16 @@ class _Group(msgspec.Struct):
 class CompressedTensors(msgspec.Struct):
     """The checkpoint's `quantization_config`."""
 
-    format: Literal["pack-quantized", "int-quantized", "naive-quantized", "mixed-precision"]
+    format: Literal[
+        "pack-quantized",
+        "int-quantized",
+        "naive-quantized",
+        "float-quantized",
+        "nvfp4-pack-quantized",
+        "mxfp4-pack-quantized",
+        "mxfp8-quantized",
+        "mixed-precision",
+    ]
     config_groups: dict[str, _Group]
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
@@ -55,16 +85,17 @@ class CompressedTensors(msgspec.Struct):
     def schemes(self) -> list[_Weights]:
         return [group.weights for group in self.config_groups.values() if group.weights]
 
-    def stated_form(self, inputs: int) -> QuantizedForm:
+    def stated_form(self, layer: str, inputs: int) -> FloatType | QuantizedForm:
         """That of the scheme with the fewest bits."""
-        scheme = min(self.schemes, key=lambda scheme: scheme.num_bits, default=_Weights())
-        return packed_form(scheme.num_bits, whole_group_size(scheme.group_size or -1, inputs), scheme.symmetric)
+        return min(self.schemes, key=lambda scheme: scheme.num_bits, default=_Weights()).form(inputs)
 
     def matrix(self, tensors: Tensors, layer: str, shape: tuple[int, int]) -> Matrix | None:
         codes = tensors.get(f"{layer}.weight_packed") or tensors[f"{layer}.weight"]
-        if not self.schemes or codes.dtype in FLOAT_TYPES:
-            return None
-        return _CompressedMatrix(self.schemes, tensors, layer, shape)
+        integers = [scheme for scheme in self.schemes if scheme.type == "int"]
+        if integers and codes.dtype in ("int8", "int32"):
+            return _CompressedMatrix(integers, tensors, layer, shape)
+        tiles = [scheme.tile for scheme in self.schemes if scheme.type == "float" and scheme.tile]
+        return small_float_matrix(tensors, layer, shape, tiles)
 
 
 class _CompressedMatrix(PackedMatrix):

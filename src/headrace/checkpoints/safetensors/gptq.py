@@ -46,7 +46,7 @@ class Gptq(msgspec.Struct):
         if self.adapter:
             raise ValueError("a low-rank `adapter` is not supported")
 
-    def stated_form(self, inputs: int) -> QuantizedForm:
+    def stated_form(self, layer: str, inputs: int) -> QuantizedForm:
         """Of a layer with no settings of its own. Where some have, it takes the fewest bits that they can."""
         return packed_form(4 if self.dynamic else self.bits, whole_group_size(self.group_size, inputs), self.sym)
 

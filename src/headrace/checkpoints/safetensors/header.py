@@ -15,6 +15,9 @@ _DTYPES = {  # (our name, bytes); a tensor of another type is an error only if t
     "F32": ("float32", 4),
     "F16": ("float16", 2),
     "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8", 1),
+    "F8_E8M0": ("e8m0", 1),
+    "U8": ("uint8", 1),
     "I8": ("int8", 1),
     "I32": ("int32", 4),
 }
