@@ -8,7 +8,8 @@ if TYPE_CHECKING:
     from headrace.errors import EngineDeadError, HeadraceError, InvalidRequestError, OverloadedError
     from headrace.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from headrace.llm.llm import LLM
-    from headrace.outputs import CompletionOutput, RequestOutput
+    from headrace.outputs import CompletionOutput, PoolingRequestOutput, RequestOutput
+    from headrace.pooling import PoolingParams
     from headrace.sampling import RepetitionDetectionParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 __version__ = "0.1.0"
@@ -24,6 +25,8 @@ __all__ = [
     "HeadraceError",
     "InvalidRequestError",
     "OverloadedError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RepetitionDetectionParams",
     "RequestOutput",
     "RequestOutputKind",
@@ -31,7 +34,7 @@ __all__ = [
     "StructuredOutputsParams",
 ]
 
-_HOMES = ("errors", "sampling", "outputs", "llm.async_llm", "llm.llm")  # lightest first
+_HOMES = ("errors", "sampling", "pooling", "outputs", "llm.async_llm", "llm.llm")  # lightest first
 
 
 def __getattr__(name: str) -> object:

@@ -35,6 +35,9 @@ MAX_BAD_WORD_LENGTH = 128
 MAX_PATTERN_TOKENS = 1024  # in `repetition_detection`
 MAX_PROMPT_ENTRIES = 4_000_000  # tokens of prompts that a reply repeats, with their alternatives
 
+MAX_INPUTS = 2048  # texts to embed or classify, or pairs to score
+MAX_INPUT_TOKENS = 512 * MAX_INPUTS  # of all those together
+
 # Of gRPC streams: the requests in flight, with the responses that they may yet be owed.
 MAX_STREAM_REQUESTS = 2048
 MAX_STREAM_BYTES = 64 << 20

@@ -1,8 +1,13 @@
 """What a request gives back, under vLLM's names."""
 
-from typing import Literal
+import time
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 import msgspec
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "abort", "repetition"]
 
@@ -36,6 +41,10 @@ class RequestMetrics(msgspec.Struct, gc=False):
     first_token_time: float | None = None
     finished_time: float | None = None
 
+    def note_first_token(self, queued_seconds: float) -> None:
+        self.first_scheduled_time = self.arrival_time + queued_seconds
+        self.first_token_time = time.monotonic()
+
 
 class RequestOutput(msgspec.Struct):
     request_id: str
@@ -46,3 +55,40 @@ class RequestOutput(msgspec.Struct):
     finished: bool
     num_cached_tokens: int
     metrics: RequestMetrics
+
+
+class Pooled(msgspec.Struct):
+    """The answer for several inputs, a row for each."""
+
+    vectors: "NDArray[np.float32]"
+    prompt_token_ids: list[list[int]]
+    cached_tokens: int = 0
+    truncated: int = 0  # how many of the inputs were cut
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.prompt_token_ids))
+
+
+class EmbeddingOutput(msgspec.Struct):
+    embedding: list[float]
+
+
+class ClassificationOutput(msgspec.Struct):
+    probs: list[float]
+
+
+class ScoringOutput(msgspec.Struct):
+    score: float
+
+
+Output = TypeVar("Output", EmbeddingOutput, ClassificationOutput, ScoringOutput)
+
+
+class PoolingRequestOutput(msgspec.Struct, Generic[Output]):
+    """The answer for one input."""
+
+    request_id: str
+    outputs: Output
+    prompt_token_ids: list[int]
+    finished: bool = True

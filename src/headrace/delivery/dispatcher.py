@@ -8,7 +8,8 @@ from functools import partial
 from typing import NamedTuple
 
 from headrace.delivery.mailbox import Mailbox
-from headrace.engine.messages import Abort, Add, Refused, SetPins, Stats, Step, Update
+from headrace.delivery.vector_box import VectorBox
+from headrace.engine.messages import Abort, Add, Pool, Refused, SetPins, Stats, Step, Update
 from headrace.errors import EngineDeadError, InvalidRequestError, OverloadedError, QuotaError
 from headrace.metrics.recorder import Recorder
 from headrace.process.engine_process import EngineProcess
@@ -17,6 +18,8 @@ from headrace.process.supervisor import Supervisor
 from headrace.receipt import Receipt, current_receipt
 from headrace.tenants import Terms
 from headrace.tenants.usage import Bill, current_bill
+
+Box = Mailbox | VectorBox
 
 
 class StandingRefusal(NamedTuple):
@@ -36,13 +39,13 @@ class Payer(NamedTuple):
 
 class Dispatcher:
     def __init__(self, supervisor: Supervisor, recorder: Recorder) -> None:
-        self.mailboxes: dict[int, Mailbox] = {}  # by the engine's number for the request, which is never used again
+        self.mailboxes: dict[int, Box] = {}  # by the engine's number for the request, which is never used again
         self.numbers: dict[str, int] = {}  # by the caller's id, which may be
         self.next_number = itertools.count().__next__
         self._supervisor = supervisor
         self._recorder = recorder
         self._config = recorder.config
-        self._unanswered: dict[int, Add] = {}  # the requests that have had no token yet
+        self._unanswered: dict[int, Add | Pool] = {}  # the requests that have had no token yet
         self._link = EngineLink(supervisor.process, self, self._config.step_timeout)
         self._successors: list[EngineProcess] = []  # a new engine, until `connect` takes it
         self._payers: dict[int, Payer] = {}  # of every request
@@ -74,7 +77,7 @@ class Dispatcher:
         if standing and priority >= standing.priority and time.monotonic() < standing.until:
             raise self._overloaded(standing.refusal, current_bill.get())
 
-    def add(self, message: Add, mailbox: Mailbox, bills_prompt: bool = True) -> None:
+    def add(self, message: Add | Pool, mailbox: Box, bills_prompt: bool = True) -> None:
         link = self.connect()
         if mailbox.request_id in self.numbers:
             raise InvalidRequestError(f"request_id {mailbox.request_id!r} is already running", "request_id")
@@ -119,16 +122,21 @@ class Dispatcher:
     def on_step(self, step: Step) -> None:
         arrived = time.monotonic()
         for number, keywords in step.unenforced.items():
-            if mailbox := self.mailboxes.get(number):
+            mailbox = self.mailboxes.get(number)
+            if isinstance(mailbox, Mailbox):
                 mailbox.unenforced = keywords
         for number in step.admitted:
-            if mailbox := self.mailboxes.get(number):
+            mailbox = self.mailboxes.get(number)
+            if isinstance(mailbox, Mailbox):
                 mailbox.admit()
         tokens = 0
         streams = 0
         for update in step.updates:
             mailbox = self.mailboxes.get(update.request)
             if mailbox is None:  # aborted since the step began
+                continue
+            if isinstance(mailbox, VectorBox):
+                self._deliver_vectors(update, mailbox)
                 continue
             choice = mailbox.choices[update.choice]
             had = choice.length  # a choice takes no tokens after a stop string, and those are not counted
@@ -182,15 +190,23 @@ class Dispatcher:
             mailbox.admit()
             self._count_prompt(self._unanswered.pop(update.request), update.cached_tokens or 0, mailbox)
 
-    def _count_prompt(self, request: Add, cached_tokens: int, mailbox: Mailbox) -> None:
+    def _deliver_vectors(self, update: Update, box: VectorBox) -> None:
+        box.put(update)
+        if update.finish_reason == "error":
+            self._link.send(Abort(update.request))  # its other inputs
+        else:
+            self._count_prompt(self._unanswered[update.request], update.cached_tokens or 0, box)
+        self._finish(update.request)
+
+    def _count_prompt(self, request: Add | Pool, cached_tokens: int, mailbox: Box) -> None:
         self._recorder.first_token(request, cached_tokens, mailbox.metrics)
         payer = self._payers[request.request]
         if payer.bills_prompt:
-            payer.bill.add_input(len(request.prompt), cached_tokens)
-        if payer.receipt and payer.receipt.params is None:
+            payer.bill.add_input(request.prompt_tokens, cached_tokens)
+        if payer.receipt and payer.receipt.queue_seconds is None:
             times = mailbox.metrics
             assert times.first_scheduled_time is not None and times.first_token_time is not None
-            payer.receipt.params = request.params
+            payer.receipt.params = request.params if isinstance(request, Add) else None
             payer.receipt.queue_seconds = times.first_scheduled_time - times.arrival_time
             payer.receipt.first_token_seconds = times.first_token_time - times.arrival_time
 
@@ -210,10 +226,9 @@ class Dispatcher:
 
     def _finish(self, number: int) -> None:
         mailbox = self._forget(number)
-        reasons = [choice.finish_reason or "error" for choice in mailbox.choices]
-        self._recorder.finish(reasons, [choice.length for choice in mailbox.choices], mailbox.metrics)
+        self._recorder.finish(mailbox.finish_reasons, mailbox.lengths, mailbox.metrics)
 
-    def _forget(self, number: int) -> Mailbox:
+    def _forget(self, number: int) -> Box:
         mailbox = self.mailboxes.pop(number)
         del self.numbers[mailbox.request_id]
         del self._payers[number]

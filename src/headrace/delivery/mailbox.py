@@ -57,6 +57,14 @@ class Mailbox:
         params = self._params
         return [Choice(index, params, self._prompt.token_ids, self._vocabulary) for index in range(params.n)]
 
+    @property
+    def finish_reasons(self) -> list[str]:
+        return [choice.finish_reason or "error" for choice in self.choices]
+
+    @property
+    def lengths(self) -> list[int]:
+        return [choice.length for choice in self.choices]
+
     async def admitted(self) -> None:
         """Wait until the engine has queued the request, which takes a step at most. Raises if it never does."""
         await self._judged.wait()
@@ -121,8 +129,7 @@ class Mailbox:
             return False
         if update.cached_tokens is not None and self.metrics.first_token_time is None:
             self._cached_tokens = update.cached_tokens
-            self.metrics.first_scheduled_time = self.metrics.arrival_time + (update.queued_seconds or 0)
-            self.metrics.first_token_time = time.monotonic()
+            self.metrics.note_first_token(update.queued_seconds or 0)
         if self._awaits_prompt_logprobs and update.choice == 0:
             self.prompt_scores = PromptScores(self._prompt.token_ids, update.prompt_logprobs or [], self._vocabulary)
             self._awaits_prompt_logprobs = False

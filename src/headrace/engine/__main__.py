@@ -29,14 +29,18 @@ def start(channel: Channel, message: Start) -> Engine:
     gc.freeze()
     info = backend.info
     capacity = info.page_count * info.page_size
-    channel.send(Ready(engine.max_model_len, capacity, info.description, info.vocabulary_size, info.on_gpu))
+    pooling = info.pooler.pooling if info.pooler else None
+    channel.send(
+        Ready(
+            engine.max_model_len, capacity, info.description, info.vocabulary_size, info.on_gpu, info.generates, pooling
+        )
+    )
     return engine
 
 
 def main() -> None:
     os.setpgid(0, 0)  # if the front dies while we are suspended, the OS ends our process group
     hold_lifeline(socket.socket(fileno=int(sys.argv[2])))
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's pool would only spin beside ours
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     with contextlib.suppress(ConnectionError):
         first, *messages = channel.wait()

@@ -20,7 +20,7 @@ from headrace.engine.backlog import Backlog, Holding, Load, Unanswered, key_of
 from headrace.engine.batch import Batch
 from headrace.engine.messages import Refused
 from headrace.engine.pacer import Pacer
-from headrace.engine.request import Request, reusable_tokens
+from headrace.engine.request import Request
 from headrace.engine.speedometer import Speedometer
 
 _QUEUED_SHARE = 0.75  # of max_ttft, that the queue may hold; the rest is for the steps at either end of a wait
@@ -113,15 +113,13 @@ class Admission:
 
     def _estimate(self, request: Request, is_refusable: bool) -> Unanswered:
         key = key_of(request)
-        length = len(request.spec.prompt)
-        others = request.spec.params.n - 1
-        if self._config.enable_prefix_caching:
-            known = max(request.match.length, min(self.backlog.shared(key), reusable_tokens(request.spec)))
-            tokens = length - known + others  # each further choice computes only the last token
-        else:
-            known = 0
-            tokens = length * (1 + others)
-        work = self._pacer.prompt_work(tokens, position=(known + length) // 2, draws=1 + others)
+        is_caching = self._config.enable_prefix_caching
+        known = 0
+        if is_caching:
+            known = max(request.match.length, min(self.backlog.shared(key), request.reusable))
+        tokens, draws = request.demand(is_caching)
+        tokens -= known
+        work = self._pacer.prompt_work(tokens, position=(known + len(request.prompt)) // 2, draws=draws)
         return Unanswered(request, key, Load(1, tokens, math.ceil(work)), is_refusable)
 
     def _is_late(self, entry: Unanswered, now: float, target: float) -> bool:

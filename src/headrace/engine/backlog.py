@@ -53,7 +53,7 @@ class Holding:
 
 
 def key_of(request: Request) -> Key:
-    return request.spec.scope, array("I", request.spec.prompt).tobytes()
+    return request.spec.scope, array("I", request.prompt).tobytes()
 
 
 class Backlog:

@@ -30,6 +30,9 @@ class Batch:
             return True
         return self.work >= work and self.pacer.padded(self.tokens) == self.tokens
 
+    def can_hold(self, sequence: Sequence) -> bool:
+        return not sequence.is_whole or self.tokens + sequence.uncomputed <= self.max_tokens
+
     def add_stream(self, sequence: Sequence) -> None:
         self._add(sequence, 1)
 
@@ -38,7 +41,7 @@ class Batch:
         token_work = self.pacer.token_work(sequence.table.computed)
         affordable = max(1, math.ceil((self.max_work - self.work) / token_work))
         step_tokens = min(self.pacer.padded(self.tokens + affordable), self.max_tokens)
-        count = min(sequence.uncomputed, step_tokens - self.tokens)
+        count = sequence.uncomputed if sequence.is_whole else min(sequence.uncomputed, step_tokens - self.tokens)
         self.prompts[sequence] = self._add(sequence, count)
 
     def drop_stream(self, sequence: Sequence) -> None:

@@ -6,18 +6,19 @@ import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import count, islice
+from itertools import count
 
-from headrace.backends.interface import Backend, Drawn
+from headrace.backends.interface import Backend, BackendInfo, Chunk
 from headrace.config import EngineConfig
 from headrace.engine.admission import Admission
+from headrace.engine.answers import Answers
 from headrace.engine.batch import Batch
 from headrace.engine.grammars.matcher import Matcher
-from headrace.engine.messages import Abort, Add, Refused, Stats, Update
+from headrace.engine.messages import Abort, Add, Pool, Refused, Stats, Update
 from headrace.engine.pacer import Pacer
 from headrace.engine.pins import Pins
 from headrace.engine.prefix_cache import Match, PrefixCache
-from headrace.engine.request import Request, reusable_tokens
+from headrace.engine.request import GenerationRequest, PoolingRequest, Request
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
 from headrace.engine.speedometer import Speedometer
@@ -49,7 +50,7 @@ class Engine:
         self._heeds_priority = config.scheduling_policy == "priority"
         self._pacer = Pacer(info, (config.max_ttft or math.inf) / _STEPS_IN_TTFT)
         self._speed = Speedometer(info)
-        self.cache = PrefixCache(info.page_count, info.page_size, config.enable_prefix_caching)
+        self.cache = _new_cache(config, info)
         # With a target for the first token, short prompts that overtook would get every long one refused.
         in_order = config.max_ttft is not None or not self._heeds_priority
         self.scheduler = Scheduler(self.cache, self._pacer, config.max_num_seqs, info.max_step_tokens, in_order)
@@ -67,31 +68,35 @@ class Engine:
         self._reserved_tokens = self.max_model_len
         if config.max_ttft:  # admission needs a speed
             trial = [0] * min(_TRIAL_TOKENS, self.max_model_len // 2 or 1)
-            self._compute(Add(-1, trial, SamplingParams(max_tokens=4, seed=0), [], _TRIAL))
+            if info.generates:
+                self._compute(Add(-1, trial, SamplingParams(max_tokens=4, seed=0), [], _TRIAL))
+            else:
+                self._compute(Pool(-1, [trial], ("last",), scope=_TRIAL))
 
     @property
     def idle(self) -> bool:
         """Whether there is nothing to compute."""
         return not self.scheduler.sequences
 
-    def add(self, spec: Add) -> list[Refused]:
+    def add(self, spec: Add | Pool) -> list[Refused]:
         """Returns the refusal of this request, or those of the requests that give way to it.
 
         A request with a grammar holds its place in the queue, but does not run before `release`.
         """
         request = self._new_request(spec)
+        request.match = self.cache.match(request.prompt, request.reusable, spec.scope, Match())
         self._requests[request.number] = request
         refusals = self._refuse(self.admission.judge(request, self._clock()))
-        if request.number in self._requests and spec.grammar is None:
-            self.release(request.number, None)
+        awaits_grammar = isinstance(spec, Add) and spec.grammar is not None
+        if request.number in self._requests and not awaits_grammar:
+            self._schedule(request)
         return refusals
 
-    def release(self, number: int, grammar: Matcher | None) -> None:
-        if self.idle:
-            self._busy_since = self._clock()
+    def release(self, number: int, grammar: Matcher) -> None:
         request = self._requests[number]
+        assert isinstance(request, GenerationRequest)
         request.grammar = grammar
-        self.scheduler.add(request)
+        self._schedule(request)
 
     def refuse_overdue(self) -> list[Refused]:
         """Call this before each step."""
@@ -138,9 +143,9 @@ class Engine:
             return []
         self.admission.record(batch)
         scheduled = self._clock()
-        answers, failures = self._run(batch)
+        answers = self._run(batch)
         backend_seconds = self._clock() - scheduled
-        updates = failures + self._accept(batch, answers)
+        updates = self._accept(batch.chunks, answers) if answers else self._run_apart(batch)
 
         ended = self._clock()
         self._pacer.record(batch.work, backend_seconds)
@@ -161,65 +166,64 @@ class Engine:
         stats.preemptions = self.scheduler.preemptions
         return stats
 
-    def _new_request(self, spec: Add) -> Request:
+    def _new_request(self, spec: Add | Pool) -> Request:
+        info = self._info
+        order = (spec.priority if self._heeds_priority else 0, next(self._arrivals))
+        if isinstance(spec, Pool):
+            return PoolingRequest(spec, order, info.pooler.layers if info.pooler else (), info.is_causal)
         params = spec.params
         seed = self._seeds[spec.scope.tenant].getrandbits(64) if params.seed in (None, -1) else params.seed
         assert seed is not None and params.max_tokens is not None
-        return Request(
-            spec,
-            order=(spec.priority if self._heeds_priority else 0, next(self._arrivals)),
-            seed=seed,
-            max_length=min(len(spec.prompt) + params.max_tokens, self.max_model_len),
-            vocabulary_size=self._info.vocabulary_size or math.inf,
-            unmade=list(range(params.n)),
-            match=self.cache.match(spec.prompt, reusable_tokens(spec), spec.scope, Match()),
-        )
+        max_length = min(len(spec.prompt) + params.max_tokens, self.max_model_len)
+        return GenerationRequest(spec, order, seed, max_length, info.vocabulary_size or math.inf)
+
+    def _schedule(self, request: Request) -> None:
+        if self.idle:
+            self._busy_since = self._clock()
+        self.scheduler.add(request)
 
     def _refuse(self, refusals: list[Refused]) -> list[Refused]:
         for refusal in refusals:
             self.abort(Abort(refusal.request))
         return refusals
 
-    def _run(self, batch: Batch) -> tuple[list[Drawn], list[Update]]:
-        """The back end's answers, and the last update of each sequence whose chunk it rejects."""
+    def _run(self, batch: Batch) -> Answers | None:
+        """None if the back end rejects the batch."""
         try:
-            return self._backend.step(batch.copies, list(batch.chunks.values())), []
+            return Answers(self._backend, batch.copies, batch.chunks.values())
         except _BAD_ARGUMENT:
             logger.exception("The back end rejected a batch of %d sequences; trying each alone", len(batch.chunks))
             self._stats.rejected_steps += 1
-        return self._run_apart(batch)
+            return None
 
-    def _run_apart(self, batch: Batch) -> tuple[list[Drawn], list[Update]]:
-        """Only the chunks that were computed stay in the batch."""
-        answers: list[Drawn] = []
-        failures = []
+    def _run_apart(self, batch: Batch) -> list[Update]:
+        """A sequence whose chunk is rejected again fails."""
+        updates = []
         copied = {copy.target for copy in batch.copies}
-        for sequence, chunk in list(batch.chunks.items()):
+        for sequence, chunk in batch.chunks.items():
             if copied.intersection(chunk.pages):  # the source may be overwritten by now
                 self.cache.rewind(sequence.table)
-                del batch.chunks[sequence]
                 continue
             try:
-                answers += self._backend.step([], [chunk])
+                answers = Answers(self._backend, [], [chunk])
             except _BAD_ARGUMENT:
                 logger.exception("The back end rejected a request")
-                failures.append(sequence.fail("the model cannot run this request: the server's log has the details"))
+                updates.append(sequence.fail("the model cannot run this request: the server's log has the details"))
                 self._retire(sequence)
-                del batch.chunks[sequence]
-        return answers, failures
+            else:
+                updates += self._accept({sequence: chunk}, answers)
+        return updates
 
-    def _accept(self, batch: Batch, answers: list[Drawn]) -> list[Update]:
+    def _accept(self, chunks: dict[Sequence, Chunk], answers: Answers) -> list[Update]:
         updates = []
-        drawn = iter(answers)
-        for sequence, chunk in batch.chunks.items():
-            update = sequence.accept(list(islice(drawn, len(chunk.draws))))
+        for sequence, chunk in chunks.items():
+            update = sequence.accept(chunk, answers)
             self.cache.commit(sequence.table, sequence.tokens, chunk.start + len(chunk.tokens))
-            if update is None:
-                continue
-            updates.append(update)
-            if update.cached_tokens is not None:
-                self.admission.mark_answered(sequence.request)
-            if update.finish_reason is not None:
+            if update is not None:
+                updates.append(update)
+                if update.cached_tokens is not None:
+                    self.admission.mark_answered(sequence.request)
+            if sequence.is_finished:
                 self._retire(sequence)
         return updates
 
@@ -235,7 +239,7 @@ class Engine:
             del self._requests[request.number]
             self.admission.mark_ended(request)
 
-    def _compute(self, spec: Add) -> None:
+    def _compute(self, spec: Add | Pool) -> None:
         self.add(spec)
         while not self.idle:
             self.step()
@@ -248,10 +252,12 @@ class Engine:
 
     def _max_model_len(self, wanted: int | None) -> int:
         """The longest sequence to accept. It must fit alone, or preemption could not make room for it."""
-        positions = self._info.context_length
-        capacity = self.cache.capacity * self._info.page_size
+        info = self._info
+        positions = info.context_length
+        capacity = self.cache.capacity * info.page_size if info.is_causal else info.max_step_tokens
         if wanted is None:
-            return min(positions, capacity)
+            trained = info.pooler.pooling.max_length if info.pooler else None
+            return min(positions, capacity, trained or positions)
         if wanted > positions:
             raise ConfigError(f"max_model_len is {wanted}, but the model has only {positions} positions")
         if wanted > capacity:
@@ -260,3 +266,10 @@ class Engine:
                 "lower it, or raise kv_cache_memory_bytes"
             )
         return wanted
+
+
+def _new_cache(config: EngineConfig, info: BackendInfo) -> PrefixCache:
+    if info.is_causal:
+        return PrefixCache(info.page_count, info.page_size, config.enable_prefix_caching)
+    # Nothing is remembered. Each input holds one page in name only, and there are always enough.
+    return PrefixCache(2 * info.max_step_tokens, info.max_step_tokens, enabled=False)

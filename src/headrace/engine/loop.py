@@ -4,7 +4,7 @@ from headrace.engine.channel import Channel
 from headrace.engine.engine import Engine
 from headrace.engine.grammars.compiler import GrammarCompiler
 from headrace.engine.grammars.matcher import Matcher
-from headrace.engine.messages import Abort, Add, Refused, SetPins, Step, ToEngine, Update, UseTokenizer
+from headrace.engine.messages import Abort, Add, Pool, Refused, SetPins, Step, ToEngine, Update, UseTokenizer
 
 COMPILER_POLL_MILLISECONDS = 1
 
@@ -48,7 +48,7 @@ class Loop:
 
     def _handle(self, message: ToEngine) -> None:
         match message:
-            case Add():
+            case Add() | Pool():
                 self._add(message)
             case Abort():
                 self._compiler.abort(message.request)
@@ -58,15 +58,15 @@ class Loop:
             case UseTokenizer():
                 self._compiler.start(message)
 
-    def _add(self, spec: Add) -> None:
+    def _add(self, spec: Add | Pool) -> None:
         refusals = self._engine.add(spec)
         self._refuse(refusals)
         if any(refusal.request == spec.request for refusal in refusals):
             return
-        if spec.grammar is None:
-            self._announce(spec.request)
-        else:
+        if isinstance(spec, Add) and spec.grammar is not None:
             self._compiler.add(spec)
+        else:
+            self._announce(spec.request)
 
     def _refuse(self, refusals: list[Refused]) -> None:
         for refusal in refusals:

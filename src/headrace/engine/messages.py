@@ -1,8 +1,8 @@
 """What crosses the socket between the front and the engine.
 
 The front sends `Start`; the engine answers with any number of `Loading`, then `Ready` or `Failed`. From then on the
-front sends `Add` and `Abort`, and the engine one `Step` a step, after a `Refused` for each request that it turns away.
-The engine exits when the socket closes.
+front sends `Add`, `Pool` and `Abort`, and the engine one `Step` a step, after a `Refused` for each request that it
+turns away. The engine exits when the socket closes.
 """
 
 from typing import Literal
@@ -13,6 +13,7 @@ from headrace.backends.interface import TokenLogprobs
 from headrace.config import EngineConfig
 from headrace.engine.grammars.parser import TokenizerSpec
 from headrace.engine.grammars.source import GrammarSource
+from headrace.pooling import Method, Pooling
 from headrace.sampling import SamplingParams
 from headrace.tenants import CacheScope, Terms
 
@@ -50,6 +51,29 @@ class Add(Message):
     arrived: float = 0.0  # by `time.monotonic`, which all processes of a machine share
     terms: Terms = Terms()  # its tenant's, which hold from now on for those that came before it too
 
+    @property
+    def prompt_tokens(self) -> int:
+        return len(self.prompt)
+
+
+class Pool(Message):
+    """A request for a vector of each of some inputs, which the front has validated. None of them is empty."""
+
+    request: int
+    inputs: list[list[int]]
+    methods: tuple[Method, ...]
+    second_segments: list[int] = []  # for pairs, the position in each input where the second text begins
+    skipped: int = 0  # leading tokens of each input that are not pooled
+    scope: CacheScope = CacheScope()
+    priority: int = 0
+    refusable: bool = False
+    arrived: float = 0.0
+    terms: Terms = Terms()
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(map(len, self.inputs))
+
 
 class SetPins(Message):
     """Keep these prefixes in place of those that are pinned."""
@@ -75,6 +99,8 @@ class Ready(Message):
     description: str  # for the start-up line: weights, instruction set, threads
     vocabulary_size: int | None = None  # ids from here up have no row in the model
     on_gpu: bool = False
+    generates: bool = True
+    pooling: Pooling | None = None
 
 
 class Failed(Message):
@@ -105,6 +131,7 @@ class Update(msgspec.Struct, array_like=True, omit_defaults=True):
     prompt_logprobs: list[TokenLogprobs] | None = None  # on choice 0's first update; from the prompt's second token
     error: str | None = None
     param: str | None = None  # the field that is to blame for the error, if the request is
+    vectors: bytes | None = None  # the one update of a `Pool`: [inputs, width] in float32
 
 
 class Stats(msgspec.Struct, array_like=True):
@@ -131,5 +158,5 @@ class Step(Message):
     unenforced: dict[int, tuple[str, ...]] = {}  # for new requests, the keywords that their grammars leave out
 
 
-ToEngine = Start | UseTokenizer | SetPins | Add | Abort
+ToEngine = Start | UseTokenizer | SetPins | Add | Pool | Abort
 FromEngine = Loading | Ready | Failed | Refused | Step

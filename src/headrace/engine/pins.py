@@ -22,6 +22,8 @@ class Pins:
         self._numbers = count(-2, -1)  # the front's are not negative
 
     def check(self, tokens: list[int], longest: int) -> None:
+        if not self._info.generates:
+            raise ConfigError("pin_prompt needs a model that generates text")
         rows = self._info.vocabulary_size
         if rows is not None and max(tokens) >= rows:
             raise ConfigError(f"a pinned prompt holds token {max(tokens)}, which the tokenizer has and the model lacks")

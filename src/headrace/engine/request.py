@@ -1,33 +1,30 @@
 """A request inside the engine."""
 
 import time
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from headrace.engine.grammars.matcher import Matcher
-from headrace.engine.messages import Add
+from headrace.engine.messages import Add, Pool
 from headrace.engine.prefix_cache import Match
 
-
-def reusable_tokens(spec: Add) -> int:
-    """How many of a prompt's tokens may come from the cache, which keeps no logits."""
-    return len(spec.prompt) - 1 if spec.params.prompt_logprobs is None else 0
+if TYPE_CHECKING:
+    from headrace.models.blocks import Dense
 
 
-@dataclass(slots=True, eq=False)
-class Request:
-    """What the choices of a request have in common."""
+class Request(ABC):
+    """What the sequences of a request have in common."""
 
-    spec: Add
-    order: tuple[int, int]  # (priority, arrival): within a tenant, lower runs sooner and gives way later
-    seed: int
-    max_length: int  # prompt and output together
-    vocabulary_size: float  # a grammar can force a token that the model has no row for
-    unmade: list[int]  # the choices that have no sequence yet, and so cost no memory
-    match: Match  # the look-up of its prompt on arrival
-    grammar: Matcher | None = None  # at its start; each choice follows a copy
-    arrived: float = field(default_factory=time.monotonic)
-    cached_tokens: int | None = None
-    queued_seconds: float | None = None
+    def __init__(self, spec: Add | Pool, order: tuple[int, int], prompt: list[int], choices: int) -> None:
+        self.spec = spec
+        self.order = order  # (priority, arrival): within a tenant, lower runs sooner and gives way later
+        self.prompt = prompt  # of its first sequence
+        self.unmade = list(range(choices))  # the choices that have no sequence yet, and so cost no memory
+        self.match = Match()  # the look-up of `prompt` on arrival
+        self.arrived = time.monotonic()
+        self.cached_tokens: int | None = None
+        self.queued_seconds: float | None = None
 
     @property
     def number(self) -> int:
@@ -41,8 +38,61 @@ class Request:
     def has_started(self) -> bool:
         return self.cached_tokens is not None
 
+    @property
+    @abstractmethod
+    def reusable(self) -> int:
+        """How many tokens of `prompt` may come from the cache, which keeps no logits and no hidden states."""
+
+    @abstractmethod
+    def demand(self, is_caching: bool) -> tuple[int, int]:
+        """The tokens to compute before its first update if nothing is cached yet, and the draws."""
+
     def start(self, cached_tokens: int) -> None:
         """Only the first choice to start counts, and only its first time."""
         if not self.has_started:
-            self.cached_tokens = min(cached_tokens, len(self.spec.prompt))  # a grammar's forced tokens are cached too
+            self.cached_tokens = min(cached_tokens, len(self.prompt))  # a grammar's forced tokens are cached too
             self.queued_seconds = time.monotonic() - self.arrived
+
+
+class GenerationRequest(Request):
+    spec: Add
+
+    def __init__(self, spec: Add, order: tuple[int, int], seed: int, max_length: int, vocabulary_size: float) -> None:
+        super().__init__(spec, order, spec.prompt, spec.params.n)
+        self.seed = seed
+        self.max_length = max_length  # prompt and output together
+        self.vocabulary_size = vocabulary_size  # a grammar can force a token that the model has no row for
+        self.grammar: Matcher | None = None  # at its start; each choice follows a copy
+
+    @property
+    def reusable(self) -> int:
+        return len(self.prompt) - 1 if self.spec.params.prompt_logprobs is None else 0
+
+    def demand(self, is_caching: bool) -> tuple[int, int]:
+        choices = self.spec.params.n
+        further = 1 if is_caching else len(self.prompt)  # what each choice after the first computes
+        return len(self.prompt) + further * (choices - 1), choices
+
+
+class PoolingRequest(Request):
+    """Each input is a choice. All are answered in one update."""
+
+    spec: Pool
+
+    def __init__(self, spec: Pool, order: tuple[int, int], layers: "tuple[Dense, ...]", is_causal: bool) -> None:
+        super().__init__(spec, order, spec.inputs[0], len(spec.inputs))
+        self.layers = layers
+        self.is_causal = is_causal
+        self.ends = list(accumulate(map(len, spec.inputs)))  # the tokens up to and with each input
+        self.vectors: dict[int, bytes] = {}  # by choice
+
+    @property
+    def reusable(self) -> int:
+        return self.unpooled(self.prompt)
+
+    def demand(self, is_caching: bool) -> tuple[int, int]:
+        return self.ends[-1], 0
+
+    def unpooled(self, tokens: list[int]) -> int:
+        """How many of an input's leading tokens have hidden states that need not be read."""
+        return len(tokens) - 1 if self.is_causal and self.spec.methods == ("last",) else 0

@@ -11,10 +11,12 @@ from collections import deque
 
 from headrace.engine import preemption
 from headrace.engine.batch import Batch
+from headrace.engine.generation import Generation
+from headrace.engine.input import Input
 from headrace.engine.pacer import Pacer
 from headrace.engine.page_tree import PageTable
 from headrace.engine.prefix_cache import Match, PrefixCache
-from headrace.engine.request import Request
+from headrace.engine.request import GenerationRequest, PoolingRequest, Request
 from headrace.engine.sequence import Sequence
 from headrace.engine.shares import Shares
 from headrace.engine.tenant_queue import MAX_OVERTAKES, TenantQueue
@@ -122,12 +124,15 @@ class Scheduler:
             self._look_up(sequence)
             tenant.rerank(sequence)
         oldest = tenant.oldest_prompt()
-        candidates = tenant.best_prompts()
+        candidates = deque(tenant.best_prompts())
+        is_followed = self._is_followed(oldest)
         before = len(batch.prompts)
         is_rescued = tenant.overtakes >= MAX_OVERTAKES and self._give_turn(batch, oldest)
         if is_rescued and tenant.protected is None:
             tenant.protected = oldest
-        self._give_turns(batch, tenant, deque(candidates))
+        if is_rescued and is_followed and oldest.tokens_behind and oldest in tenant.running:
+            candidates.appendleft(self._latest_sequence(oldest.request))  # one input a turn would hardly move it on
+        self._give_turns(batch, tenant, candidates)
         if is_rescued or oldest in batch.prompts:
             tenant.overtakes = 0
         elif len(batch.prompts) > before:
@@ -149,7 +154,9 @@ class Scheduler:
                     candidates.appendleft(self._latest_sequence(sequence.request))
 
     def _give_turn(self, batch: Batch, sequence: Sequence) -> bool:
-        """False if the sequence has to wait for a slot or for pages."""
+        """False if the sequence has to wait for a slot, for pages, or for a step with room for all of it."""
+        if sequence not in batch.chunks and not batch.can_hold(sequence):
+            return False
         if sequence.table not in self.running:
             writer = self._look_up(sequence).awaits
             if writer:
@@ -198,7 +205,7 @@ class Scheduler:
         copy = self._cache.attach(sequence.table, sequence.tokens, sequence.match)
         if copy:
             batch.copies.append(copy)
-        sequence.request.start(sequence.match.length)
+        sequence.start()
         if self._is_followed(sequence):
             self._make_sequence(sequence.request)
 
@@ -214,8 +221,7 @@ class Scheduler:
         self.preemptions += 1
 
     def _make_sequence(self, request: Request) -> None:
-        sequence = Sequence(request, request.unmade.pop(0))
-        sequence.match = request.match  # so that its look-up goes on from there
+        sequence = _new_sequence(request, request.unmade.pop(0))
         self.sequences[request.number][sequence.choice] = sequence
         self._enqueue(sequence)
 
@@ -233,6 +239,13 @@ class Scheduler:
     def _look_up(self, sequence: Sequence) -> Match:
         sequence.match = self._cache.match(sequence.tokens, sequence.reusable, sequence.table.scope, sequence.match)
         return sequence.match
+
+
+def _new_sequence(request: Request, choice: int) -> Sequence:
+    if isinstance(request, PoolingRequest):
+        return Input(request, choice)
+    assert isinstance(request, GenerationRequest)
+    return Generation(request, choice)
 
 
 def _rotate(batch: Batch, tenant: TenantQueue, streams: list[Sequence]) -> None:

@@ -107,9 +107,9 @@ class TenantQueue:
         if self._in_order:
             uncached = 0
         elif sequence in self.running:
-            uncached = sequence.uncomputed
+            uncached = sequence.uncomputed + sequence.tokens_behind
         else:
-            uncached = len(sequence.tokens) - sequence.match.length
+            uncached = len(sequence.tokens) - sequence.match.length + sequence.tokens_behind
         return sequence.order.priority, uncached // WORK_CLASS, sequence.order
 
 

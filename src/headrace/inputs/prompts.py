@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 # A template is tried at the least size that its input allows, and moves up if it needs more time.
 _TEMPLATE_SECONDS = {INLINE_SIZE: 0.005, MEDIUM_SIZE: 0.1}
-_COUNTED_EXCESS = 8192  # tokens past the context, up to which a refusal gives the exact count
+COUNTED_EXCESS = 8192  # tokens past the context, up to which a refusal gives the exact count
 
 
 @dataclass(slots=True, frozen=True)
@@ -67,7 +67,7 @@ class PromptBuilder:
         raise InvalidRequestError("prompt must be a string, or a dict with 'prompt' or 'prompt_token_ids'", "prompt")
 
     def from_ids(self, ids: object, *, cache_salt: str | None = None, truncation: Truncation | None = None) -> Prompt:
-        _check_salt(cache_salt)
+        check_salt(cache_salt)
         if not isinstance(ids, list | tuple):
             raise InvalidRequestError("the prompt's token ids must be a list", "prompt")
         prompt = self._fit(Prompt(list(ids), None, cache_salt), truncation, "prompt")
@@ -175,7 +175,7 @@ class PromptBuilder:
         field: str,
     ) -> Prompt:
         """Its cost is bounded by the context, however long the text is. The prompt has yet to be fitted."""
-        _check_salt(cache_salt)
+        check_salt(cache_salt)
         self.check_characters(len(text), field)
 
         def encode(start: int, end: int, limit: int | None = None) -> list[int]:
@@ -185,7 +185,7 @@ class PromptBuilder:
         def work() -> tuple[list[int], int]:
             if truncation:
                 return encode_end(encode, len(text), truncation.kept_tokens(self.max_model_len), truncation.side)
-            return encode(0, len(text), self.max_model_len + _COUNTED_EXCESS), 0
+            return encode(0, len(text), self.max_model_len + COUNTED_EXCESS), 0
 
         try:
             ids, skipped = await self.workers.run(work, len(text))
@@ -196,7 +196,7 @@ class PromptBuilder:
     async def _encode_whole(
         self, text: str, masked: str | None, add_special_tokens: bool, cache_salt: str | None, field: str
     ) -> list[int]:
-        _check_salt(cache_salt)
+        check_salt(cache_salt)
         self.check_characters(len(text), field)
         work = partial(self.encoder.encode, text, add_special_tokens, cache_salt, masked)
         return await self.workers.run(work, len(text), unbounded=True)
@@ -242,7 +242,7 @@ class PromptBuilder:
         return ContextOverflowError(f"{limit}, and {cause}", field)
 
 
-def _check_salt(salt: str | None) -> None:
+def check_salt(salt: str | None) -> None:
     if salt is not None:
         check_text("cache_salt", salt)
         if not 0 < len(salt) <= MAX_SALT_LENGTH:

@@ -14,12 +14,14 @@ from headrace.delivery.arrival import arrival_time
 from headrace.delivery.dispatcher import Dispatcher
 from headrace.delivery.holdback import Holdback
 from headrace.delivery.mailbox import Mailbox
+from headrace.delivery.vector_box import VectorBox
 from headrace.engine.grammars.parser import TokenizerSpec
-from headrace.engine.messages import Add, Stats, UseTokenizer
-from headrace.errors import ConfigError, EngineDeadError
+from headrace.engine.messages import Add, Pool, Stats, UseTokenizer
+from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError
 from headrace.inputs.prompts import PromptLike
 from headrace.metrics.recorder import Recorder
-from headrace.outputs import RequestOutput
+from headrace.outputs import Pooled, RequestOutput
+from headrace.pooling import Method, Pooling, PoolingParams, purpose
 from headrace.process.engine_process import EngineProcess
 from headrace.process.supervisor import Supervisor
 from headrace.sampling import SamplingParams
@@ -29,7 +31,9 @@ from headrace.text.constraints import grammar_source
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+    from headrace.inputs.pooling_inputs import Inputs
     from headrace.llm.loading import LoadedModel
+    from headrace.llm.pooling_tasks import PoolingTasks
 
 AsyncEngineArgs = EngineConfig
 
@@ -55,6 +59,9 @@ class AsyncLLM:
         self.sampling_defaults = self._model.generation.defaults
         self.modelfile = self._model.modelfile
         self.prompts = self._model.prompts
+        self.generates = self.info.generates
+        self.pooling = self.info.pooling
+        self.embeds = self.pooling is not None and not self.pooling.labels
         self.metrics = Recorder(self.config, self.info)
         self._dispatcher = Dispatcher(self._supervisor, self.metrics)
         self._holdback = Holdback()
@@ -91,6 +98,15 @@ class AsyncLLM:
         tenant = current_tenant.get()
         self._dispatcher.check_admission(tenant.name, tenant.priority_for(priority))
 
+    def check_generates(self) -> None:
+        if not self.generates:
+            raise InvalidRequestError(f"this model does not generate text: it {purpose(self.pooling)}", "model")
+
+    def _check_entry(self, priority: int, refusable: bool) -> None:
+        check_integer("priority", priority, -(2**31))
+        if refusable:
+            self.check_admission(priority)
+
     def sequences_of(self, tenant: str) -> int:
         return self._dispatcher.sequences_of(tenant)
 
@@ -110,9 +126,8 @@ class AsyncLLM:
         Without `bills_prompt`, its prompt is no part of its tenant's usage, as when another request has brought it.
         """
         arrived = arrival_time.get(time.monotonic())
-        check_integer("priority", priority, -(2**31))
-        if refusable:
-            self.check_admission(priority)
+        self.check_generates()
+        self._check_entry(priority, refusable)
         prompt = await self.prompts.build(prompt)
         self._model.check_known(prompt.token_ids)
         fitted = self._model.params.fit(params, len(prompt.token_ids))
@@ -152,6 +167,68 @@ class AsyncLLM:
         with await self.add_request(request_id, prompt, sampling_params, priority=priority) as mailbox:
             async for output in mailbox:
                 yield output
+
+    async def embed(
+        self,
+        inputs: Sequence[str | Sequence[int]],
+        params: PoolingParams | None = None,
+        *,
+        priority: int = 0,
+        refusable: bool = True,
+        fallback: Pooling | None = None,
+    ) -> Pooled:
+        """A vector for each text or list of ids. A model that only generates needs a `fallback` to pool with."""
+        return await self._tasks(priority, refusable).embed(inputs, params or PoolingParams(), fallback)
+
+    async def classify(
+        self,
+        inputs: Sequence[str | Sequence[int]],
+        params: PoolingParams | None = None,
+        *,
+        priority: int = 0,
+        refusable: bool = True,
+    ) -> Pooled:
+        """For each input, the probability of each of `pooling.labels`."""
+        return await self._tasks(priority, refusable).classify(inputs, params or PoolingParams())
+
+    async def score(
+        self,
+        pairs: Sequence[tuple[str, str]],
+        params: PoolingParams | None = None,
+        *,
+        priority: int = 0,
+        refusable: bool = True,
+    ) -> Pooled:
+        """For each query and document, a reranker's score, or the cosine of an embedder's vectors."""
+        return await self._tasks(priority, refusable).score(pairs, params or PoolingParams())
+
+    def _tasks(self, priority: int, refusable: bool) -> "PoolingTasks":
+        from headrace.llm.pooling_tasks import PoolingTasks  # late, as it needs NumPy
+
+        arrived = arrival_time.get(time.monotonic())
+        self._check_entry(priority, refusable)
+
+        async def run(inputs: "Inputs", methods: tuple[Method, ...]) -> VectorBox:
+            self._model.check_known(max(inputs.token_ids, key=max))
+            tenant = current_tenant.get()
+            message = Pool(
+                self._dispatcher.next_number(),
+                inputs.token_ids,
+                methods,
+                inputs.second_segments,
+                inputs.skipped,
+                CacheScope(tenant.name, inputs.cache_salt or ""),
+                tenant.priority_for(priority),
+                bool(refusable),
+                arrived,
+                tenant.terms,
+            )
+            box = VectorBox(f"\0pool-{message.request}", self._dispatcher.abort)
+            self._dispatcher.add(message, box)
+            await box.wait()
+            return box
+
+        return PoolingTasks(self.pooling, self._model.inputs, run)
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End requests now; each gives a last output with the reason "abort". An unknown id is no error."""

@@ -9,7 +9,9 @@ import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+from msgspec.structs import replace
 
 from headrace.classify.classifier import Classification, Classifier, jobs_for_texts
 from headrace.classify.question import Question
@@ -17,12 +19,24 @@ from headrace.errors import EngineDeadError, InvalidRequestError
 from headrace.inputs.engine_args import engine_config
 from headrace.inputs.prompts import Prompt, PromptLike
 from headrace.llm.async_llm import AsyncLLM
-from headrace.outputs import RequestOutput
+from headrace.llm.bulk import as_inputs, as_pairs, in_parts
+from headrace.outputs import (
+    ClassificationOutput,
+    EmbeddingOutput,
+    Output,
+    Pooled,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
+from headrace.pooling import PoolingParams
 from headrace.process.engine_process import FORKED
 from headrace.process.progress import progress_bar
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from tokenizers import Tokenizer
 
 T = TypeVar("T")
@@ -77,15 +91,78 @@ class LLM:
         )
         return self._run(messages if several else [messages], build, sampling_params, None, use_tqdm)
 
+    def embed(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for one text or several, in the same order."""
+        answers = self._pool(self._llm.embed, as_inputs(prompts), pooling_params, truncate_prompt_tokens, use_tqdm)
+        return self._one_by_one(answers, EmbeddingOutput)
+
+    def embed_array(
+        self,
+        prompts: PromptLike | Sequence[PromptLike],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> "NDArray[np.float32]":
+        """The vectors of `embed` as one array, with a row for each text."""
+        import numpy as np
+
+        answers = self._pool(self._llm.embed, as_inputs(prompts), pooling_params, truncate_prompt_tokens, use_tqdm)
+        return np.concatenate([answer.vectors for answer in answers] or [np.empty((0, 0), np.float32)])
+
+    def score(
+        self,
+        text_1: str | Sequence[str],
+        text_2: str | Sequence[str],
+        *,
+        pooling_params: PoolingParams | None = None,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document of `text_2` answers its query. `text_1` is one query, or one for each."""
+        pairs = as_pairs(text_1, text_2)
+        answers = self._pool(self._llm.score, pairs, pooling_params, truncate_prompt_tokens, use_tqdm)
+        return self._one_by_one(answers, lambda row: ScoringOutput(row[0]))
+
+    @overload
+    def classify(
+        self, texts: str | Sequence[str], *, pooling_params: PoolingParams | None = None, use_tqdm: bool = True
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]: ...
+
+    @overload
     def classify(
         self,
         texts: str | Sequence[str],
         labels: Sequence[str] | Mapping[str, str],
-        instructions: str = "Classify the user's message.",
+        instructions: str = ...,
         *,
         use_tqdm: bool = True,
-    ) -> list[Classification]:
-        """Choose a label for one text or several, in the same order. A mapping gives each label a description."""
+    ) -> list[Classification]: ...
+
+    def classify(
+        self,
+        texts: str | Sequence[str],
+        labels: Sequence[str] | Mapping[str, str] | None = None,
+        instructions: str = "Classify the user's message.",
+        *,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[Classification] | list[PoolingRequestOutput[ClassificationOutput]]:
+        """Choose a label for one text or several, in the same order. A mapping gives each label a description.
+
+        A model with a classification head has labels of its own. It takes none, and gives the probability of each.
+        """
+        if labels is None:
+            answers = self._pool(self._llm.classify, as_inputs(texts), pooling_params, None, use_tqdm)
+            return self._one_by_one(answers, ClassificationOutput)
+        self._llm.check_generates()
         if isinstance(labels, str):
             raise InvalidRequestError("labels must be a list of strings", "labels")
         described = list(labels.items()) if isinstance(labels, Mapping) else [(label, None) for label in labels]
@@ -115,6 +192,7 @@ class LLM:
         priority: Sequence[int] | None,
         show_progress: bool,
     ) -> list[RequestOutput]:
+        self._llm.check_generates()
         params = self.get_default_sampling_params() if params is None else params
         each_params = _one_each("sampling_params", params, len(inputs))
         each_priority = _one_each("priority", priority or 0, len(inputs))
@@ -135,6 +213,28 @@ class LLM:
 
         with progress_bar("Generating", show_progress) as progress:
             return self._wait(run_all)
+
+    def _pool(
+        self,
+        task: Callable[..., Coroutine[None, None, Pooled]],
+        inputs: list[Any],
+        params: PoolingParams | None,
+        kept_tokens: int | None,
+        show_progress: bool,
+    ) -> list[Pooled]:
+        if kept_tokens is not None:
+            params = replace(params or PoolingParams(), truncate_prompt_tokens=kept_tokens)
+        with progress_bar("Pooling", show_progress) as progress:
+            return self._wait(lambda: in_parts(inputs, partial(task, params=params, refusable=False), progress))
+
+    def _one_by_one(
+        self, answers: list[Pooled], output_of: Callable[[list[float]], Output]
+    ) -> list[PoolingRequestOutput[Output]]:
+        return [
+            PoolingRequestOutput(next(self._request_ids), output_of(row), ids)
+            for answer in answers
+            for row, ids in zip(answer.vectors.tolist(), answer.prompt_token_ids, strict=True)
+        ]
 
     def _wait(self, work: Callable[[], Coroutine[None, None, T]]) -> T:
         if not self._stop.alive:

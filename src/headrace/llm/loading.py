@@ -13,6 +13,7 @@ from headrace.inputs.model_path import locate_model
 from headrace.inputs.model_text import load_model_text
 from headrace.inputs.modelfile import Modelfile
 from headrace.inputs.params import ParamsFitter
+from headrace.inputs.pooling_inputs import InputBuilder
 from headrace.inputs.prompts import PromptBuilder
 from headrace.llm.pins import Pins
 from headrace.process.progress import progress_bar
@@ -36,6 +37,7 @@ class LoadedModel:
     prompts: PromptBuilder
     params: ParamsFitter
     pins: Pins
+    inputs: InputBuilder
 
     def check_known(self, prompt: list[int]) -> None:
         if self.known_ids == self.vocabulary.size:
@@ -72,4 +74,7 @@ def load_model(config: EngineConfig, chat_template: str | None, supervisor: Supe
     rules = generation.rules(eos_ids, known_ids)
     params = ParamsFitter(assets.tokenizer, known_ids, info.max_model_len, config.max_logprobs, generation, rules)
     prompts = PromptBuilder(encoder, chat_format, vocabulary.size, info.max_model_len)
-    return LoadedModel(path, info, assets, vocabulary, known_ids, eos_ids, generation, modelfile, prompts, params, pins)
+    inputs = InputBuilder(assets.tokenizer, prompts)
+    return LoadedModel(
+        path, info, assets, vocabulary, known_ids, eos_ids, generation, modelfile, prompts, params, pins, inputs
+    )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from headrace.config import EngineConfig
-from headrace.engine.messages import Add, Ready, Stats
+from headrace.engine.messages import Add, Pool, Ready, Stats
 from headrace.metrics.histogram import Histogram, one_two_five
 from headrace.metrics.prefix_samples import PrefixSampler
 from headrace.outputs import RequestMetrics
@@ -65,18 +65,19 @@ class Recorder:
     def kv_usage(self) -> float:
         return self.stats.used_pages / (self.stats.total_pages or 1)
 
-    def first_token(self, request: Add, cached_tokens: int, times: RequestMetrics) -> None:
+    def first_token(self, request: Add | Pool, cached_tokens: int, times: RequestMetrics) -> None:
         assert times.first_scheduled_time is not None and times.first_token_time is not None
-        self.totals.prompt_tokens += len(request.prompt)
+        self.totals.prompt_tokens += request.prompt_tokens
         self.totals.cached_tokens += cached_tokens
-        self._last_uncached = len(request.prompt) - cached_tokens
+        self._last_uncached = request.prompt_tokens - cached_tokens
         self._observe(
             time_to_first_token_seconds=times.first_token_time - times.arrival_time,
             request_queue_time_seconds=times.first_scheduled_time - times.arrival_time,
             request_prefill_time_seconds=times.first_token_time - times.first_scheduled_time,
-            request_prompt_tokens=len(request.prompt),
+            request_prompt_tokens=request.prompt_tokens,
         )
-        self.prefixes[request.scope.tenant].offer(request, cached_tokens, times.first_token_time)
+        if isinstance(request, Add):
+            self.prefixes[request.scope.tenant].offer(request, cached_tokens, times.first_token_time)
 
     def finish(self, reasons: Sequence[str], lengths: Sequence[int], times: RequestMetrics) -> None:
         """There is a reason and a length for each choice. A request that gave no token has no times to count."""
@@ -121,6 +122,8 @@ class Recorder:
         """What keeps requests waiting. Some may have left in this step, so the state before it counts too."""
         if max(before.running, self.stats.running) >= self.config.max_num_seqs:
             return "max_num_seqs"
+        if not self.stats.total_pages:  # an encoder has no cache
+            return "compute"
         free_share = 1 - max(before.used_pages, self.stats.used_pages) / self.stats.total_pages
         prompt_share = self._last_uncached / self.info.kv_capacity_tokens  # the latest stands for those that wait
         return "kv_cache" if free_share < prompt_share + _KV_MARGIN else "compute"

@@ -36,6 +36,7 @@ class EngineProcess:
         self._frames: FrameReader[FromEngine] = FrameReader(FromEngine)
         # The engine finds modules where we do, and not in whatever folder we were started in.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(module_paths), "PYTHONSAFEPATH": "1"}
+        environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's pool would only spin beside ours
         theirs = [channel.fileno(), lifeline.fileno()]
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FRONTS_SIGNALS)  # inherited, so it holds from the first moment
         try:

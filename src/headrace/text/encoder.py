@@ -48,7 +48,7 @@ class Encoder:
         self._tokenizer = tokenizer
         if hasattr(tokenizer.model, "_resize_cache"):
             tokenizer.model._resize_cache(0)  # the library's own cache of words would be shared
-        self.opening, self._closing = _frame(tokenizer)
+        self.opening, self.closing = _frame(tokenizer)
 
         every = tokenizer.get_added_tokens_decoder().values()
         self._normalizes_tokens = tokenizer.normalizer is not None and any(token.normalized for token in every)
@@ -85,7 +85,7 @@ class Encoder:
         if not add_special_tokens:
             return ids
         opened = ids[: len(self.opening)] == self.opening
-        return (ids if opened else self.opening + ids) + self._closing
+        return (ids if opened else self.opening + ids) + self.closing
 
     def _segments(self, text: str) -> Iterator[tuple[int, int]]:
         start = 0
