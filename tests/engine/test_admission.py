@@ -320,7 +320,10 @@ PROMPTS = st.lists(st.sampled_from([0, 1, 256, 1 << 16]), min_size=1, max_size=6
 @given(st.lists(PROMPTS, max_size=8), PROMPTS)
 def test_the_backlog_finds_the_longest_shared_prefix(queued, prompt):
     backlog = Backlog()
-    requests = [SimpleNamespace(spec=request(0, each), tenant="", order=n) for n, each in enumerate([prompt, *queued])]
+    requests = [
+        SimpleNamespace(spec=request(0, each), prompt=each, tenant="", order=n)
+        for n, each in enumerate([prompt, *queued])
+    ]
     entries = [Unanswered(each, key_of(each), Load(), is_refusable=True) for each in requests]
     for entry in entries:
         backlog.add(entry)

@@ -67,7 +67,7 @@ class EncoderBackend:
         assert not copies and sum(len(chunk.tokens) for chunk in chunks) <= self.info.max_step_tokens
         for chunk in chunks:
             assert (chunk.start, chunk.pages, chunk.draws, chunk.hidden_rows) == (0, [], [], len(chunk.tokens))
-            if -1 in chunk.tokens:
+            if 999 in chunk.tokens:
                 raise IndexError("no such token")
         self.steps.append(chunks)
         return []
@@ -172,7 +172,7 @@ def test_all_of_a_requests_inputs_count_in_the_queue_until_they_are_computed():
 
 
 def test_an_input_that_the_back_end_rejects_fails_only_its_own_request():
-    finished = run_to_end(engine_on(EncoderBackend()), Pool(0, [[1], [2]], ("cls",)), Pool(1, [[-1]], ("cls",)))
+    finished = run_to_end(engine_on(EncoderBackend()), Pool(0, [[1], [2]], ("cls",)), Pool(1, [[999]], ("cls",)))
     assert (vectors_of(finished[0, 0], 2) == [encoder_states([1])[0], encoder_states([2])[0]]).all()
     assert finished[1, 0][0].finish_reason == "error"
 

@@ -25,7 +25,7 @@ class LedgerBackend:
         size = self.info.page_size
         assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= self.info.max_step_tokens
         self.steps.append(chunks)
-        for source, target in copies:
+        for source, target, _ in copies:
             self.pages[target] = list(self.pages[source])
         written, drawn = set(), []
         for chunk in chunks:
