@@ -34,7 +34,7 @@ def pooled(rows, method, skipped=0):
     weights = np.arange(1, len(rows) + 1)[skipped:]
     counted = rows[skipped:]
     return {
-        "cls": rows[0],
+        "cls": counted[0],
         "max": counted.max(axis=0),
         "mean": counted.mean(axis=0),
         "mean_sqrt_len": counted.sum(axis=0) / len(counted) ** 0.5,

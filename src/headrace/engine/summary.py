@@ -9,7 +9,7 @@ from headrace.pooling import Method
 
 
 class Summary:
-    """Of an input's hidden states so far. Those before position `skipped` count only for "cls"."""
+    """Of an input's hidden states so far. Those before position `skipped` do not count."""
 
     def __init__(self, methods: tuple[Method, ...], skipped: int) -> None:
         self._methods = methods
@@ -21,10 +21,8 @@ class Summary:
         """The states of the next tokens, of which the first is at `position`."""
         self._length = position + len(rows)
         counted = rows[max(0, self._skipped - position) :]
-        for method in self._methods:
-            if method == "cls":
-                self._parts.setdefault(method, rows[0].copy())
-            elif len(counted):
+        if len(counted):
+            for method in self._methods:
                 self._parts[method] = self._fold(method, counted)
 
     def vector(self, layers: tuple[Dense, ...]) -> Vector:
@@ -34,6 +32,8 @@ class Summary:
         return vector
 
     def _fold(self, method: Method, rows: Vector) -> Vector:
+        if method == "cls":
+            return self._parts.get(method, np.array(rows[0]))
         if method == "last":
             return np.array(rows[-1])
         if method == "weighted_mean":
