@@ -94,7 +94,9 @@ def matrix_copies(kind, shape):
         layout = kernels.MatrixLayout(*shape, kernels.Storage["rotated8" if kind == "int8" else kind])
     else:
         bits = int(kind[1])
-        layout = kernels.MatrixLayout(*shape, bits, 1 << bits - 1, 32, kernels.FactorLayout(True, 1, False), None)
+        layout = kernels.MatrixLayout(
+            *shape, bits, 1 << bits - 1, 32, kernels.FactorLayout(True, 1, kernels.Multiplier.none), None
+        )
     count = WORKING_SET // layout.bytes()
     arena, codes = kernels.Arena(count * layout.bytes()), np.random.default_rng(0).integers(0, 16, shape, np.uint8)
     matrices = [kernels.Matrix(layout, arena) for _ in range(count)]
@@ -113,8 +115,11 @@ class Product:
 
     def __init__(self, kind, shape, max_rows):
         matrices, self.bytes = matrix_copies(kind, shape)
-        source, out = kernels.LinearInput(random_buffer(max_rows, shape[1])), kernels.Buffer(max_rows, shape[0])
-        self._ops = [kernels.Linear(source, [kernels.Projection(matrix, out)]) for matrix in matrices]
+        source = kernels.RowSource(random_buffer(max_rows, shape[1]))
+        sink = kernels.RowSink(kernels.Buffer(max_rows, shape[0]))
+        self._ops = [
+            kernels.Linear(source, kernels.Projections([kernels.Projection(matrix, sink)])) for matrix in matrices
+        ]
 
     def seconds(self, pool, rows):
         batch = kernels.Batch()

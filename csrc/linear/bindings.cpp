@@ -1,6 +1,10 @@
 #include "bindings.h"
 
-#include "linear/linear.h"
+#include <nanobind/stl/array.h>
+
+#include "linear/gathered.h"
+#include "linear/router.h"
+#include "linear/row_ops.h"
 
 namespace headrace {
 namespace {
@@ -41,7 +45,7 @@ void write_factor(Matrix& matrix, bool is_offset, int first, const Table& base,
   const FactorLayout& factor = is_offset ? *layout.offset : layout.scale;
   const int count = outputs_in(matrix, first, base, factor.half ? kFloat16 : nb::dtype<float>(),
                                ceil_div(layout.groups(), factor.span));
-  require(factor.has_multiplier == multipliers.has_value(), "the multipliers do not match the layout");
+  require(factor.has_multiplier() == multipliers.has_value(), "the multipliers do not match the layout");
   require(!multipliers || outputs_in(matrix, first, *multipliers, nb::dtype<int8_t>(), layout.groups()) == count,
           "the multipliers' rows are not the base's");
   nb::gil_scoped_release release;
@@ -49,9 +53,7 @@ void write_factor(Matrix& matrix, bool is_offset, int first, const Table& base,
                       multipliers ? static_cast<const int8_t*>(multipliers->data()) : nullptr);
 }
 
-}  // namespace
-
-void bind_linear(nb::module_& m) {
+void bind_matrices(nb::module_& m) {
   m.attr("PANEL_WIDTH") = kPanelWidth;
   nb::enum_<Storage>(m, "Storage")
       .value("float32", Storage::kFloat32)
@@ -60,11 +62,19 @@ void bind_linear(nb::module_& m) {
       .value("rotated8", Storage::kRotated8)
       .value("codes8", Storage::kCodes8)
       .value("codes4", Storage::kCodes4);
-  nb::class_<FactorLayout>(m, "FactorLayout").def(nb::init<bool, int, bool>(), "half"_a, "span"_a, "has_multiplier"_a);
+  nb::enum_<Multiplier>(m, "Multiplier")
+      .value("none", Multiplier::kNone)
+      .value("int8", Multiplier::kInt8)
+      .value("e8m0", Multiplier::kE8m0)
+      .value("e4m3", Multiplier::kE4m3);
+  nb::class_<FactorLayout>(m, "FactorLayout")
+      .def(nb::init<bool, int, Multiplier>(), "half"_a, "span"_a, "multiplier"_a);
   nb::class_<MatrixLayout>(m, "MatrixLayout")
       .def(nb::init<int, int, Storage>())
       .def(nb::init<int, int, int, int, int, FactorLayout, std::optional<FactorLayout>>(), "outputs"_a, "inputs"_a,
            "bits"_a, "zero"_a, "group_size"_a, "scale"_a, "offset"_a.none())
+      .def(nb::init<int, int, const CodeValues&, int, FactorLayout>(), "outputs"_a, "inputs"_a, "table"_a,
+           "group_size"_a, "scale"_a)
       .def_ro("storage", &MatrixLayout::storage)
       .def("bytes", &MatrixLayout::bytes)
       .def("same_input_form", &same_input_form);
@@ -74,16 +84,62 @@ void bind_linear(nb::module_& m) {
       .def("write_floats", &write_floats)
       .def("write_codes", &write_codes)
       .def("write_factor", &write_factor, "is_offset"_a, "first"_a, "base"_a, "multipliers"_a.none());
-  nb::class_<LinearInput>(m, "LinearInput")
-      .def(nb::init<BufferPtr, BufferPtr, std::vector<float>, float, std::vector<int>>(), "source"_a,
-           "gate"_a = nb::none(), "norm_weight"_a = nb::tuple(), "norm_eps"_a = 0.0f, "order"_a = nb::tuple());
+}
+
+void bind_rows(nb::module_& m) {
+  nb::enum_<Activation::Kind>(m, "ActivationKind")
+      .value("silu", Activation::Kind::kSilu)
+      .value("gelu", Activation::Kind::kGelu)
+      .value("gelu_tanh", Activation::Kind::kGeluTanh)
+      .value("relu", Activation::Kind::kRelu)
+      .value("sigmoid", Activation::Kind::kSigmoid)
+      .value("tanh", Activation::Kind::kTanh)
+      .value("clamped_gate", Activation::Kind::kClampedGate);
+  nb::class_<Activation>(m, "Activation")
+      .def(nb::init<Activation::Kind, float, float>(), "kind"_a, "limit"_a = 0.0f, "slope"_a = 0.0f);
+  nb::class_<Norm>(m, "Norm").def(nb::init<std::vector<float>, std::vector<float>, float>());
+  nb::class_<RowSource>(m, "RowSource")
+      .def(nb::init<BufferPtr, BufferPtr, std::optional<Activation>, std::optional<Norm>>(), "buffer"_a,
+           "gate"_a = nb::none(), "activation"_a = nb::none(), "norm"_a = nb::none());
+  nb::class_<RowSink>(m, "RowSink")
+      .def(nb::init<BufferPtr, float, bool>(), "buffer"_a, "scale"_a = 1.0f, "adds"_a = false);
+  nb::class_<Embed, Op>(m, "Embed")
+      .def(nb::init<std::shared_ptr<Matrix>, BufferPtr, float, BufferPtr, BufferPtr>(), "table"_a, "output"_a,
+           "gain"_a = 1.0f, "positions"_a = nb::none(), "segments"_a = nb::none())
+      .def("check", &Embed::check);
+  nb::class_<Transfer, Op>(m, "Transfer")
+      .def(nb::init<RowSource, RowSink>())
+      .def("apply", &Transfer::apply, WithoutGil());
+  nb::class_<SplitSlices, Op>(m, "SplitSlices").def(nb::init<BufferPtr, Norm, BufferPtr, std::vector<BufferPtr>>());
+}
+
+void bind_products(nb::module_& m) {
   nb::class_<Projection>(m, "Projection")
-      .def(nb::init<std::shared_ptr<Matrix>, BufferPtr, std::vector<float>, bool>(), "matrix"_a, "output"_a,
-           "bias"_a = nb::tuple(), "accumulate"_a = false);
+      .def(nb::init<std::shared_ptr<Matrix>, RowSink, std::vector<float>>(), "matrix"_a, "sink"_a,
+           "bias"_a = nb::tuple());
+  nb::class_<Projections>(m, "Projections")
+      .def(nb::init<std::vector<Projection>, std::vector<int>>(), "projections"_a, "order"_a = nb::tuple());
   nb::class_<Linear, Op>(m, "Linear")
-      .def(nb::init<LinearInput, std::vector<Projection>>())
+      .def(nb::init<RowSource, Projections>())
       .def("apply", &Linear::apply, WithoutGil());
-  nb::class_<Embed, Op>(m, "Embed").def(nb::init<std::shared_ptr<Matrix>, BufferPtr>());
+
+  nb::class_<Routes>(m, "Routes").def(nb::init<int, int, int>()).def_prop_ro("max_slots", &Routes::max_slots);
+  nb::class_<ChooseExperts::Rule>(m, "RoutingRule")
+      .def(nb::init<bool, std::vector<float>, bool, std::vector<float>>(), "is_softmax"_a, "choice_bias"_a,
+           "normalizes"_a, "gains"_a);
+  nb::class_<ChooseExperts, Op>(m, "ChooseExperts")
+      .def(nb::init<BufferPtr, ChooseExperts::Rule, std::shared_ptr<Routes>>());
+  nb::class_<GatheredLinear, Op>(m, "GatheredLinear")
+      .def(nb::init<std::shared_ptr<Routes>, RowSource, bool, std::vector<std::optional<Projections>>>());
+  nb::class_<SumRouted, Op>(m, "SumRouted").def(nb::init<std::shared_ptr<Routes>, BufferPtr, RowSink>());
+}
+
+}  // namespace
+
+void bind_linear(nb::module_& m) {
+  bind_matrices(m);
+  bind_rows(m);
+  bind_products(m);
 }
 
 }  // namespace headrace

@@ -1,13 +1,12 @@
-// The rows that a matrix multiplies, in the form that its kernel reads: [tiles][blocks][kTileRows] blocks.
+// A block of one row's inputs, in each of the forms that kernels read.
 #pragma once
 
 #include <algorithm>
 
+#include "linear/rounded_rows.h"
 #include "linear/rounding.h"
 
 namespace headrace {
-
-constexpr int kTileRows = 6;
 
 struct FloatBlock {
   static constexpr int kSize = kRotation;
@@ -17,9 +16,10 @@ struct FloatBlock {
   HEADRACE_INLINE void fill(const float* from, int) { std::memcpy(values, from, sizeof values); }
 };
 
-// Size inputs, rounded to 8 bits, for weights that are stored as Type.
+// Size inputs, rounded to 8 bits, for codes of that Type.
 template <Storage Type, int Size>
 struct QuantizedBlock {
+  static constexpr Storage kType = Type;
   static constexpr int kSize = Size, kBits = Type == Storage::kCodes4 ? 4 : 8;
   static constexpr bool kRotated = Type == Storage::kRotated8;
   // Two codes are read as one int16, w = a + 256 b, and a x + b y = w x + b (y - 256 x) takes a single shift to unpack
@@ -58,7 +58,7 @@ struct QuantizedBlock {
 // Calls body with a null pointer to the kind of block that a matrix reads.
 template <typename Body>
 void with_block_type(const MatrixLayout& layout, Body&& body) {
-  const bool bytes = layout.bits() == 8;
+  const bool bytes = layout.code_type() == Storage::kCodes8;
   if (layout.is_float()) return body(static_cast<FloatBlock*>(nullptr));
   if (!layout.is_coded()) return body(static_cast<QuantizedBlock<Storage::kRotated8, kRotatedBlock>*>(nullptr));
   if (bytes && layout.block() == 32) return body(static_cast<QuantizedBlock<Storage::kCodes8, 32>*>(nullptr));

@@ -1,56 +1,53 @@
-// Matrix products that share one input, and the embedding look-up.
+// Matrix products that share one input.
 #pragma once
 
-#include "linear/matrix.h"
+#include "linear/products.h"
+#include "linear/sink.h"
+#include "linear/source.h"
 #include "runtime/program.h"
 
 namespace headrace {
 
-// What is multiplied: a buffer's rows, after the steps that are set, in the order given here.
-struct LinearInput {
-  BufferPtr source;
-  BufferPtr gate;                  // multiply by silu(gate)
-  std::vector<float> norm_weight;  // RMS norm
-  float norm_eps = 0;
-  std::vector<int> order;  // the matrices' input k is column order[k], or zero where that is -1
-};
-
 struct Projection {
   std::shared_ptr<Matrix> matrix;
-  BufferPtr output;
+  RowSink sink;
   std::vector<float> bias;  // or empty
-  bool accumulate = false;  // add to the output instead of replacing it
 };
 
-// Whether one rounding of the input serves both matrices.
-bool same_input_form(const MatrixLayout& a, const MatrixLayout& b);
+// Projections that one rounding of the input serves.
+class Projections {
+ public:
+  // The matrices' input k is the source's column order[k], or zero where that is -1. An empty order changes nothing.
+  Projections(std::vector<Projection> projections, std::vector<int> order);
+
+  const MatrixLayout& input_form() const { return projections_[0].matrix->layout(); }
+  bool reorders() const { return !order_.empty(); }
+
+  void check_source(const RowSource& source) const;
+  void check_room(int rows) const;
+
+  void round_row(const RowSource& source, int row, const RoundedRows& rounded, int slot, Scratch& scratch) const;
+
+  // The row in each slot goes to the sinks' row of the same number.
+  void list_products(int first_slot, int rows, std::vector<Product>& products) const;
+
+ private:
+  std::vector<Projection> projections_;
+  std::vector<int> order_;
+};
 
 class Linear final : public Op {
  public:
-  Linear(LinearInput input, std::vector<Projection> projections);
+  Linear(RowSource source, Projections projections);
 
   void run(ThreadPool& pool, Batch& batch) override { apply(pool, 0, batch.size()); }
 
-  // Multiplies `rows` input rows from `first`, into the outputs' first rows.
+  // Multiplies `rows` of the source's rows from `first`, into the sinks' first rows.
   void apply(ThreadPool& pool, int first, int rows) const;
 
  private:
-  const float* input_row(int row, Scratch& scratch) const;
-  template <typename Block>
-  void multiply(ThreadPool& pool, const Block* inputs, int rows) const;
-
-  LinearInput input_;
-  std::vector<Projection> projections_;
-};
-
-class Embed final : public Op {
- public:
-  Embed(std::shared_ptr<Matrix> table, BufferPtr output);
-  void run(ThreadPool& pool, Batch& batch) override;
-
- private:
-  std::shared_ptr<Matrix> table_;
-  BufferPtr output_;
+  RowSource source_;
+  Projections projections_;
 };
 
 }  // namespace headrace

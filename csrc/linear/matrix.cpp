@@ -12,6 +12,18 @@ constexpr int kWordStride = kPanelWidth * 4;  // from one 4-byte word of an outp
 
 Storage base_type(const FactorLayout& factor) { return factor.half ? Storage::kFloat16 : Storage::kFloat32; }
 
+// The largest value in a table whose codes can be added up as those of 4 bits are: 16 of their products with
+// inputs fit in a half sum.
+constexpr int kSmallValue = 16;
+
+HEADRACE_INLINE F32 load_multipliers(const void* from, Multiplier type) {
+  const I32 bytes = load_int8(from);
+  if (type == Multiplier::kInt8) return to_float(bytes);
+  if (type == Multiplier::kE8m0) return (F32)((bytes & 0xff) << 23);
+  const F32 normal = (F32)(((bytes & 0x7f) << 20) + (120 << 23));  // the exponent's bias goes from 7 to 127
+  return bytes < 8 ? to_float(bytes) * 0x1p-9f : normal;
+}
+
 int checked_size(int size) {
   require(size > 0 && size < (1 << 24), "a matrix's shape is out of range");
   return size;
@@ -43,6 +55,15 @@ MatrixLayout::MatrixLayout(int outputs, int inputs, int bits, int zero, int grou
   require(scale.span > 0 && (!offset || offset->span > 0), "a factor's span must be positive");
 }
 
+MatrixLayout::MatrixLayout(int outputs, int inputs, const CodeValues& values, int group_size, FactorLayout scale)
+    : MatrixLayout(outputs, inputs, 4, 0, group_size, scale, std::nullopt) {
+  const bool is_small = std::ranges::all_of(values, [](int value) { return std::abs(value) <= kSmallValue; });
+  table = values;
+  zero = is_small ? kSmallValue : 128;
+}
+
+Storage MatrixLayout::code_type() const { return table && zero != kSmallValue ? Storage::kCodes8 : storage; }
+
 int MatrixLayout::bits() const { return is_float() ? 8 * float_bytes(storage) : storage == Storage::kCodes4 ? 4 : 8; }
 
 int MatrixLayout::block() const { return !is_coded() ? kRotation : group_size % 32 == 0 ? 32 : 16; }
@@ -52,7 +73,10 @@ Matrix::Matrix(const MatrixLayout& layout, std::shared_ptr<Arena> arena)
       arena_(std::move(arena)),
       panel_bytes_(layout.panel_bytes()),
       weights_at_(layout.weights_at()),
-      data_(arena_->allocate(layout.bytes())) {}
+      data_(arena_->allocate(layout.bytes())) {
+  if (!layout.table) return;
+  for (size_t i = 0; i < code_table_.size(); ++i) code_table_[i] = (*layout.table)[i % 16] + layout.zero;
+}
 
 void Matrix::scatter_words(int output, const uint8_t* words, int count) {
   uint8_t* to = lane(output, layout_.weights_at(), 4);
@@ -109,10 +133,9 @@ std::vector<float> Matrix::scales() const {
 void Matrix::write_codes(int first, int count, const uint8_t* codes) {
   require(layout_.is_coded(), "the matrix does not hold codes");
   const int length = layout_.padded_inputs();
-  std::vector<uint8_t> row(length), packed(length / 2);
+  std::vector<uint8_t> row(length, layout_.zero), packed(length / 2);  // the padding meets inputs of zero
   for (int index = 0; index < count; ++index) {
     std::copy_n(codes + size_t(index) * layout_.inputs, layout_.inputs, row.begin());
-    std::fill(row.begin() + layout_.inputs, row.end(), layout_.zero);
     if (layout_.bits() == 8) {
       scatter_words(first + index, row.data(), length / 4);
       continue;
@@ -140,7 +163,7 @@ void Matrix::write_factor(bool is_offset, int first, int count, const void* base
       else
         std::memcpy(to + i * kPanelWidth * 4, from + i * 4, 4);
     }
-    if (!factor.has_multiplier) continue;
+    if (!factor.has_multiplier()) continue;
     to = lane(first + row, section + factor.base_bytes(groups), 1);
     for (size_t group = 0; group < groups; ++group) to[group * kPanelWidth] = multipliers[row * groups + group];
   }
@@ -157,7 +180,8 @@ void Matrix::expand_factor(bool is_offset, int index, float* out) const {
     F32 values[kPanelWidth / kLanes];
     unroll<kPanelWidth / kLanes>(HEADRACE_LAMBDA(auto v) {
       values[v] = load_floats(base + v * kLanes * width, type);
-      if (factor.has_multiplier) values[v] *= to_float(load_int8(multipliers + group * kPanelWidth + v * kLanes));
+      if (factor.has_multiplier())
+        values[v] *= load_multipliers(multipliers + group * kPanelWidth + v * kLanes, factor.multiplier);
     });
     for (int repeat = 0; repeat < repeats && out < end; ++repeat, out += kPanelWidth) {
       unroll<kPanelWidth / kLanes>(HEADRACE_LAMBDA(auto v) { store(out + v * kLanes, values[v]); });
@@ -175,31 +199,56 @@ float Matrix::factor(bool is_offset, int output, int group) const {
   const int width = float_bytes(base_type(factor));
   const float base =
       load_one_float(lane(output, section, width) + group / factor.span * kPanelWidth * width, base_type(factor));
-  if (!factor.has_multiplier) return base;
-  return base * load<int8_t>(lane(output, section + factor.base_bytes(layout_.groups()), 1) + group * kPanelWidth);
+  if (!factor.has_multiplier()) return base;
+  const uint8_t bytes[kLanes] = {lane(output, section + factor.base_bytes(layout_.groups()), 1)[group * kPanelWidth]};
+  return base * load_multipliers(bytes, factor.multiplier)[0];
+}
+
+void Matrix::read_floats(int output, float* out) const {
+  const size_t length = layout_.padded_inputs();
+  const uint8_t* from = lane(output, 0, float_bytes(layout_.storage));
+  if (layout_.storage == Storage::kFloat32) {
+    for (size_t k = 0; k < length; ++k) out[k] = load<float>(from + k * kPanelWidth * 4);
+    return;
+  }
+  for (size_t k = 0; k < length; k += kRotation) {
+    uint16_t halves[kRotation];
+    for (size_t i = 0; i < kRotation; ++i) halves[i] = load<uint16_t>(from + (k + i) * kPanelWidth * 2);
+    for (int i = 0; i < kRotation; i += kLanes) {
+      store(out + k + i, layout_.storage == Storage::kFloat16 ? load_float16(halves + i) : load_bfloat16(halves + i));
+    }
+  }
+}
+
+void Matrix::read_codes(int output, int first_input, int count, uint8_t* codes) const {
+  const uint8_t* words = lane(output, weights_at_, 4);
+  const bool nibbles = layout_.storage == Storage::kCodes4;
+  const uint32_t flips = signed_bytes(layout_.storage);
+  for (int i = 0; i < count; i += 4) {
+    const size_t k = first_input + i;
+    const uint32_t word = load<uint32_t>(words + (nibbles ? k / 8 : k / 4) * kWordStride);
+    store<uint32_t>(codes + i, nibbles ? word >> (k & 4) & 0x0f0f0f0f : word ^ flips);
+  }
+  if (!layout_.table) return;
+  for (int i = 0; i < count; i += sizeof(I32))
+    store(codes + i, look_up_bytes(load<I32>(code_table()), load<I32>(codes + i)));
 }
 
 void Matrix::read_row(int output, float* out) const {
-  const int length = layout_.padded_inputs(), inputs = layout_.inputs;
-  if (layout_.is_float()) {
-    const int width = float_bytes(layout_.storage);
-    const uint8_t* from = lane(output, 0, width);
-    for (int k = 0; k < length; ++k) out[k] = load_one_float(from + size_t(k) * kPanelWidth * width, layout_.storage);
-    return;
-  }
-  const uint8_t* words = lane(output, layout_.weights_at(), 4);
-  const bool nibbles = layout_.bits() == 4;
-  const uint32_t flips = signed_bytes(layout_.storage);
+  if (layout_.is_float()) return read_floats(output, out);
+  const int length = layout_.padded_inputs(), block = layout_.block();
   for (int group = 0, k = 0; group < layout_.groups(); ++group) {
     const float scale = factor(false, output, group), offset = layout_.offset ? factor(true, output, group) : 0;
-    for (; k < std::min(length, (group + 1) * layout_.group_size); ++k) {
-      const int code = nibbles ? words[size_t(k / 8) * kWordStride + k % 4] >> (k & 4) & 15
-                               : words[size_t(k / 4) * kWordStride + k % 4] ^ uint8_t(flips >> k % 4 * 8);
-      out[k] = scale * (code - layout_.zero) - offset;
+    for (; k < std::min(length, (group + 1) * layout_.group_size); k += block) {
+      uint8_t codes[kRotation] = {};
+      read_codes(output, k, block, codes);
+      for (int i = 0; i < block; i += kLanes) {
+        store(out + k + i, scale * to_float((load_int8(codes + i) & 0xff) - layout_.zero) - offset);
+      }
     }
   }
   if (layout_.storage == Storage::kRotated8) rotate(out, length, out);
-  std::fill(out + inputs, out + length, 0.0f);
+  std::fill(out + layout_.inputs, out + length, 0.0f);
 }
 
 }  // namespace headrace

@@ -25,12 +25,14 @@ struct Tile {
   int blocks;
   const uint8_t* weights;
   size_t weight_step;
+  const uint8_t* table;  // see Matrix::code_table
   const float* scales;   // [blocks][kPanelWidth]; for a rotated matrix, [kPanelWidth]
   const float* offsets;  // [blocks][kPanelWidth]
   size_t factor_step;
   const float* bias;  // or null
   float* out;
   size_t out_step, out_stride;
+  float out_scale;
   bool accumulate;
   Prefetcher prefetcher;
 };
@@ -62,6 +64,7 @@ HEADRACE_INLINE void write_tile(const Tile tile, const F32 (&sums)[Rows][Columns
     float* out = tile.out + r * tile.out_stride + column_at(c, tile.out_step);
     F32 result = sums[r][c];
     if (tile.bias) result += load<F32>(tile.bias + column_at(c, tile.out_step));
+    result *= tile.out_scale;
     if (tile.accumulate) result += load<F32>(out);
     store(out, result);
   });
@@ -87,20 +90,36 @@ void multiply_floats(Tile& tile, const FloatBlock* inputs) {
   write_tile(tile, sums);
 }
 
+// What a quantised matrix has besides its codes and scales.
+enum class Extra { kNothing, kOffsets, kTable };
+
+template <Extra Has, typename Block>
+constexpr int kStoredBits = Has == Extra::kTable ? 4 : Block::kBits;
+
+// The codes that meet inputs 4 * Quad to 4 * Quad + 3 of a block, a byte each.
+template <int Quad, Extra Has, typename Block>
+HEADRACE_INLINE I32 load_codes(const uint8_t* weights, const uint8_t* table) {
+  if constexpr (kStoredBits<Has, Block> == 8) return load<I32>(weights + Quad * kPanelWidth * 4);
+  const I32 nibbles = (I32)(load<U32>(weights + Quad / 2 * kPanelWidth * 4) >> (Quad % 2 * 4) & 0x0f0f0f0f);
+  if constexpr (Has != Extra::kTable) return nibbles;
+  return (I32)((U32)look_up_bytes(load<I32>(table), nibbles) ^ signed_bytes(Block::kType));
+}
+
 // The exact dot products of one block of inputs with its weights, less their zero point; `end_bytes` is still to do.
-template <int Rows, int Columns, typename Block>
-HEADRACE_INLINE void dot_block(const uint8_t* weights, size_t step, const Block* inputs, I32 (&dots)[Rows][Columns]) {
-  constexpr bool kNibbles = Block::kBits == 4;
-  constexpr int kWords = Block::kSize * Block::kBits / 32;
-  constexpr int kParts = kNibbles || Block::kWide ? 2 : 1;  // a word of weights meets this many words of inputs
+template <Extra Has, int Rows, int Columns, typename Block>
+HEADRACE_INLINE void dot_block(const Tile& tile, const uint8_t* weights, const Block* inputs,
+                               I32 (&dots)[Rows][Columns]) {
+  constexpr int kParts = Block::kWide ? 2 : 1;  // four codes meet this many words of inputs
+  const size_t step = tile.weight_step;
+  const uint8_t* table = tile.table;
 
   for_each_sum<Rows, Columns>(HEADRACE_LAMBDA(auto r, auto c) { dots[r][c] = splat(inputs[r].correction); });
-  unroll<kWords * kParts>(HEADRACE_LAMBDA(auto index) {
-    constexpr int word = index / kParts, part = index % kParts;
+  unroll<Block::kSize / 4 * kParts>(HEADRACE_LAMBDA(auto index) {
+    constexpr int quad = index / kParts, part = index % kParts;
     for_each_product<Rows, Columns>(
         HEADRACE_LAMBDA(int c) {
-          const U32 codes = load<U32>(weights + word * kPanelWidth * 4 + column_at(c, step, 4));
-          return kNibbles ? (I32)(codes >> (4 * part) & 0x0f0f0f0f) : (I32)((I16)codes >> (8 * part));
+          const I32 codes = load_codes<quad, Has, Block>(weights + column_at(c, step, 4), table);
+          return (I32)((I16)codes >> (8 * part));
         },
         HEADRACE_LAMBDA(int r, int c, I32 w) {
           const I32 x = splat(load<int32_t>(reinterpret_cast<const uint8_t*>(inputs[r].codes) + index * 4));
@@ -109,7 +128,7 @@ HEADRACE_INLINE void dot_block(const uint8_t* weights, size_t step, const Block*
   });
 }
 
-template <int Rows, int Columns, bool HasOffsets, typename Block>
+template <int Rows, int Columns, Extra Has, typename Block>
 void multiply_quantized(Tile& tile, const Block* inputs) {
   F32 sums[Rows][Columns];
   clear(sums);
@@ -118,15 +137,17 @@ void multiply_quantized(Tile& tile, const Block* inputs) {
   for (int block = 0; block < tile.blocks; ++block) {
     prefetcher.advance();
     I32 dots[Rows][Columns];
-    dot_block(weights, tile.weight_step, inputs, dots);
+    dot_block<Has>(tile, weights, inputs, dots);
     for_each_sum<Rows, Columns>(HEADRACE_LAMBDA(auto r, auto c) {
       const size_t at = block * kPanelWidth + column_at(c, tile.factor_step);
       F32 scale = splat(inputs[r].scale);
       if constexpr (!Block::kRotated) scale *= load<F32>(tile.scales + at);
       sums[r][c] = fma(to_float(Block::kWide ? dots[r][c] : end_bytes(dots[r][c])), scale, sums[r][c]);
-      if constexpr (HasOffsets) sums[r][c] = fma(-load<F32>(tile.offsets + at), splat(inputs[r].total), sums[r][c]);
+      if constexpr (Has == Extra::kOffsets) {
+        sums[r][c] = fma(-load<F32>(tile.offsets + at), splat(inputs[r].total), sums[r][c]);
+      }
     });
-    weights += Block::kSize * kPanelWidth * Block::kBits / 8;
+    weights += Block::kSize * kPanelWidth * kStoredBits<Has, Block> / 8;
     inputs += kTileRows;
   }
   if constexpr (Block::kRotated) {
@@ -146,9 +167,10 @@ void multiply_tile(const MatrixLayout& layout, Tile& tile, const Block* inputs) 
     multiply_floats<Rows, kColumns, Storage::kBfloat16>(tile, inputs);
   } else {
     if constexpr (!Block::kRotated) {
-      if (layout.offset) return multiply_quantized<Rows, kColumns, true>(tile, inputs);
+      if (layout.offset) return multiply_quantized<Rows, kColumns, Extra::kOffsets>(tile, inputs);
+      if (layout.table) return multiply_quantized<Rows, kColumns, Extra::kTable>(tile, inputs);
     }
-    multiply_quantized<Rows, kColumns, false>(tile, inputs);
+    multiply_quantized<Rows, kColumns, Extra::kNothing>(tile, inputs);
   }
 }
 

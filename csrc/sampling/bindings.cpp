@@ -30,6 +30,7 @@ void bind_sampling(nb::module_& m) {
       .def_ro("rank", &Drawn::rank)
       .def_ro("top_ids", &Drawn::top_ids)
       .def_ro("top_logprobs", &Drawn::top_logprobs);
+  m.def("check_draws", &check_draws);
   m.def("sample", &sample, WithoutGil());
 }
 

@@ -161,13 +161,17 @@ void check(const Draw& draw, int vocabulary) {
 
 }  // namespace
 
-std::vector<Drawn> sample(ThreadPool& pool, Buffer& logits, int vocabulary, const std::vector<const Draw*>& draws) {
-  require(vocabulary > 0 && vocabulary <= logits.width(), "the vocabulary is wider than the logits");
-  require(draws.size() <= size_t(logits.rows()), "there are more draws than rows of logits");
+void check_draws(int vocabulary, const std::vector<const Draw*>& draws) {
   for (const Draw* draw : draws) {
     require(draw != nullptr, "a draw is missing");
     check(*draw, vocabulary);
   }
+}
+
+std::vector<Drawn> sample(ThreadPool& pool, Buffer& logits, int vocabulary, const std::vector<const Draw*>& draws) {
+  require(vocabulary > 0 && vocabulary <= logits.width(), "the vocabulary is wider than the logits");
+  require(draws.size() <= size_t(logits.rows()), "there are more draws than rows of logits");
+  check_draws(vocabulary, draws);
   std::vector<Drawn> results(draws.size());
   pool.run(static_cast<int>(draws.size()), [&](int index, Scratch& scratch) {
     const Row row(logits.row(index), round_up(vocabulary, Buffer::kPadding));

@@ -42,6 +42,9 @@ struct Drawn {
   std::vector<float> top_logprobs;
 };
 
+// Throws if `sample` would refuse one of them.
+void check_draws(int vocabulary, const std::vector<const Draw*>& draws);
+
 // Draw i reads row i, and may overwrite it. Columns from `vocabulary` up are not tokens.
 std::vector<Drawn> sample(ThreadPool& pool, Buffer& logits, int vocabulary, const std::vector<const Draw*>& draws);
 

@@ -25,14 +25,6 @@ inline void rms_norm(const float* row, const float* weight, float eps, int width
   for (int i = 0; i < length; i += kLanes) store(out + i, load<F32>(row + i) * inverse * load<F32>(weight + i));
 }
 
-// silu(gate) * up
-inline void swiglu(const float* gate, const float* up, int length, float* out) {
-  for (int i = 0; i < length; i += kLanes) {
-    const F32 x = load<F32>(gate + i);
-    store(out + i, x * load<F32>(up + i) / (1.0f + exp2(-max(splat(-120.0f), x * kLog2E))));
-  }
-}
-
 constexpr int kRotation = 64;
 
 // Multiplies each run of kRotation values by the normalised Hadamard matrix, which is its own inverse.

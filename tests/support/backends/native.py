@@ -24,7 +24,8 @@ def backend_logits(backend, token_ids):
     step = min(LOGIT_ROWS, info.max_step_tokens)
     for start in range(0, len(token_ids), step):
         tokens = list(token_ids[start : start + step])
-        backend.program.run(backend.pool, [Chunk(tokens, start, pages, [None] * len(tokens))])
+        batch = backend.program.batch_of([Chunk(tokens, start, pages, [None] * len(tokens))])
+        backend.program.run(backend.pool, batch)
         rows.append(backend.program.logits(backend.pool, 0, len(tokens)).array()[: len(tokens)].copy())
     return np.concatenate(rows)
 

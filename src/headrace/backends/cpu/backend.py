@@ -6,9 +6,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
-from headrace.backends.costs import relative_costs
+from headrace.backends.costs import relative_costs, sparsity
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.caches import Caches
+from headrace.backends.cpu.embedding import packed_matrices
+from headrace.backends.cpu.exact import sensitive_matrices
 from headrace.backends.cpu.heavy_units import split_heavy_units
 from headrace.backends.cpu.native_draws import from_native, to_native
 from headrace.backends.cpu.program import LOGIT_ROWS, ModelProgram
@@ -16,28 +18,34 @@ from headrace.backends.cpu.resources import usable_cores
 from headrace.backends.cpu.weights import Weights
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
 from headrace.config import EngineConfig
+from headrace.models.blocks import Model, Vector
 from headrace.models.load import load_model
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 DEFAULT_STEP_TOKENS = 256  # activations of this many tokens stay in cache, and more would be no faster
+EXPERT_STEP_TOKENS = 64  # what a full step should bring to each expert, to make up for reading its weights
+MOST_STEP_TOKENS = 1024  # by default; bounds the memory of a step's activations
 
 
 class CpuBackend:
     def __init__(self, config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> None:
         instruction_set = kernels.select()
         threads = config.threads or usable_cores()
-        step_tokens = config.max_num_batched_tokens or max(DEFAULT_STEP_TOKENS, config.max_num_seqs)
         model = load_model(Path(model_path), config.load_format)
-        weights = Weights(model.matrices, config.keeps_floats)
-        self._caches = Caches(config, model, weights.bytes, step_tokens)
+        step_tokens = _step_tokens(config, model)
+        weights = Weights(packed_matrices(model), config.keeps_floats, exact=sensitive_matrices(model))
+        self._caches = Caches(model, config, weights.bytes, step_tokens)
         weights.load(threads, progress)
         heavy_parts = split_heavy_units(model, weights)
 
         self.pool = kernels.ThreadPool(threads)
         self.program = ModelProgram(model, heavy_parts, weights, self._caches, step_tokens)
-        self._vocabulary = min(tokenizer_size, model.vocabulary_size, model.head.weight.shape[0])
+        self._vocabulary = min(tokenizer_size, model.vocabulary_size)
+        if model.head:
+            self._vocabulary = min(self._vocabulary, model.head.weight.shape[0])
+        self._hidden_rows = range(0)  # which of the last step's kept rows `hidden_states` gives
         self._seconds: dict[str, float] = defaultdict(float)
         attention_cost, draw_cost = relative_costs(model)
         self.info = BackendInfo(
@@ -49,25 +57,35 @@ class CpuBackend:
             attention_cost=attention_cost,
             draw_cost=draw_cost,
             vocabulary_size=self._vocabulary,
+            min_step_work=min(BackendInfo.min_step_work * sparsity(model), max(step_tokens, BackendInfo.min_step_work)),
             window=self._caches.window,
             window_page_count=self._caches.pools.window_pages,
             state_count=self._caches.pools.states,
             max_draft=self._caches.max_draft,
+            is_causal=model.is_causal,
+            generates=model.head is not None,
+            pooler=model.pooler,
         )
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
-        self._timed("page_faults", self._caches.touch, self.pool, copies, chunks)
-        self._timed("copy_pages", self._caches.copy_pages, self.pool, copies)
-        self.program.run(self.pool, chunks)
+        # A state is updated in place, so whatever can be refused is refused before anything is written.
         draws = [draw for chunk in chunks for draw in chunk.draws]
-        drawn: list[Drawn] = []
+        native_draws = [to_native(draw, self._vocabulary) for draw in draws]
+        kernels.check_draws(self._vocabulary, native_draws)
+        batch = self.program.batch_of(chunks)
+        self._timed("prepare_caches", self._caches.prepare, self.pool, copies, chunks, batch)
+
+        self.program.run(self.pool, batch)
+        self._hidden_rows = range(len(draws), len(draws) + sum(chunk.hidden_rows for chunk in chunks))
+        results: list[kernels.Drawn] = []
         for first in range(0, len(draws), LOGIT_ROWS):
-            some = draws[first : first + LOGIT_ROWS]
+            some = native_draws[first : first + LOGIT_ROWS]
             logits = self._timed("logits", self.program.logits, self.pool, first, len(some))
-            native = [to_native(draw, self._vocabulary) for draw in some]
-            results = self._timed("sample", kernels.sample, self.pool, logits, self._vocabulary, native)
-            drawn += map(from_native, some, results)
-        return drawn
+            results += self._timed("sample", kernels.sample, self.pool, logits, self._vocabulary, some)
+        return list(map(from_native, draws, results))
+
+    def hidden_states(self) -> Vector:
+        return self.program.hidden_states(self.pool, self._hidden_rows.start, len(self._hidden_rows))
 
     def seconds_by_op(self) -> dict[str, float]:
         """The time spent in native code so far."""
@@ -78,3 +96,12 @@ class CpuBackend:
         result = call(*args, **kwargs)
         self._seconds[name] += time.perf_counter() - began
         return result
+
+
+def _step_tokens(config: EngineConfig, model: Model) -> int:
+    for_experts = min(round(EXPERT_STEP_TOKENS * sparsity(model)), MOST_STEP_TOKENS)
+    tokens = config.max_num_batched_tokens or max(DEFAULT_STEP_TOKENS, for_experts, config.max_num_seqs)
+    if model.is_causal:
+        return tokens
+    longest_input = min(config.max_model_len or model.context_length, model.context_length)
+    return max(tokens, longest_input)  # an encoder's input cannot be cut into chunks

@@ -6,7 +6,7 @@ from typing import Literal
 
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.weights import PackedMatrix, Weights
-from headrace.models.blocks import Activation, Attention, Body, Linear, Model, Norm, Recurrent, RmsNorm
+from headrace.models.blocks import Activation, Attention, Body, ClampedGate, LayerNorm, Linear, Model, Norm, Recurrent
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,18 @@ class Source:
     """
 
     buffer: kernels.Buffer
-    gate: kernels.Buffer | None = None
+    gate: kernels.Buffer | None = None  # as wide as `buffer`, or one column for all
     activation: Activation | Literal["sigmoid", "tanh"] | None = None
     norm: Norm | None = None
+
+    def native(self) -> kernels.RowSource:
+        activation = None
+        if isinstance(self.activation, ClampedGate):
+            kind = kernels.ActivationKind.clamped_gate
+            activation = kernels.Activation(kind, self.activation.limit, self.activation.slope)
+        elif self.activation:
+            activation = kernels.Activation(kernels.ActivationKind[self.activation])
+        return kernels.RowSource(self.buffer, self.gate, activation, native_norm(self.norm) if self.norm else None)
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,12 @@ class Sink:
     buffer: kernels.Buffer
     scale: float = 1.0
     adds: bool = False  # to what the buffer holds
+
+    def native(self) -> kernels.RowSink:
+        return kernels.RowSink(self.buffer, self.scale, self.adds)
+
+
+Target = tuple[Linear, Sink]
 
 
 class Builder:
@@ -41,7 +56,7 @@ class Builder:
         self.weights = weights
         self.max_rows = max_rows
         self.ops: list[tuple[str, kernels.Op]] = []
-        self._buffers: dict[tuple[str, int], kernels.Buffer] = {}
+        self._buffers: dict[tuple[str, int, int], kernels.Buffer] = {}
         self._lasting: list[kernels.Buffer] = []
         self._last_to_remember = _last_to_remember(model)
 
@@ -49,11 +64,12 @@ class Builder:
         """The time of all operations with one name is added up."""
         self.ops.append((name, op))
 
-    def buffer(self, role: str, width: int) -> kernels.Buffer:
-        """For use within one body. The next body that asks for this role and width gets the same one."""
-        if (role, width) not in self._buffers:
-            self._buffers[role, width] = kernels.Buffer(self.max_rows, width)
-        return self._buffers[role, width]
+    def buffer(self, role: str, width: int, rows: int | None = None) -> kernels.Buffer:
+        """For use within one body. The next body that asks for this role and shape gets the same one."""
+        rows = rows or self.max_rows
+        if (role, rows, width) not in self._buffers:
+            self._buffers[role, rows, width] = kernels.Buffer(rows, width)
+        return self._buffers[role, rows, width]
 
     def lasting_buffer(self, width: int) -> kernels.Buffer:
         """A new one, for rows that later bodies read."""
@@ -70,26 +86,39 @@ class Builder:
             buffers = dict.fromkeys([*self._lasting, *still_needed])
             self.add("keep_rows", kernels.KeepRows(list(buffers)))
 
-    def add_linears(self, name: str, source: Source, targets: Sequence[tuple[Linear, Sink]]) -> None:
+    def add_linears(self, name: str, source: Source, targets: Sequence[Target]) -> None:
         for op in self.linears(source, targets):
             self.add(name, op)
 
-    def linears(self, source: Source, targets: Sequence[tuple[Linear, Sink]]) -> list[kernels.Linear]:
-        """One operation for each form in which the matrices want `source`."""
+    def add_transfer(self, name: str, source: Source, sink: Sink) -> None:
+        self.add(name, kernels.Transfer(source.native(), sink.native()))
+
+    def finish(self) -> kernels.Program:
+        """After a run, the lasting buffers hold only the wanted rows."""
+        if self._last_to_remember is None:
+            self.add("keep_rows", kernels.KeepRows(self._lasting))
+        return kernels.Program([op for _, op in self.ops])
+
+    def linears(self, source: Source, targets: Sequence[Target]) -> list[kernels.Linear]:
+        return [kernels.Linear(source.native(), projections) for _, projections in self.projections(targets)]
+
+    def projections(self, targets: Sequence[Target]) -> list[tuple[kernels.MatrixLayout, kernels.Projections]]:
+        """Grouped by the form in which their matrices want the input."""
         groups: dict[PackedMatrix, list[kernels.Projection]] = {}
         for linear, sink in targets:
             packed = self.weights[linear.weight]
             bias = [] if linear.bias is None else linear.bias.tolist()
             leader = next((other for other in groups if other.shares_input_with(packed)), packed)
-            groups.setdefault(leader, []).append(kernels.Projection(packed.native, sink.buffer, bias, sink.adds))
-        norm = source.norm
-        assert norm is None or isinstance(norm, RmsNorm)
-        weight, eps = ([], 0.0) if norm is None else (norm.weight.tolist(), norm.eps)
-        ops = []
-        for leader, projections in groups.items():
-            order = [] if leader.order is None else leader.order.tolist()
-            ops.append(kernels.Linear(kernels.LinearInput(source.buffer, source.gate, weight, eps, order), projections))
-        return ops
+            groups.setdefault(leader, []).append(kernels.Projection(packed.native, sink.native(), bias))
+        return [
+            (leader.layout, kernels.Projections(group, [] if leader.order is None else leader.order.tolist()))
+            for leader, group in groups.items()
+        ]
+
+
+def native_norm(norm: Norm) -> kernels.Norm:
+    bias = norm.bias.tolist() if isinstance(norm, LayerNorm) else []
+    return kernels.Norm(norm.weight.tolist(), bias, norm.eps)
 
 
 def _last_to_remember(model: Model) -> Body | None:

@@ -15,7 +15,7 @@ from headrace.models.blocks import KeyValues, Model
 class Caches:
     """Made before the weights are loaded, so that a model that does not fit is refused at once."""
 
-    def __init__(self, config: EngineConfig, model: Model, weight_bytes: int, step_tokens: int) -> None:
+    def __init__(self, model: Model, config: EngineConfig, weight_bytes: int, step_tokens: int) -> None:
         self._layers = model.key_values
         shape = (len(self._layers), self._layers[0].heads, self._layers[0].head_size)
         sequence_pages = math.ceil((config.max_model_len or model.context_length) / kernels.PAGE_SIZE)
@@ -29,10 +29,10 @@ class Caches:
         """The cache, and the layer in it."""
         return self._cache, self._layers.index(key_values)
 
-    def touch(self, pool: kernels.ThreadPool, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> None:
-        """Fault in the memory that a step will write."""
+    def prepare(
+        self, pool: kernels.ThreadPool, copies: Sequence[PageCopy], chunks: Sequence[Chunk], batch: kernels.Batch
+    ) -> None:
+        """Fault in the memory that a step will write, and make its copies."""
         highest_page = max([max(chunk.pages) for chunk in chunks] + [copy.target for copy in copies], default=0)
         self._cache.touch(pool, highest_page + 1)
-
-    def copy_pages(self, pool: kernels.ThreadPool, copies: Sequence[PageCopy]) -> None:
         self._cache.copy_pages(pool, [(copy.source, copy.target) for copy in copies])

@@ -53,7 +53,9 @@ def split_heavy_units(model: Model, weights: Weights) -> dict[Mlp, Mlp]:
 
 
 def _heavy_units(block: Mlp, weights: Weights) -> NDArray[np.intp]:
-    if not all(weights[linear.weight].is_rounded_here and linear.bias is None for linear in block.linears):
+    if not block.gate or not all(
+        weights[linear.weight].is_rounded_here and linear.bias is None for linear in block.linears
+    ):
         return np.empty(0, np.intp)
     sizes = np.multiply(weights[block.gate.weight].native.scales(), weights[block.up.weight].native.scales())
     largest = np.argsort(-sizes, kind="stable")[:MAX_UNITS]

@@ -1,48 +1,45 @@
-"""A model as one list of native operations."""
+"""A model as one list of native operations, and what is read from its last hidden states."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from headrace.backends.cpu import kernels
-from headrace.backends.cpu.attention import AttentionLowering
+from headrace.backends.cpu.blocks import BlockLowering
 from headrace.backends.cpu.builder import Builder, Sink, Source
 from headrace.backends.cpu.caches import Caches
-from headrace.backends.cpu.mlp import add_mlps
+from headrace.backends.cpu.embedding import add_embedding, add_layer_inputs
 from headrace.backends.cpu.weights import Weights
 from headrace.backends.interface import Chunk
-from headrace.errors import CheckpointError
-from headrace.models.blocks import Attention, Mlp, Model
+from headrace.models.blocks import Linear, Mlp, Model
 
 LOGIT_ROWS = 72  # computed at a time; a row of logits can be over half a megabyte
 
 
 class ModelProgram:
+    """A run keeps the last hidden state of each token that a draw reads or a chunk asks for, in their order."""
+
     def __init__(
-        self, model: Model, heavy_parts: dict[Mlp, Mlp], weights: Weights, caches: Caches, max_rows: int
+        self, model: Model, heavy_parts: Mapping[Mlp, Mlp], weights: Weights, caches: Caches, max_rows: int
     ) -> None:
         builder = Builder(model, weights, max_rows)
-        attention = AttentionLowering(builder, caches)
         hidden = builder.lasting_buffer(model.hidden_size)
-        if weights[model.embedding.tokens].order is not None:
-            raise CheckpointError("the embedding is quantised in groups that the CPU back end cannot look rows up in")
-        builder.add("embed", kernels.Embed(weights[model.embedding.tokens].native, hidden))
+        self._embed = add_embedding(builder, model.embedding, hidden)
+        layer_inputs = add_layer_inputs(builder, model.layer_inputs, hidden) if model.layer_inputs else []
+        blocks = BlockLowering(builder, caches, heavy_parts, hidden, layer_inputs)
         for block in model.blocks:
-            body = block.body
-            source = Source(hidden, norm=block.pre_norm)
-            sink = Sink(hidden, adds=True)
-            if isinstance(body, Attention):
-                attention.add(body, source, sink)
-            else:
-                assert isinstance(body, Mlp)
-                add_mlps(builder, [body, heavy_parts[body]] if body in heavy_parts else [body], source, sink)
-        self._names = [name for name, _ in builder.ops]
-        self._program = kernels.Program([op for _, op in builder.ops])
+            blocks.add(block)
+        self._program = builder.finish()
+        self.op_names = [name for name, _ in builder.ops]
 
-        assert model.head
-        self._logits = kernels.Buffer(LOGIT_ROWS, model.head.weight.shape[0])
-        (self._head,) = builder.linears(Source(hidden, norm=model.final_norm), [(model.head, Sink(self._logits))])
+        final = Source(hidden, norm=model.final_norm)
+        self._head = _Head(builder, final, model.head, model.logit_cap) if model.head else None
+        self._states = kernels.Buffer(max_rows, model.hidden_size)
+        self._write_states = kernels.Transfer(final.native(), kernels.RowSink(self._states))
 
-    def run(self, pool: kernels.ThreadPool, chunks: Sequence[Chunk]) -> None:
-        """Compute the chunks, keeping the last hidden state of each token that is asked about."""
+    def batch_of(self, chunks: Sequence[Chunk]) -> kernels.Batch:
+        """Refuses tokens and positions that the model does not have."""
         batch = kernels.Batch()
         for chunk in chunks:
             batch.add(
@@ -55,15 +52,41 @@ class ModelProgram:
                 chunk.states,
                 chunk.second_segment,
             )
+        self._embed.check(batch)
+        return batch
+
+    def run(self, pool: kernels.ThreadPool, batch: kernels.Batch) -> None:
         self._program.run(pool, batch)
 
     def logits(self, pool: kernels.ThreadPool, first: int, count: int) -> kernels.Buffer:
-        """The logits of up to LOGIT_ROWS of the kept tokens. The next call overwrites them."""
-        self._head.apply(pool, first, count)
-        return self._logits
+        """Of up to LOGIT_ROWS of the kept tokens. The next call overwrites them."""
+        if self._head is None:
+            raise ValueError("the model has no head, so no token can be drawn")
+        return self._head.logits(pool, first, count)
+
+    def hidden_states(self, pool: kernels.ThreadPool, first: int, count: int) -> NDArray[np.float32]:
+        """Of some of the kept tokens, after the final norm. The next call overwrites them."""
+        self._write_states.apply(pool, first, count)
+        return self._states.array()[:count]
 
     def seconds_by_op(self) -> dict[str, float]:
         totals: dict[str, float] = {}
-        for name, seconds in zip(self._names, self._program.seconds(), strict=True):
+        for name, seconds in zip(self.op_names, self._program.seconds(), strict=True):
             totals[name] = totals.get(name, 0.0) + seconds
         return totals
+
+
+class _Head:
+    def __init__(self, builder: Builder, source: Source, head: Linear, cap: float | None) -> None:
+        self._logits = kernels.Buffer(LOGIT_ROWS, head.weight.shape[0])
+        (self._product,) = builder.linears(source, [(head, Sink(self._logits, 1 / cap if cap else 1.0))])
+        self._cap = None
+        if cap:
+            capped = Source(self._logits, activation="tanh")
+            self._cap = kernels.Transfer(capped.native(), kernels.RowSink(self._logits, cap))
+
+    def logits(self, pool: kernels.ThreadPool, first: int, count: int) -> kernels.Buffer:
+        self._product.apply(pool, first, count)
+        if self._cap:
+            self._cap.apply(pool, 0, count)
+        return self._logits

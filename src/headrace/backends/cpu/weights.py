@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import kernels
+from headrace.backends.cpu.exact import read_float32
 from headrace.backends.cpu.memory_plan import size_text
 from headrace.backends.interface import Progress
-from headrace.checkpoints.weights import FactorForm, Matrix, QuantizedForm, QuantizedRows
-from headrace.errors import CheckpointError
+from headrace.checkpoints.weights import FactorForm, Matrix, QuantizedForm, QuantizedRows, row_type, storage_text
 
 RUN_WEIGHTS = 1 << 20  # read and packed at a time: the temporaries stay in cache
 MAX_LOAD_THREADS = 8  # each holds temporaries, and the disk bounds more
@@ -30,6 +30,10 @@ class PackedMatrix:
     def is_rounded_here(self) -> bool:
         return self.layout.storage == kernels.Storage.rotated8
 
+    @property
+    def holds_codes(self) -> bool:
+        return self.layout.storage in (kernels.Storage.codes8, kernels.Storage.codes4)
+
     def shares_input_with(self, other: "PackedMatrix") -> bool:
         """Whether one rounding of the activations serves both."""
         if self.order is None or other.order is None:
@@ -40,11 +44,14 @@ class PackedMatrix:
 class Weights:
     """Plans the layout when it is made, so that the size is known before `load` reads anything."""
 
-    def __init__(self, matrices: Iterable[Matrix], keep_floats: bool) -> None:
+    def __init__(self, matrices: Iterable[Matrix], keep_floats: bool, exact: Iterable[Matrix] = ()) -> None:
+        """Those that are `exact` are held as floats, whatever their form."""
         # By identity, so that a tied matrix is loaded once.
-        self._matrices = {id(matrix): (matrix, _plan(matrix, keep_floats)) for matrix in matrices}
+        exact_plans = {id(matrix): (matrix, _plan_exact(matrix)) for matrix in exact}
+        plans = {id(matrix): (matrix, _plan(matrix, keep_floats)) for matrix in matrices}
+        self._matrices = plans | exact_plans
         self.bytes = sum(packed.layout.bytes() for _, packed in self._matrices.values())
-        kinds = sorted({packed.storage for _, packed in self._matrices.values()})
+        kinds = sorted({packed.storage for key, (_, packed) in plans.items() if key not in exact_plans})
         self.description = f"{' and '.join(kinds)}, {size_text(self.bytes)}"
 
     def __getitem__(self, matrix: Matrix) -> PackedMatrix:
@@ -79,15 +86,23 @@ def row_runs(matrix: Matrix) -> list[tuple[int, int]]:
 
 
 def _plan(matrix: Matrix, keep_floats: bool) -> PackedMatrix:
-    outputs, inputs = matrix.shape
     form = matrix.form
-    if not isinstance(form, QuantizedForm):
-        if keep_floats:
-            return PackedMatrix(kernels.MatrixLayout(outputs, inputs, kernels.Storage[form]), f"exact {form}")
-        return PackedMatrix(kernels.MatrixLayout(outputs, inputs, kernels.Storage.rotated8), f"int8 (from {form})")
+    if isinstance(form, QuantizedForm):
+        return _plan_codes(matrix, form)
+    if keep_floats:
+        return _plan_exact(matrix)
+    return PackedMatrix(kernels.MatrixLayout(*matrix.shape, kernels.Storage.rotated8), f"int8 (from {form})")
 
-    if form.table:
-        raise CheckpointError("this back end cannot run IQ4, MXFP4 or NVFP4 weights")
+
+def _plan_exact(matrix: Matrix) -> PackedMatrix:
+    form = matrix.form
+    held_as = "float32" if isinstance(form, QuantizedForm) else row_type(form)
+    layout = kernels.MatrixLayout(*matrix.shape, kernels.Storage[held_as])
+    return PackedMatrix(layout, storage_text(form, f"exact {held_as}"))
+
+
+def _plan_codes(matrix: Matrix, form: QuantizedForm) -> PackedMatrix:
+    outputs, inputs = matrix.shape
     group_size = form.group_size
     groups = matrix.group_index()
     order = None
@@ -96,9 +111,13 @@ def _plan(matrix: Matrix, keep_floats: bool) -> PackedMatrix:
             groups = (np.arange(inputs) // group_size).astype(np.int32)
         group_size, order = _regroup(groups, group_count=math.ceil(inputs / group_size))
         inputs = len(order)
-    offset = None if form.offset is None else _factor_layout(form.offset)
-    layout = kernels.MatrixLayout(outputs, inputs, form.bits, form.zero, group_size, _factor_layout(form.scale), offset)
-    return PackedMatrix(layout, f"{form.bits}-bit as stored", order)
+    scale = _factor_layout(form.scale)
+    if form.table:
+        layout = kernels.MatrixLayout(outputs, inputs, form.table, group_size, scale)
+    else:
+        offset = None if form.offset is None else _factor_layout(form.offset)
+        layout = kernels.MatrixLayout(outputs, inputs, form.bits, form.zero, group_size, scale, offset)
+    return PackedMatrix(layout, storage_text(form), order)
 
 
 def _regroup(groups: NDArray[np.integer], group_count: int) -> tuple[int, NDArray[np.int32]]:
@@ -111,11 +130,13 @@ def _regroup(groups: NDArray[np.integer], group_count: int) -> tuple[int, NDArra
 
 
 def _factor_layout(form: FactorForm) -> kernels.FactorLayout:
-    return kernels.FactorLayout(form.dtype == "float16", form.span, form.has_multiplier)
+    multiplier = kernels.Multiplier[form.multiplier_type if form.has_multiplier else "none"]
+    return kernels.FactorLayout(form.dtype == "float16", form.span, multiplier)
 
 
 def _pack_rows(matrix: Matrix, packed: PackedMatrix, start: int, stop: int) -> None:
-    rows = matrix.read(start, stop)
+    is_widened = isinstance(matrix.form, QuantizedForm) and not packed.holds_codes
+    rows = read_float32(matrix, start, stop) if is_widened else matrix.read(start, stop)
     if not isinstance(rows, QuantizedRows):
         packed.native.write_floats(start, rows)
         return

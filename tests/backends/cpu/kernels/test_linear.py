@@ -8,12 +8,14 @@ import pytest
 
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.weights import Weights
-from headrace.checkpoints.weights import Factor, FactorForm, QuantizedForm, QuantizedRows, to_float32
+from headrace.checkpoints.weights import Factor, FactorForm, QuantizedForm, QuantizedRows, multiplier_values, to_float32
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 SHAPES = [(1, 1), (33, 70), (95, 257), (64, 512)]
 HALF, FULL, SPANNED = FactorForm("float16"), FactorForm("float32"), FactorForm("float16", 8, True)
+FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+UNEVEN = (-127, -100, -81, -60, -44, -30, -17, -5, 2, 11, 29, 40, 58, 77, 99, 127)
 QUANTIZED = {
     "q8_0": QuantizedForm(8, 128, 32, HALF),
     "q4_0": QuantizedForm(4, 8, 32, HALF),
@@ -23,8 +25,13 @@ QUANTIZED = {
     "4-bit groups of 128": QuantizedForm(4, 8, 128, FULL, FactorForm("float32", 1, True)),
     "4-bit groups of 16": QuantizedForm(4, 8, 16, HALF, HALF),
     "4-bit groups of 24": QuantizedForm(4, 8, 24, HALF),
+    "mxfp4": QuantizedForm(4, 0, 32, FactorForm("float32", 16, True, "e8m0"), table=FLOAT4),
+    "nvfp4": QuantizedForm(4, 0, 16, FactorForm("float32", 32, True, "e4m3"), table=FLOAT4),
+    "a table of bytes": QuantizedForm(4, 0, 32, SPANNED, table=UNEVEN),
+    "a table of bytes in groups of 16": QuantizedForm(4, 0, 16, HALF, table=UNEVEN),
     "shuffled groups": QuantizedForm(4, 8, 64, HALF, HALF),
 }
+MULTIPLIER_BYTES = {"int8": (-128, 128), "e8m0": (124, 131), "e4m3": (0, 127)}
 FORMS = ["float32", "float16", "bfloat16", "int8", *QUANTIZED]
 
 
@@ -46,12 +53,14 @@ class MemoryMatrix:
 def random_factor(rng, form, outputs, groups):
     """The factor as it is stored, and its value for each (output, group)."""
     base = rng.uniform(-0.02, 0.02, (outputs, -(-groups // form.span))).astype(form.dtype)
-    multiplier = rng.integers(-128, 128, (outputs, groups), np.int8) if form.has_multiplier else None
     values = base.astype(float).repeat(form.span, axis=1)[:, :groups]
-    return Factor(base, multiplier), values if multiplier is None else values * multiplier
+    if not form.has_multiplier:
+        return Factor(base), values
+    multiplier = rng.integers(*MULTIPLIER_BYTES[form.multiplier_type], (outputs, groups)).astype(np.int8)
+    return Factor(base, multiplier), values * multiplier_values(multiplier, form.multiplier_type)
 
 
-def random_matrix(name, shape):
+def random_matrix(name, shape, exact=False):
     """The packed matrix, and the weights that it stands for."""
     rng = np.random.default_rng(1)
     if form := QUANTIZED.get(name):
@@ -61,13 +70,13 @@ def random_matrix(name, shape):
         codes = rng.integers(0, 1 << form.bits, shape, np.uint8)
         scale, scales = random_factor(rng, form.scale, shape[0], groups.max() + 1)
         offset, offsets = random_factor(rng, form.offset, *scales.shape) if form.offset else (None, 0 * scales)
-        values = scales[:, groups] * (codes.astype(float) - form.zero) - offsets[:, groups]
+        values = scales[:, groups] * form.values[codes] - offsets[:, groups]
         matrix = MemoryMatrix(shape, form, QuantizedRows(codes, scale, offset), groups if "shuffled" in name else None)
     else:
         dtype, rows = "bfloat16" if name == "int8" else name, rng.standard_normal(shape, np.float32)
         rows = (rows.view(np.uint32) >> 16).astype(np.uint16) if dtype == "bfloat16" else rows.astype(dtype)
         matrix, values = MemoryMatrix(shape, dtype, rows), to_float32(rows).astype(float)
-    weights = Weights([matrix], keep_floats=name != "int8")
+    weights = Weights([matrix], keep_floats=name != "int8", exact=[matrix] if exact else [])
     weights.load(1, lambda done, total: None)
     return weights[matrix], values
 
@@ -78,13 +87,16 @@ def buffer_of(values):
     return buffer
 
 
-def multiply(packed, outputs, inputs, threads=2, bias=(), start=None, **steps):
+def linear_of(source, matrix, sink, bias=(), order=()):
+    return kernels.Linear(source, kernels.Projections([kernels.Projection(matrix, sink, bias)], order))
+
+
+def multiply(packed, outputs, inputs, threads=2, bias=(), start=None, scale=1.0, **steps):
     out = buffer_of(np.full((len(inputs), outputs), np.nan) if start is None else start)
-    source = kernels.LinearInput(
-        buffer_of(inputs), order=() if packed.order is None else packed.order.tolist(), **steps
-    )
-    linear = kernels.Linear(source, [kernels.Projection(packed.native, out, bias, start is not None)])
-    linear.apply(kernels.ThreadPool(threads), 0, len(inputs))
+    source = kernels.RowSource(buffer_of(inputs), **steps)
+    sink = kernels.RowSink(out, scale, adds=start is not None)
+    order = () if packed.order is None else packed.order.tolist()
+    linear_of(source, packed.native, sink, bias, order).apply(kernels.ThreadPool(threads), 0, len(inputs))
     return out.array()
 
 
@@ -124,6 +136,31 @@ def test_the_largest_codes_do_not_saturate(bits, sign):
     assert (multiply(weights[matrix], 32, np.full((7, 64), sign * 127)) == sign * 127 * 64 * ((1 << bits) - 1)).all()
 
 
+@pytest.mark.parametrize("largest", [12, 16, 17, 127])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_values_of_a_table_do_not_saturate(largest, sign):
+    codes = np.tile(np.uint8([[0], [15]]), (16, 64))
+    form = QuantizedForm(4, 0, 32, FULL, table=(-largest, *[0] * 14, largest))
+    matrix = MemoryMatrix((32, 64), form, QuantizedRows(codes, Factor(np.ones((32, 2), np.float32))))
+    weights = Weights([matrix], keep_floats=False)
+    weights.load(1, lambda done, total: None)
+    products = multiply(weights[matrix], 32, np.full((7, 64), sign * 127))
+    assert (products == sign * 127 * 64 * np.tile([-largest, largest], 16)).all()
+
+
+@pytest.mark.parametrize(("name", "bits"), [("mxfp4", 4.25), ("nvfp4", 4.5), ("a table of bytes", 4.3125)])
+def test_codes_with_a_table_stay_4_bits_in_memory(name, bits):
+    packed, weights = random_matrix(name, (64, 2048))
+    assert bits <= 8 * packed.layout.bytes() / weights.size < bits + 0.07  # and each row's few float32
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantized_matrix_that_must_be_exact_rounds_no_input(name):
+    packed, weights = random_matrix(name, (33, 70), exact=True)
+    inputs = np.random.default_rng(2).standard_normal((3, 70))
+    assert_close(multiply(packed, 33, inputs), inputs, weights, 1e-5)
+
+
 def test_no_pattern_of_rotated_values_overflows():
     """Each row is, once rotated, some equal values among zeros: the shapes that fill a 16-bit sum soonest."""
     rotation = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * 6) / 8
@@ -137,7 +174,7 @@ def test_no_pattern_of_rotated_values_overflows():
     np.testing.assert_allclose(multiply(weights[matrix], len(rows), rows), rows @ rows.T, rtol=0.02, atol=1e-4)
 
 
-def test_gate_norm_bias_and_residual_are_applied():
+def test_gate_norm_bias_scale_and_residual_are_applied():
     rng = np.random.default_rng(3)
     packed, weights = random_matrix("float32", (33, 70))
     up, gate, start = rng.standard_normal((5, 70)), 4 * rng.standard_normal((5, 70)), rng.standard_normal((5, 33))
@@ -145,9 +182,10 @@ def test_gate_norm_bias_and_residual_are_applied():
     norm, bias = rng.uniform(0.5, 2, 70), rng.standard_normal(33)
     x = up * gate / (1 + np.exp(-gate))
     x = x / np.sqrt((x**2).mean(1, keepdims=True) + 0.1) * norm
-    steps = {"gate": buffer_of(gate), "norm_weight": norm.tolist(), "norm_eps": 0.1}
-    actual = multiply(packed, 33, up, bias=bias.tolist(), start=start, **steps)
-    np.testing.assert_allclose(actual, x @ weights.T + bias + start, atol=1e-4)
+    silu = kernels.Activation(kernels.ActivationKind.silu)
+    steps = {"gate": buffer_of(gate), "activation": silu, "norm": kernels.Norm(norm.tolist(), [], 0.1)}
+    actual = multiply(packed, 33, up, bias=bias.tolist(), start=start, scale=0.3, **steps)
+    np.testing.assert_allclose(actual, 0.3 * (x @ weights.T + bias) + start, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", [name for name in FORMS if name not in ("shuffled groups", "4-bit groups of 24")])
@@ -163,7 +201,7 @@ def test_embedding_rows_come_back_out_of_the_packed_matrix(name):
 def test_wrong_shapes_and_indices_are_refused():
     packed, _ = random_matrix("q4_0", (33, 64))
     matrix, pool, source, out = packed.native, kernels.ThreadPool(1), kernels.Buffer(4, 64), kernels.Buffer(4, 33)
-    linear = kernels.Linear(kernels.LinearInput(source), [kernels.Projection(matrix, out)])
+    linear = linear_of(kernels.RowSource(source), matrix, kernels.RowSink(out))
     batch = kernels.Batch()
     batch.add([33], 0, [0], 0)
     for message, call in [
@@ -174,12 +212,9 @@ def test_wrong_shapes_and_indices_are_refused():
         ("wrong type", lambda: matrix.write_factor(False, 0, np.zeros((2, 2), np.float32), None)),
         ("no such factor", lambda: matrix.write_factor(True, 0, np.zeros((2, 2), np.float16), None)),
         ("does not hold", lambda: matrix.write_floats(0, np.zeros((2, 64), np.float32))),
-        ("input's width", lambda: kernels.Linear(kernels.LinearInput(out), [kernels.Projection(matrix, out)])),
-        ("output's width", lambda: kernels.Linear(kernels.LinearInput(source), [kernels.Projection(matrix, source)])),
-        (
-            "not there",
-            lambda: kernels.Linear(kernels.LinearInput(source, order=[64] * 64), [kernels.Projection(matrix, out)]),
-        ),
+        ("input's width", lambda: linear_of(kernels.RowSource(out), matrix, kernels.RowSink(out))),
+        ("output's width", lambda: linear_of(kernels.RowSource(source), matrix, kernels.RowSink(source))),
+        ("not there", lambda: linear_of(kernels.RowSource(source), matrix, kernels.RowSink(out), order=[64] * 64)),
         ("vocabulary", lambda: kernels.Program([kernels.Embed(matrix, source)]).run(pool, batch)),
         ("arena is full", lambda: kernels.Matrix(packed.layout, kernels.Arena(64))),
     ]:

@@ -5,7 +5,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.backends.cpu.kernels.runtime import Arena, Buffer, Op, ThreadPool
+from headrace.backends.cpu.kernels.runtime import Arena, Batch, Buffer, Op, ThreadPool
 
 PANEL_WIDTH: int
 
@@ -14,9 +14,17 @@ class Storage(enum.Enum):
     float16 = 1
     bfloat16 = 2
     rotated8 = 3
+    codes8 = 4
+    codes4 = 5
+
+class Multiplier(enum.Enum):
+    none = 0
+    int8 = 1
+    e8m0 = 2
+    e4m3 = 3
 
 class FactorLayout:
-    def __init__(self, half: bool, span: int, has_multiplier: bool) -> None: ...
+    def __init__(self, half: bool, span: int, multiplier: Multiplier) -> None: ...
 
 class MatrixLayout:
     @overload
@@ -32,6 +40,10 @@ class MatrixLayout:
         scale: FactorLayout,
         offset: FactorLayout | None,
     ) -> None: ...
+    @overload
+    def __init__(
+        self, outputs: int, inputs: int, table: Sequence[int], group_size: int, scale: FactorLayout
+    ) -> None: ...
     @property
     def storage(self) -> Storage: ...
     def bytes(self) -> int: ...
@@ -46,24 +58,74 @@ class Matrix:
         self, is_offset: bool, first: int, base: NDArray[Any], multipliers: NDArray[np.int8] | None
     ) -> None: ...
 
-class LinearInput:
+class ActivationKind(enum.Enum):
+    silu = 0
+    gelu = 1
+    gelu_tanh = 2
+    relu = 3
+    sigmoid = 4
+    tanh = 5
+    clamped_gate = 6
+
+class Activation:
+    def __init__(self, kind: ActivationKind, limit: float = 0.0, slope: float = 0.0) -> None: ...
+
+class Norm:
+    def __init__(self, weight: Sequence[float], bias: Sequence[float], eps: float, /) -> None: ...
+
+class RowSource:
     def __init__(
-        self,
-        source: Buffer,
-        gate: Buffer | None = None,
-        norm_weight: Sequence[float] = (),
-        norm_eps: float = 0.0,
-        order: Sequence[int] = (),
+        self, buffer: Buffer, gate: Buffer | None = None, activation: Activation | None = None, norm: Norm | None = None
     ) -> None: ...
 
-class Projection:
-    def __init__(
-        self, matrix: Matrix, output: Buffer, bias: Sequence[float] = (), accumulate: bool = False
-    ) -> None: ...
-
-class Linear(Op):
-    def __init__(self, input: LinearInput, projections: Sequence[Projection], /) -> None: ...
-    def apply(self, pool: ThreadPool, first: int, rows: int, /) -> None: ...
+class RowSink:
+    def __init__(self, buffer: Buffer, scale: float = 1.0, adds: bool = False) -> None: ...
 
 class Embed(Op):
-    def __init__(self, table: Matrix, output: Buffer, /) -> None: ...
+    def __init__(
+        self,
+        table: Matrix,
+        output: Buffer,
+        gain: float = 1.0,
+        positions: Buffer | None = None,
+        segments: Buffer | None = None,
+    ) -> None: ...
+    def check(self, batch: Batch, /) -> None: ...
+
+class Transfer(Op):
+    def __init__(self, source: RowSource, sink: RowSink, /) -> None: ...
+    def apply(self, pool: ThreadPool, first: int, rows: int, /) -> None: ...
+
+class SplitSlices(Op):
+    def __init__(self, normed: Buffer, norm: Norm, added: Buffer, outputs: Sequence[Buffer], /) -> None: ...
+
+class Projection:
+    def __init__(self, matrix: Matrix, sink: RowSink, bias: Sequence[float] = ()) -> None: ...
+
+class Projections:
+    def __init__(self, projections: Sequence[Projection], order: Sequence[int] = ()) -> None: ...
+
+class Linear(Op):
+    def __init__(self, source: RowSource, projections: Projections, /) -> None: ...
+    def apply(self, pool: ThreadPool, first: int, rows: int, /) -> None: ...
+
+class Routes:
+    def __init__(self, groups: int, choices_per_row: int, max_rows: int, /) -> None: ...
+    @property
+    def max_slots(self) -> int: ...
+
+class RoutingRule:
+    def __init__(
+        self, is_softmax: bool, choice_bias: Sequence[float], normalizes: bool, gains: Sequence[float]
+    ) -> None: ...
+
+class ChooseExperts(Op):
+    def __init__(self, logits: Buffer, rule: RoutingRule, routes: Routes, /) -> None: ...
+
+class GatheredLinear(Op):
+    def __init__(
+        self, routes: Routes, source: RowSource, is_sorted: bool, groups: Sequence[Projections | None], /
+    ) -> None: ...
+
+class SumRouted(Op):
+    def __init__(self, routes: Routes, sorted: Buffer, sink: RowSink, /) -> None: ...

@@ -1,0 +1,25 @@
+// Runs any number of matrix products as one job, in which each matrix is read once.
+#pragma once
+
+#include <vector>
+
+#include "linear/rounded_rows.h"
+#include "runtime/thread_pool.h"
+
+namespace headrace {
+
+// out (+)= scale * (matrix @ rows + bias)
+struct Product {
+  const Matrix* matrix;
+  const float* bias;  // padded to whole panels, or null
+  int first_slot;     // a multiple of kTileRows
+  int rows;           // at least one
+  float* out;         // for the first row
+  size_t out_stride;
+  float scale;
+  bool adds;
+};
+
+void multiply(ThreadPool& pool, const RoundedRows& inputs, const std::vector<Product>& products);
+
+}  // namespace headrace

@@ -1,0 +1,36 @@
+// The inputs of one job of products, in the form that their kernel reads.
+#pragma once
+
+#include "linear/matrix.h"
+
+namespace headrace {
+
+constexpr int kTileRows = 6;
+
+// Whether one rounding of the input serves both matrices.
+bool same_input_form(const MatrixLayout& a, const MatrixLayout& b);
+
+// Each row has a numbered slot. The memory is [tiles][blocks][kTileRows] blocks; see inputs.h.
+class RoundedRows {
+ public:
+  RoundedRows(const MatrixLayout& layout, int slots, Scratch& memory);
+
+  // `values` is [padded inputs], and `work` has room for as many. They may be the same.
+  void write(int slot, const float* values, float* work) const;
+  void copy(int from_slot, int to_slot) const;
+
+  const MatrixLayout& layout() const { return layout_; }
+  int blocks() const { return blocks_; }  // of one row
+
+  template <typename Block>
+  Block* first_block(int slot) const {
+    return static_cast<Block*>(data_) + size_t(slot / kTileRows) * kTileRows * blocks_ + slot % kTileRows;
+  }
+
+ private:
+  const MatrixLayout& layout_;
+  int blocks_;
+  void* data_;
+};
+
+}  // namespace headrace

@@ -1,0 +1,39 @@
+"""Lowers mixtures of experts."""
+
+from dataclasses import replace
+
+from headrace.backends.cpu import kernels
+from headrace.backends.cpu.builder import Builder, Sink, Source
+from headrace.backends.cpu.gathered import gathered_linears
+from headrace.backends.cpu.mlp import unit_targets, units_of
+from headrace.models.blocks import Experts, Router
+
+
+def add_experts(builder: Builder, mixture: Experts, source: Source, sink: Sink) -> None:
+    experts = mixture.experts
+    routes = _add_router(builder, mixture.router, source)
+    units = units_of(builder, experts[0], routes.max_slots)
+    results = builder.buffer("results", experts[0].down.weight.shape[0], routes.max_slots)
+
+    ups = [unit_targets(expert, units) for expert in experts]
+    for op in gathered_linears(builder, routes, source, ups, is_sorted=False):
+        builder.add("experts_gate_up", op)
+    downs = [[(expert.down, Sink(results))] for expert in experts]
+    for op in gathered_linears(builder, routes, units, downs, is_sorted=True):
+        builder.add("experts_down", op)
+    builder.add("experts_sum", kernels.SumRouted(routes, results, sink.native()))
+
+
+def _add_router(builder: Builder, router: Router, source: Source) -> kernels.Routes:
+    count = router.logits.weight.shape[0]
+    logits = builder.buffer("router", count)
+    builder.add_linears("router", replace(source, norm=router.norm or source.norm), [(router.logits, Sink(logits))])
+    rule = kernels.RoutingRule(
+        is_softmax=router.scoring == "softmax",
+        choice_bias=[0.0] * count if router.choice_bias is None else router.choice_bias.tolist(),
+        normalizes=router.normalizes,
+        gains=[1.0] * count if router.gains is None else router.gains.tolist(),
+    )
+    routes = kernels.Routes(count, router.top_k, builder.max_rows)
+    builder.add("router", kernels.ChooseExperts(logits, rule, routes))
+    return routes
