@@ -1,0 +1,32 @@
+"""POST /v1/embeddings"""
+
+from typing import ClassVar
+
+from headrace.protocols.body import read_request
+from headrace.protocols.http import Exchange
+from headrace.protocols.parsing import Unsupported
+from headrace.protocols.pooling import EncodingFormat, InputRequest, spelled
+from headrace.registry import Registry
+
+
+class EmbeddingRequest(InputRequest, kw_only=True):
+    unsupported: ClassVar[Unsupported] = {
+        **InputRequest.unsupported,
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+    }
+
+    encoding_format: EncodingFormat = "float"
+    dimensions: int | None = None
+
+
+async def create_embeddings(registry: Registry, exchange: Exchange) -> None:
+    request = await read_request(exchange, EmbeddingRequest)
+    params = request.params(dimensions=request.dimensions)
+    model = exchange.hold(await registry.lease(request.model))
+    pooled = await model.llm.embed(await request.inputs(model.llm), params, priority=request.priority)
+    data = (
+        {"index": index, "object": "embedding", "embedding": spelled(vector, request.encoding_format)}
+        for index, vector in enumerate(pooled.vectors)
+    )
+    await exchange.reply(request.listing("embd", model, pooled, data))

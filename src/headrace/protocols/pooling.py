@@ -1,0 +1,92 @@
+"""What the routes that embed, classify or score have in common."""
+
+import base64
+import secrets
+import time
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+import msgspec
+
+from headrace.errors import InvalidRequestError
+from headrace.llm.async_llm import AsyncLLM
+from headrace.outputs import Pooled
+from headrace.pooling import PoolingParams
+from headrace.protocols.body import ModelRequest
+from headrace.protocols.parsing import Unsupported
+from headrace.registry import Model
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+Json = dict[str, Any]
+EncodingFormat = Literal["float", "base64"]
+
+
+class PoolingRequest(ModelRequest, kw_only=True):
+    unsupported: ClassVar[Unsupported] = {"chat_template": (), "mm_processor_kwargs": ({},)}
+
+    request_id: Annotated[str, msgspec.Meta(max_length=256)] = ""
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    use_activation: bool | None = None
+    activation: bool | None = None  # an older name of `use_activation`
+    normalize: bool | None = None  # and another
+    cache_salt: str | None = None
+
+    def params(self, **own: Any) -> PoolingParams:
+        switches = (self.use_activation, self.activation, self.normalize)
+        return PoolingParams(
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            use_activation=next((switch for switch in switches if switch is not None), None),
+            cache_salt=self.cache_salt,
+            **own,
+        )
+
+    def envelope(self, id_prefix: str, model: Model, pooled: Pooled) -> Json:
+        tokens = pooled.prompt_tokens
+        return {
+            "id": f"{id_prefix}-{self.request_id or secrets.token_hex(16)}",
+            "model": model.names[0],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0},
+        }
+
+    def listing(self, id_prefix: str, model: Model, pooled: Pooled, data: object) -> Json:
+        return self.envelope(id_prefix, model, pooled) | {"object": "list", "created": int(time.time()), "data": data}
+
+
+class InputRequest(PoolingRequest, kw_only=True):
+    input: str | list[Any] | None = None  # a text, texts, ids, or lists of ids
+    messages: list[Any] | None = None
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool = False
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] | None = None
+    prompt_name: str | None = None
+
+    def params(self, **own: Any) -> PoolingParams:
+        adds_special_tokens = self.add_special_tokens is not False
+        return super().params(add_special_tokens=adds_special_tokens, prompt_name=self.prompt_name, **own)
+
+    async def inputs(self, llm: AsyncLLM) -> list[Any]:
+        if self.messages is not None and self.input is None:
+            ids = await llm.prompts.encode_chat(
+                self.messages,
+                add_special_tokens=bool(self.add_special_tokens),
+                cache_salt=self.cache_salt,
+                add_generation_prompt=self.add_generation_prompt,
+                continue_final_message=self.continue_final_message,
+                chat_template_kwargs=self.chat_template_kwargs,
+            )
+            return [ids]
+        if self.input is None or self.messages is not None:
+            raise InvalidRequestError("give either input or messages", "input")
+        is_one = isinstance(self.input, str) or (bool(self.input) and isinstance(self.input[0], int))
+        return [self.input] if is_one else list(self.input)
+
+
+def spelled(vector: "NDArray[np.float32]", encoding_format: EncodingFormat = "float") -> object:
+    if encoding_format == "base64":
+        return base64.b64encode(vector.tobytes()).decode()
+    return vector.tolist()
