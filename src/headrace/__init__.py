@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from headrace.classify.classifier import Classification
+    from headrace.classify.chooser import Classification
     from headrace.errors import EngineDeadError, HeadraceError, InvalidRequestError, OverloadedError
     from headrace.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from headrace.llm.llm import LLM

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from headrace import LLM, AsyncLLM, InvalidRequestError, OverloadedError
-from headrace.classify.classifier import Classifier, jobs_for_texts
+from headrace.classify.chooser import Chooser, jobs_for_texts
 from headrace.classify.question import Question
 from headrace.engine.messages import Add
 from headrace.process.link import EngineLink
@@ -35,7 +35,7 @@ def test_every_row_is_checked_first_and_a_wrong_one_is_named(script, submitted):
 async def test_a_call_that_is_refused_while_it_waits_has_sent_nothing_else(llm, script, submitted, monkeypatch):
     send = EngineLink.send
     monkeypatch.setattr(EngineLink, "send", lambda self, message: isinstance(message, Add) or send(self, message))
-    call = asyncio.create_task(Classifier(llm).classify_all(jobs_for_texts(QUESTION, "xyz"), refusable=True))
+    call = asyncio.create_task(Chooser(llm).classify_all(jobs_for_texts(QUESTION, "xyz"), refusable=True))
     while not submitted:
         await asyncio.sleep(0)
     mailbox = llm._dispatcher.mailboxes[submitted[0].request]
@@ -49,20 +49,20 @@ async def test_a_call_that_is_refused_while_it_waits_has_sent_nothing_else(llm, 
 
 
 async def test_only_the_first_request_of_a_call_can_be_refused(llm, script, submitted):
-    await Classifier(llm).classify_all(jobs_for_texts(QUESTION, "xyz"), refusable=True)
+    await Chooser(llm).classify_all(jobs_for_texts(QUESTION, "xyz"), refusable=True)
     assert [request.refusable for request in submitted] == [True] + [False] * 8
 
 
 async def test_tenants_and_salts_share_neither_pages_nor_tries(llm, script, submitted, monkeypatch):
     built = []
-    build = Classifier._tokenize_labels
-    monkeypatch.setattr(Classifier, "_tokenize_labels", lambda *given: built.append(1) or build(*given))
-    classifier = Classifier(llm)
+    build = Chooser._tokenize_labels
+    monkeypatch.setattr(Chooser, "_tokenize_labels", lambda *given: built.append(1) or build(*given))
+    chooser = Chooser(llm)
     cached = []
     for tenant, salt in [("a", None), ("b", None), ("a", "s"), ("a", None)]:
         current_tenant.set(Tenant(tenant))
         submitted.clear()
-        (result,) = await classifier.classify_all(jobs_for_texts(QUESTION, ["My code is 7294."]), cache_salt=salt)
+        (result,) = await chooser.classify_all(jobs_for_texts(QUESTION, ["My code is 7294."]), cache_salt=salt)
         assert {request.scope for request in submitted} == {CacheScope(tenant, salt or "")}
         cached.append(result.num_cached_tokens)
     assert cached == [0, 0, 0, result.num_prompt_tokens - 1]

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
 
-from headrace.bench import result_files
 from headrace.bench.figures import Figures, details
 from headrace.bench.plot import plot
 from headrace.bench.printable import printable
 from headrace.bench.report import report
 from headrace.bench.sweep import Level
 from headrace.cli import bench_plan as plan
+from headrace.cli import result_files
 from headrace.findings.evidence import Finding
 from headrace.text_files import at_home
 
@@ -24,7 +24,7 @@ _SETTINGS_THAT_METADATA_MAY_RENAME = ("date", "backend", "label", "model_id", "t
 
 
 def check(args: Namespace) -> None:
-    """Raises BenchError if the run could not save its results, or would destroy something by it."""
+    """Raises ConfigError if the run could not save its results, or would destroy something by it."""
     named = {"--report": args.report, "--plot": args.plot}
     if args.result_filename:
         named["--result-filename"] = args.result_dir / args.result_filename

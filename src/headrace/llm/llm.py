@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from msgspec.structs import replace
 
-from headrace.classify.classifier import Classification, Classifier, jobs_for_texts
+from headrace.classify.chooser import Chooser, Classification, jobs_for_texts
 from headrace.classify.question import Question
 from headrace.errors import EngineDeadError, InvalidRequestError
 from headrace.inputs.engine_args import engine_config
@@ -49,7 +49,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], *, chat_template: str | None = None, **settings: Any) -> None:
         """`settings` are the fields of `AsyncEngineArgs`. vLLM's others are ignored or refused, as its flags are."""
         self._llm = AsyncLLM(engine_config({"model": os.fspath(model), **settings}), chat_template=chat_template)
-        self._classifier = Classifier(self._llm)
+        self._chooser = Chooser(self._llm)
         self._request_ids = map(str, itertools.count())
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=_serve, args=(self._loop, self._llm), name="headrace", daemon=True)
@@ -170,7 +170,7 @@ class LLM:
         batch = [texts] if isinstance(texts, str) else texts
         jobs = jobs_for_texts(question, batch)
         with progress_bar("Classifying", use_tqdm) as progress:
-            return self._wait(lambda: self._classifier.classify_all(jobs, progress=progress))
+            return self._wait(lambda: self._chooser.classify_all(jobs, progress=progress))
 
     def get_tokenizer(self) -> "Tokenizer":
         return self._llm.get_tokenizer()

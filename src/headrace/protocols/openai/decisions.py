@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from headrace.classify.classifier import Classification, Classifier, Job
+from headrace.classify.chooser import Chooser, Classification, Job
 from headrace.classify.question_types import AnyQuestion, Choice, Score
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_QUESTIONS
@@ -30,7 +30,7 @@ async def create_decision(registry: Registry, exchange: Exchange) -> None:
     given = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
     messages = normalize_messages(given, "input")
     jobs = [Job(asked.checked(f"questions[{index}]"), messages) for index, asked in enumerate(request.questions)]
-    results = await model.view(_classifier).classify_all(
+    results = await model.view(_chooser).classify_all(
         jobs, cache_salt=request.cache_salt, priority=request.priority, refusable=True
     )
     answers = [
@@ -39,8 +39,8 @@ async def create_decision(registry: Registry, exchange: Exchange) -> None:
     await exchange.reply({"model": model.names[0], "answers": answers, "usage": _usage(results)})
 
 
-def _classifier(model: Model) -> Classifier:
-    return Classifier(model.llm)
+def _chooser(model: Model) -> Chooser:
+    return Chooser(model.llm)
 
 
 def _answer(asked: AnyQuestion, result: Classification) -> Json:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import combinations, count
 from pathlib import Path
 
-from headrace.bench.job import BenchError
+from headrace.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
@@ -21,22 +21,22 @@ def check_outputs(outputs: Mapping[str, Path], inputs: Mapping[str, Path], may_e
     for flag, path in outputs.items():
         with _naming(path):
             if path.is_dir():
-                raise BenchError(f"cannot write {path}: it is a folder")
+                raise ConfigError(f"cannot write {path}: it is a folder")
             for source_flag, source in inputs.items():
                 if _is_within(path, source):
-                    raise BenchError(f"{flag}: {path} is what {source_flag} reads, and an input is never overwritten")
+                    raise ConfigError(f"{flag}: {path} is what {source_flag} reads, and an input is never overwritten")
             if _holds_data(path) and flag not in may_exist:
-                raise BenchError(f"{flag}: {path} exists; name another file, or add --overwrite")
+                raise ConfigError(f"{flag}: {path} exists; name another file, or add --overwrite")
     for (flag, path), (other_flag, other) in combinations(outputs.items(), 2):
         if _is_same(path, other) and not _is_stream(path):
-            raise BenchError(f"{flag} and {other_flag} both name {path}")
+            raise ConfigError(f"{flag} and {other_flag} both name {path}")
 
 
 def prepare_folder(path: Path) -> None:
     with _naming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise BenchError(f"cannot write {path}: it is not writable")
+            raise ConfigError(f"cannot write {path}: it is not writable")
 
 
 def create(path: Path, text: str) -> None:
@@ -110,4 +110,4 @@ def _naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise BenchError(f"cannot write {path}: {error.strerror}") from None
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None

@@ -61,7 +61,7 @@ def jobs_for_texts(question: Question, texts: Iterable[str]) -> list[Job]:
     return jobs
 
 
-class Classifier:
+class Chooser:
     def __init__(self, llm: Generator) -> None:
         self._llm = llm
         # Timing tells a hit, so tenants and salts share no tries.
