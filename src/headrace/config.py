@@ -37,6 +37,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: str | None = None
     load_format: str = "auto"  # "dummy" makes random weights from config.json, and reads none
 
+    runner: Literal["auto", "generate", "pooling"] = "auto"
+    convert: Literal["auto", "none", "embed", "classify"] = "auto"  # what to make of a model that generates
+    pooler_config: dict[str, Any] | None = None
+
     generation_config: str = "auto"  # or "vllm" for no defaults, or a folder that has a generation_config.json
     override_generation_config: dict[str, Any] | None = None
     default_chat_template_kwargs: dict[str, Any] | None = None

@@ -62,6 +62,7 @@ class Pooled(msgspec.Struct):
 
     vectors: "NDArray[np.float32]"
     prompt_token_ids: list[list[int]]
+    metrics: RequestMetrics
     cached_tokens: int = 0
     truncated: int = 0  # how many of the inputs were cut
 

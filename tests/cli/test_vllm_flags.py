@@ -51,7 +51,7 @@ def test_other_ways_to_say_the_defaults(line):
         "--hf-overrides {}x",
         "--middleware auth.Check",
         "--kv-cache-dtype fp8",
-        "--task embed",
+        "--task transcription",
     ],
 )
 def test_a_flag_that_would_change_answers_or_security_is_refused_by_name(flags, capsys):

@@ -50,6 +50,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--reasoning-parser", metavar="NAME", help="qwen3, mistral, gemma4, ... or none (default: from the template)")
     add("--pin-prompt", action="append", metavar="FILE", help="keep this system prompt or question computed")
 
+    add = parser.add_argument_group("embeddings and scores").add_argument
+    add("--runner", choices=("auto", "generate", "pooling"), help="pooling makes any model embed or score")
+    add("--convert", choices=("auto", "none", "embed", "classify"), help="what to make of a model that generates")
+    add("--pooler-config", action=_Merge, metavar="JSON", help="pooling_type, use_activation, is_matryoshka, ...")
+
     add = parser.add_argument_group("engine").add_argument
     add("--backend", metavar="NAME", help="cpu or torch (default: auto)")
     add("--device", metavar="NAME", help="cpu, cuda, cuda:N or cuda:N,M (default: auto)")

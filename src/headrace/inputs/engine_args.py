@@ -22,6 +22,15 @@ _SIZES = ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens", "k
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 # vLLM's other ways to read the same weights.
 _LOADERS = ("fastsafetensors", "hf", "instanttensor", "npcache", "pt", "runai_streamer")
+# What the values of vLLM's older `task` stand for.
+_TASKS = {
+    "generate": {"runner": "generate"},
+    "embed": {"convert": "embed"},
+    "embedding": {"convert": "embed"},
+    "classify": {"convert": "classify"},
+    "score": {"runner": "pooling"},
+}
+_POOLER_OVERRIDES = ("classifier_from_token", "is_matryoshka", "matryoshka_dimensions")
 
 
 def engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
@@ -56,6 +65,14 @@ def _take_what_is_honoured(name: str, value: Any, settings: dict[str, Any]) -> A
     if name == "structured_outputs_config" and isinstance(value, dict) and value.get("reasoning_parser"):
         settings.setdefault("reasoning_parser", value["reasoning_parser"])
         return value | {"reasoning_parser": None}
+    if name == "task" and str(value) in _TASKS:
+        settings |= _TASKS[value] | settings
+        return None
+    if name == "override_pooler_config" and isinstance(value, dict):
+        settings["pooler_config"] = value | settings.get("pooler_config", {})
+        return None
+    if name == "hf_overrides" and isinstance(value, dict):
+        return _take_pooler_overrides(value, settings)
     if name == "tokenizer_revision":
         is_the_models = settings.get("tokenizer") in (None, settings.get("model"))
         revision = settings.get("revision", "main") if is_the_models else "main"
@@ -66,6 +83,14 @@ def _take_what_is_honoured(name: str, value: Any, settings: dict[str, Any]) -> A
             settings["device"] = f"cuda:{numbers}"
             return None
     return value
+
+
+def _take_pooler_overrides(overrides: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    taken = {key: overrides[key] for key in _POOLER_OVERRIDES if key in overrides}
+    if taken:
+        settings["pooler_config"] = taken | settings.get("pooler_config", {})
+    implied = ("architectures", "is_original_qwen3_reranker") if "classifier_from_token" in taken else ()
+    return {key: value for key, value in overrides.items() if key not in (*taken, *implied)}
 
 
 def _convert(settings: Mapping[str, Any]) -> EngineConfig:

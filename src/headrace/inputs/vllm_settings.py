@@ -141,14 +141,13 @@ _OF_WHAT_IS_REFUSED = {
         mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin
         mm_encoder_fp8_scale_save_path mm_encoder_tp_mode mm_hasher_algorithm mm_ipc_gpu_memory_gb
         mm_processor_cache_gb mm_processor_cache_type mm_processor_device mm_processor_kwargs mm_shm_cache_buffer_name
-        mm_shm_cache_max_object_size_mb mm_tensor_ipc mm_tensor_refs_config override_pooler_config pooler_config
+        mm_shm_cache_max_object_size_mb mm_tensor_ipc mm_tensor_refs_config
         replayssm_buffer_len video_pruning_method video_pruning_rate
     """),
     **ignored(SEVERAL, "allowed_media_domains long_lora_scaling_factors lora_target_modules"),
 }  # fmt: skip
 
 _ADAPTERS = "adapters are not supported: merge them into the weights"
-_GENERATION = "only text generation is supported, not embeddings or scoring"
 _MEDIA = "images and audio are not supported"
 _OVERRIDES = "edit the model's config.json instead"
 _PLUG_INS = "plug-ins are not supported"
@@ -168,7 +167,6 @@ def _no_limit_below(least: int) -> Callable[[object], bool]:
 _CHANGE_ANSWERS = {
     "aux_output_config": refused(ONE, _OUTPUTS),
     "config_format": refused(ONE, "the model is read from its config.json", "auto", "hf"),
-    "convert": refused(ONE, _GENERATION, "auto", "none"),
     "default_mm_loras": refused(ONE, _ADAPTERS),
     "diffusion_config": refused(ONE, "diffusion models are not supported"),
     "disable_sliding_window": refused(NOTHING, "set max_model_len to the window's length instead"),
@@ -188,6 +186,7 @@ _CHANGE_ANSWERS = {
     "mm_encoder_only": refused(NOTHING, _MEDIA),
     "model_class_overrides": refused(ONE, _PLUG_INS),
     "override_attention_dtype": refused(ONE, "the back end chooses attention's type"),
+    "override_pooler_config": refused(ONE, "give a JSON object"),
     "prompt_adapters": refused(SEVERAL, _ADAPTERS),
     "qlora_adapter_name_or_path": refused(ONE, _ADAPTERS),
     "quantization_config": refused(ONE, "use quantization, or a checkpoint that is already quantised"),
@@ -199,10 +198,9 @@ _CHANGE_ANSWERS = {
     "return_tokens_as_token_ids": refused(NOTHING, "logprobs show tokens as text"),
     "rope_scaling": refused(ONE, _OVERRIDES),
     "rope_theta": refused(ONE, _OVERRIDES),
-    "runner": refused(ONE, _GENERATION, "auto", "generate"),
     "skip_tokenizer_init": refused(NOTHING, "the tokenizer is always loaded"),
     "structured_outputs_config": Foreign(ONE, "it cannot constrain reasoning or load plug-ins", _only_tunes_grammars),
-    "task": refused(ONE, _GENERATION, "auto", "generate"),
+    "task": refused(ONE, "only generate, embed, classify and score are supported", "auto"),
     "tokenizer_mode": refused(ONE, "the tokenizer is read from tokenizer.json", "auto", "hf", "slow"),
     "tokenizer_revision": refused(ONE, "the tokenizer has the model's revision: name another's folder with tokenizer"),
     "tool_parser_plugin": refused(ONE, _PLUG_INS),

@@ -1,11 +1,8 @@
 """The engine as seen from plain, blocking code."""
 
-import asyncio
 import copy
 import itertools
 import os
-import threading
-import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -15,11 +12,12 @@ from msgspec.structs import replace
 
 from headrace.classify.chooser import Chooser, Classification, jobs_for_texts
 from headrace.classify.question import Question
-from headrace.errors import EngineDeadError, InvalidRequestError
+from headrace.errors import InvalidRequestError
 from headrace.inputs.engine_args import engine_config
 from headrace.inputs.prompts import Prompt, PromptLike
 from headrace.llm.async_llm import AsyncLLM
 from headrace.llm.bulk import as_inputs, as_pairs, in_parts
+from headrace.llm.loop_thread import LoopThread
 from headrace.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -30,7 +28,6 @@ from headrace.outputs import (
     ScoringOutput,
 )
 from headrace.pooling import PoolingParams
-from headrace.process.engine_process import FORKED
 from headrace.process.progress import progress_bar
 from headrace.sampling import RequestOutputKind, SamplingParams
 
@@ -51,10 +48,7 @@ class LLM:
         self._llm = AsyncLLM(engine_config({"model": os.fspath(model), **settings}), chat_template=chat_template)
         self._chooser = Chooser(self._llm)
         self._request_ids = map(str, itertools.count())
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=_serve, args=(self._loop, self._llm), name="headrace", daemon=True)
-        self._thread.start()
-        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+        self._thread = LoopThread(self._llm.shutdown)
 
     def generate(
         self,
@@ -170,7 +164,7 @@ class LLM:
         batch = [texts] if isinstance(texts, str) else texts
         jobs = jobs_for_texts(question, batch)
         with progress_bar("Classifying", use_tqdm) as progress:
-            return self._wait(lambda: self._chooser.classify_all(jobs, progress=progress))
+            return self._thread.wait(lambda: self._chooser.classify_all(jobs, progress=progress))
 
     def get_tokenizer(self) -> "Tokenizer":
         return self._llm.get_tokenizer()
@@ -181,8 +175,7 @@ class LLM:
 
     def shutdown(self) -> None:
         """End the engine's process now, not when this object is dropped."""
-        self._stop()
-        self._thread.join()
+        self._thread.shutdown()
 
     def _run(
         self,
@@ -212,7 +205,7 @@ class LLM:
                 return outputs
 
         with progress_bar("Generating", show_progress) as progress:
-            return self._wait(run_all)
+            return self._thread.wait(run_all)
 
     def _pool(
         self,
@@ -225,7 +218,7 @@ class LLM:
         if kept_tokens is not None:
             params = replace(params or PoolingParams(), truncate_prompt_tokens=kept_tokens)
         with progress_bar("Pooling", show_progress) as progress:
-            return self._wait(lambda: in_parts(inputs, partial(task, params=params, refusable=False), progress))
+            return self._thread.wait(lambda: in_parts(inputs, partial(task, params=params, refusable=False), progress))
 
     def _one_by_one(
         self, answers: list[Pooled], output_of: Callable[[list[float]], Output]
@@ -235,26 +228,6 @@ class LLM:
             for answer in answers
             for row, ids in zip(answer.vectors.tolist(), answer.prompt_token_ids, strict=True)
         ]
-
-    def _wait(self, work: Callable[[], Coroutine[None, None, T]]) -> T:
-        if not self._stop.alive:
-            raise EngineDeadError("the engine has been shut down")
-        if not self._thread.is_alive():  # a fork keeps only the thread that made it
-            raise EngineDeadError(FORKED)
-        future = asyncio.run_coroutine_threadsafe(work(), self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C, this aborts the batch
-
-
-def _serve(loop: asyncio.AbstractEventLoop, llm: AsyncLLM) -> None:
-    loop.run_forever()
-    llm.shutdown()
-    calls = asyncio.all_tasks(loop)  # from other threads; they fail now
-    if calls:
-        loop.run_until_complete(asyncio.wait(calls))
-    loop.close()
 
 
 def _one_each(name: str, value: T | Sequence[T], count: int) -> Sequence[T]:

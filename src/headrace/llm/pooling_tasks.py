@@ -75,7 +75,7 @@ class PoolingTasks:
         unlisted = dict(enumerate(queries.prompt_token_ids))  # a query's tokens count with its first document
         ids = [unlisted.pop(row, []) + ids for row, ids in zip(own, documents.prompt_token_ids, strict=True)]
         cached = queries.cached_tokens + documents.cached_tokens
-        return Pooled(cosines, ids, cached, queries.truncated + documents.truncated)
+        return Pooled(cosines, ids, documents.metrics, cached, queries.truncated + documents.truncated)
 
     async def _scores(self, inputs: Inputs, pooling: Pooling, params: PoolingParams) -> Pooled:
         pooled = await self._pool(inputs, pooling)
@@ -88,7 +88,7 @@ class PoolingTasks:
         vectors = np.frombuffer(box.vectors, np.float32).reshape(len(inputs.token_ids), -1).copy()
         if not np.isfinite(vectors).all():
             raise GenerationError("the model's hidden states are not finite")
-        return Pooled(vectors, inputs.token_ids, box.cached_tokens, inputs.truncated)
+        return Pooled(vectors, inputs.token_ids, box.metrics, box.cached_tokens, inputs.truncated)
 
     def _refusal(self, job: str, advice: str = "") -> InvalidRequestError:
         return InvalidRequestError(f"this model does not {job}: it {purpose(self._pooling)}{advice}", "model")

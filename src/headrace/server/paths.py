@@ -27,7 +27,7 @@ _WORKER = re.compile(r"/worker_\w+|/count_token|/model_details")
 # Of the routes that take a POST, those that run no model. Any other counts against a quota.
 _FREE = re.compile(
     r"/ping|/(de)?tokenize|/v1/messages/count_tokens|/api/show|/v2/repository/.+"
-    r"|/worker_get_\w+|/count_token|/model_details"
+    r"|/worker_get_(status|conv_template)|/count_token|/model_details"
 )
 
 
@@ -68,6 +68,8 @@ def error_form(path: str) -> ErrorForm:
         return ErrorForm(responses.error_body, NAMED_EVENTS)
     if is_worker_route(path):
         return ErrorForm(fastchat.error_body, fastchat.FRAMES)
+    if path == "/v2/rerank":  # Cohere's, among Triton's
+        return ErrorForm(openai.error_body, EVENTS)
     match path.removeprefix("/").partition("/")[0]:
         case "v2":
             return ErrorForm(plain_error, triton.EVENTS)

@@ -18,6 +18,7 @@ from headrace.checkpoints.layout import (
     indexed_files,
     refuse_adapter,
 )
+from headrace.checkpoints.sentence_modules import MODULES, module_files
 from headrace.errors import CheckpointError
 
 _TEXT_FILES = (
@@ -92,19 +93,22 @@ class _Download:
     def _fetch_folder(self) -> tuple[str, Path, list[Path]]:
         request = self._request
         templates = [name for name in self._listed if fnmatchcase(name, _MORE_TEMPLATES)]
-        others = (WEIGHTS_INDEX, *ADAPTER_FILES) if request.with_weights else ()
+        others = (WEIGHTS_INDEX, MODULES, *ADAPTER_FILES) if request.with_weights else ()
         found = self._find([*_TEXT_FILES, *templates, *others])
         refuse_adapter(Path(request.repo), found)
         if not found and self._remote.listing is None:
             raise HubError("the server has no such repository or revision")
-        for name in request.required_files:
-            if name not in found:
-                raise CheckpointError(f"{request.repo} has no {name}")
+        if "tokenizer.json" not in found:
+            found |= self._find(["vocab.txt"])
+        if missing := request.missing_file(found):
+            raise CheckpointError(f"{request.repo} has no {missing}")
 
-        transfers = Transfers(self._remote, self._cache, found[request.required_files[0]].commit)
+        transfers = Transfers(self._remote, self._cache, next(iter(found.values())).commit)
         files = transfers.fetch(list(found.values()))
         if request.with_weights:
             with self._naming_the_repo(transfers.snapshot):
+                if MODULES in found:
+                    files += transfers.fetch(list(self._find(module_files(transfers.snapshot)).values()))
                 weights = self._find_weights(transfers.snapshot, has_index=WEIGHTS_INDEX in found)
                 if any(map(transfers.lacks, weights)):
                     self._check(transfers.snapshot)

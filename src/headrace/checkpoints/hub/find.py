@@ -54,13 +54,14 @@ def _open_snapshot(request: Request, cache: RepoCache, commit: str) -> Path | No
     """A snapshot's model, if it has the files without which it cannot open at all."""
     snapshot = cache.snapshot(commit)
     try:
-        model = request.gguf_model(cache.names(commit))
+        names = cache.names(commit)
+        model = request.gguf_model(names)
         if model:
             needed = gguf_parts(snapshot / model)
+        elif request.missing_file(names):
+            return None
         else:
-            needed = [snapshot / name for name in request.required_files]
-            if request.with_weights:
-                needed += weight_files(snapshot)
+            needed = weight_files(snapshot) if request.with_weights else []
     except CheckpointError:
         return None
     return snapshot / (model or "") if all(path.is_file() for path in needed) else None

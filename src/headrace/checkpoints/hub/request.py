@@ -24,9 +24,11 @@ class Request:
         """Names the record of its download."""
         return f"{'model' if self.with_weights else 'text'}-{self.tag.lower()}"
 
-    @property
-    def required_files(self) -> tuple[str, ...]:
-        return ("config.json", "tokenizer.json") if self.with_weights else ("tokenizer.json",)
+    def missing_file(self, names: Collection[str]) -> str | None:
+        """One that a folder cannot do without, if it is not among `names`."""
+        if self.with_weights and "config.json" not in names:
+            return "config.json"
+        return None if "tokenizer.json" in names or "vocab.txt" in names else "tokenizer.json"
 
     def gguf_model(self, names: Collection[str]) -> Path | None:
         """The GGUF model that is meant, among a repository's files. None means its folder."""

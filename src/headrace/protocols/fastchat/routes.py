@@ -7,8 +7,9 @@ from typing import Any
 from starlette.routing import Route
 
 from headrace.protocols.engine_load import visible_load
-from headrace.protocols.failures import Failure, UnsupportedError, to_failure
+from headrace.protocols.failures import Failure, to_failure
 from headrace.protocols.fastchat.conversation import describe_conversation
+from headrace.protocols.fastchat.embeddings import EmbeddingsRequest, get_embeddings
 from headrace.protocols.fastchat.generate import (
     FRAMES,
     GenerateRequest,
@@ -32,9 +33,9 @@ _INTERNAL = 50001
 
 
 def routes(registry: Registry) -> list[Route]:
-    def post(path: str, handler: Handler, request_type: object = None, offered: bool = True) -> Route:
+    def post(path: str, handler: Handler, request_type: object = None) -> Route:
         endpoint = Endpoint(partial(_failing_with_200, handler, registry), error_body, request_type)
-        return Route(path, endpoint, methods=["POST"], include_in_schema=offered)
+        return Route(path, endpoint, methods=["POST"])
 
     return [
         post("/worker_generate_stream", generate_stream, GenerateRequest),
@@ -43,7 +44,7 @@ def routes(registry: Registry) -> list[Route]:
         post("/worker_get_status", _report_status),
         post("/model_details", _describe_model),
         post("/worker_get_conv_template", _describe_conversation),
-        post("/worker_get_embeddings", _refuse_embeddings, offered=False),
+        post("/worker_get_embeddings", get_embeddings, EmbeddingsRequest),
     ]
 
 
@@ -73,10 +74,6 @@ async def _describe_model(registry: Registry, exchange: Exchange) -> None:
 
 async def _describe_conversation(registry: Registry, exchange: Exchange) -> None:
     await exchange.reply({"conv": describe_conversation()})
-
-
-async def _refuse_embeddings(registry: Registry, exchange: Exchange) -> None:
-    raise UnsupportedError("embeddings are not supported")
 
 
 async def _failing_with_200(handler: Handler, registry: Registry, exchange: Exchange) -> None:

@@ -10,6 +10,7 @@ from headrace.protocols.failures import UnsupportedError, plain_error
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.ollama import listings
 from headrace.protocols.ollama.chat import chat
+from headrace.protocols.ollama.embed import EmbeddingsRequest, EmbedRequest, embed, embeddings
 from headrace.protocols.ollama.generate import generate
 from headrace.protocols.ollama.requests import ChatRequest, GenerateRequest
 from headrace.registry import Registry
@@ -25,7 +26,6 @@ _REFUSED = {
         "delete",
         "blobs/{digest}",
     ],
-    "this server only generates text": ["embed", "embeddings"],
 }
 
 
@@ -35,6 +35,8 @@ def routes(registry: Registry) -> list[Route]:
         Route("/", PlainTextResponse("Ollama is running"), methods=["GET"]),
         _route("chat", partial(chat, registry), "POST", ChatRequest),
         _route("generate", partial(generate, registry), "POST", GenerateRequest),
+        _route("embed", partial(embed, registry), "POST", EmbedRequest),
+        _route("embeddings", partial(embeddings, registry), "POST", EmbeddingsRequest),
         _route("show", partial(listings.show, registry), "POST", listings.ShowRequest),
         _route("tags", partial(listings.list_models, registry), "GET"),
         _route("ps", partial(listings.list_running, registry), "GET"),

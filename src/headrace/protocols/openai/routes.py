@@ -12,7 +12,9 @@ from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.openai.chat import create_chat_completion
 from headrace.protocols.openai.completions import create_completion
 from headrace.protocols.openai.decisions import DecisionRequest, create_decision
+from headrace.protocols.openai.embeddings import EmbeddingRequest, create_embeddings
 from headrace.protocols.openai.requests import ChatRequest, CompletionRequest
+from headrace.protocols.openai.scores import RerankRequest, ScoreRequest, rerank, score
 from headrace.protocols.openai.tokenize import DetokenizeRequest, TokenizeRequest, detokenize, tokenize, tokenizer_info
 from headrace.registry import Model, Registry
 
@@ -27,9 +29,8 @@ _ERROR_TYPES = {
 }
 _ABSENT = {
     "models with a classifier's head are not supported: /v1/decisions classifies with any chat model": ["/classify"],
-    "embeddings are not supported": ["/v1/embeddings", "/pooling"],
-    "reranking is not supported": ["/rerank", "/v1/rerank", "/v2/rerank"],
-    "scoring pairs of texts is not supported": ["/score", "/v1/score", "/generative_scoring"],
+    "the hidden states of single tokens are not returned: use /v1/embeddings": ["/pooling"],
+    "use /score with a reranker, or /v1/decisions with a chat model": ["/generative_scoring"],
     "audio is not supported": ["/v1/audio/{task}"],
     "LoRA adapters are not supported": ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"],
     "batches are not supported: requests that are sent together run together": ["/v1/chat/completions/batch"],
@@ -52,6 +53,9 @@ def routes(registry: Registry) -> list[Route]:
         post("/v1/chat/completions", create_chat_completion, ChatRequest),
         post("/v1/completions", create_completion, CompletionRequest),
         post("/v1/decisions", create_decision, DecisionRequest),
+        post("/v1/embeddings", create_embeddings, EmbeddingRequest),
+        *(post(path, rerank, RerankRequest) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
+        *(post(path, score, ScoreRequest) for path in ("/score", "/v1/score")),
         get("/v1/models", list_models),
         get("/v1/models/{name:path}", show_model),
         get("/load", report_load),

@@ -10,6 +10,7 @@ from headrace.delivery.mailbox import merge
 from headrace.llm.async_llm import AsyncLLM
 from headrace.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from headrace.protocols.http import encode_json
+from headrace.protocols.triton.embedding import EmbeddingRequest
 from headrace.protocols.triton.request import InferRequest
 from headrace.protocols.triton.statistics import statistics_to_update
 from headrace.protocols.triton.tensors import Tensors
@@ -36,6 +37,8 @@ class Summary(NamedTuple):
 
 async def infer(llm: AsyncLLM, request: InferRequest, send: Send, report: Report | None = None) -> Summary:
     """Send every response. While `send` waits, new text merges in the request's mailbox."""
+    if request.embedding:
+        return await _embed(llm, request, request.embedding, send)
     prompt = await llm.prompts.from_text(request.prompt, cache_salt=request.cache_salt, field="text_input")
     no_logprobs: list[Any] | None = None if request.params.logprobs is None else []
     choices = [CompletionOutput(index, "", [], logprobs=no_logprobs) for index in range(request.params.n)]
@@ -67,6 +70,14 @@ async def infer_and_count(
         raise
     for statistics in statistics_to_update(model, name):
         statistics.add_success(time.monotonic() - start, summary.times)
+
+
+async def _embed(llm: AsyncLLM, request: InferRequest, embedding: EmbeddingRequest, send: Send) -> Summary:
+    pooled = await llm.embed([embedding.input], embedding.params(request.cache_salt), priority=request.priority)
+    choice = CompletionOutput(0, encode_json(pooled.vectors[0].tolist()).decode(), [], finish_reason="stop")
+    output = RequestOutput("", None, pooled.prompt_token_ids[0], None, [choice], True, 0, pooled.metrics)
+    await send(_tensors(request, output, [choice]), True)
+    return Summary(pooled.prompt_tokens, 0, 1, pooled.metrics)
 
 
 def _unchanged(choice: CompletionOutput) -> CompletionOutput:

@@ -7,6 +7,7 @@ from typing import Any
 from headrace.checks import INT32_MAX, check_integer, check_text
 from headrace.errors import InvalidRequestError
 from headrace.protocols.parsing import parse_object
+from headrace.protocols.triton.embedding import EmbeddingRequest
 from headrace.protocols.triton.parameters import as_integer, read_sampling_params
 from headrace.protocols.triton.tensors import EXTRA_OUTPUTS, INPUTS, OUTPUTS, Tensors
 from headrace.sampling import RequestOutputKind, SamplingParams
@@ -23,16 +24,19 @@ class InferRequest:
     outputs: list[str]  # the tensors of each response
     cache_salt: str | None
     priority: int
+    embedding: EmbeddingRequest | None = None  # if so, nothing is generated
 
 
 def read_request(
     inputs: Tensors, parameters: Mapping[str, Any], defaults: Mapping[str, Any], wanted: Collection[str] = ()
 ) -> InferRequest:
     """A text element is a string or its bytes. With nothing `wanted`, every output that is switched on is sent."""
-    for name in ("image", "embedding_request"):
-        if inputs.get(name):
-            raise InvalidRequestError(f"{name} is not supported", name)
+    if inputs.get("image"):
+        raise InvalidRequestError("image is not supported", "image")
     values = {name: _only_element(name, elements) for name, elements in inputs.items() if name != "image"}
+    embedding = EmbeddingRequest.read(values["embedding_request"]) if values.get("embedding_request") else None
+    if embedding:
+        values["text_input"] = ""
     if "text_input" not in values:
         raise InvalidRequestError("text_input is missing", "text_input")
     stream = values.get("stream", False)
@@ -45,7 +49,7 @@ def read_request(
     priority = _priority(fields.pop("priority", 0))
     params = read_sampling_params(fields, defaults)
     params.output_kind = RequestOutputKind.DELTA if stream else RequestOutputKind.FINAL_ONLY
-    return InferRequest(values["text_input"], params, echo, _outputs(values, wanted), cache_salt, priority)
+    return InferRequest(values["text_input"], params, echo, _outputs(values, wanted), cache_salt, priority, embedding)
 
 
 def _fields(sampling_parameters: str | None, parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ _COPIES = 3  # of a text that goes out again: ours, its encoding, and gRPC's
 _CHOICE_BYTES = 1024
 _TOKEN_BYTES = 16
 _LOGPROB_BYTES = 256
+_VECTOR_BYTES = 4096 * 22  # as JSON
 
 
 def message_bytes(message: Any) -> int:
@@ -22,6 +23,8 @@ def message_bytes(message: Any) -> int:
 
 def answer_bytes(request: InferRequest, max_model_len: int) -> int:
     """If it runs to its limit, and none of it is read."""
+    if request.embedding:
+        return _VECTOR_BYTES
     params = request.params
     token_bytes = _TOKEN_BYTES
     if params.logprobs is not None or params.logprob_token_ids:
