@@ -133,21 +133,25 @@ class Attention:
     def __init__(self, head_shape, shape, pool):
         heads, kv_heads, size = head_shape
         self.multiply_adds = shape.rows * (shape.context - (shape.tokens - 1) / 2) * 2 * heads * size
-        self.bytes = shape.pages * kernels.KvCache.page_bytes(1, kv_heads, size)
+        self.bytes = shape.pages * kernels.KvCache.page_bytes([(kv_heads, size)])
         layers = range(min(max(WORKING_SET // self.bytes, 1), 300))
-        cache, rows = kernels.KvCache(shape.pages, len(layers), kv_heads, size), max(shape.pages, shape.rows)
+        cache = kernels.KvCache(shape.pages, [(kv_heads, size)] * len(layers))
+        rows = max(shape.pages, shape.rows)
         angles, keys, queries = (random_buffer(rows, width * size) for width in (1, kv_heads, heads))
 
         fill = kernels.Batch()
         for page in range(shape.pages):
             fill.add([0], 0, [page], 0)
-        stores = [kernels.StoreKv(cache, layer, kernels.RotaryHeads(keys, angles), keys) for layer in layers]
+        key_heads = kernels.Heads(keys, size, angles)
+        stores = [kernels.StoreKv(cache, layer, key_heads, kernels.Heads(keys, size)) for layer in layers]
         kernels.Program(stores).run(pool, fill)
 
         self._batch, out = kernels.Batch(), kernels.Buffer(rows, heads * size)
         for table in shape.page_tables():
             self._batch.add([0] * shape.tokens, shape.context - shape.tokens, table, 0)
-        self._ops = [kernels.Attend(cache, layer, kernels.RotaryHeads(queries, angles), out, 0) for layer in layers]
+        query_heads = kernels.Heads(queries, size, angles)
+        scoring = kernels.Scoring(size**-0.5)
+        self._ops = [kernels.Attend(cache, layer, query_heads, scoring, out, 0) for layer in layers]
 
     def seconds(self, pool):
         return best_seconds(self._ops, pool, self._batch)

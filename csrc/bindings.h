@@ -20,6 +20,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_runtime(nb::module_& m);
 void bind_linear(nb::module_& m);
 void bind_attention(nb::module_& m);
+void bind_recurrent(nb::module_& m);
 void bind_sampling(nb::module_& m);
 
 }  // namespace headrace

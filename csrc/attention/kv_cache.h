@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "attention/heads.h"
 #include "runtime/batch.h"
 #include "runtime/thread_pool.h"
 
@@ -36,22 +37,32 @@ struct KvRecord {
   uint8_t* data;
 };
 
+// One layer's part of every page.
+struct KvLayer {
+  int heads, head_size;
+  uint8_t* data;  // in the first page
+  size_t page_bytes;
+
+  int width() const { return head_width(head_size); }
+  size_t bytes() const { return heads * KvRecord::bytes(width()); }
+  KvRecord record(int page, int head) const { return {data + page * page_bytes + head * KvRecord::bytes(width())}; }
+};
+
+// One pool of pages.
 class KvCache {
  public:
-  KvCache(int pages, int layers, int heads, int head_size);
+  using Shapes = std::vector<std::pair<int, int>>;  // each layer's number of heads, and their size
 
-  static size_t page_bytes(int layers, int heads, int head_size);
+  // With a `window`, it is addressed by the batch's window pages, of which only those that a row sees need exist.
+  KvCache(int pages, const Shapes& shapes, int window);
 
-  int layers() const { return layers_; }
-  int heads() const { return heads_; }
-  int head_size() const { return head_size_; }
-  int width() const { return round_up(head_size_, 16); }
+  static size_t page_bytes(const Shapes& shapes);
 
-  KvRecord record(int page, int layer, int head) const {
-    return {memory_.data() + page * page_bytes_ + (layer * heads_ + head) * KvRecord::bytes(width())};
-  }
+  const KvLayer& layer(int index) const;
+  int window() const { return window_; }
+  const std::vector<int>& table(const Batch& batch, int row) const;
 
-  // Checks that each row's page table reaches its position, with pages that exist.
+  // Checks that every position that a row sees has a page in this pool.
   void check(const Batch& batch) const;
 
   // Faults in the pages below `count` on all threads, rather than on one while the others wait for its task.
@@ -62,9 +73,10 @@ class KvCache {
   void copy_pages(ThreadPool& pool, const std::vector<std::pair<int, int>>& copies);
 
  private:
-  int pages_, layers_, heads_, head_size_;
+  int pages_, window_;
   size_t page_bytes_, touched_bytes_ = 0;
   Mapping memory_;
+  std::vector<KvLayer> layers_;
 };
 
 }  // namespace headrace

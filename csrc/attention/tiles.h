@@ -2,35 +2,25 @@
 #pragma once
 
 #include "attention/plan.h"
+#include "attention/softmaxes.h"
 #include "simd/simd.h"
 
 namespace headrace {
 
-constexpr int kQueryTile = 6;
 constexpr int kColumnTile = kRegisters >= 32 && kLanes == 16 ? 4 : 2;  // in vectors
 constexpr int kRun = kPageSize;  // channels of keys, or positions of values, in one unrolled run
 constexpr int kBlockVectors = kBlockSize / kLanes;
-constexpr float kUnseen = -1e30f;       // a score below all others
-constexpr float kWeightBits = 11.999f;  // kBlockSize * 2^this * kValueRange fits in 31 bits
 
-// Arrays with an entry for each query.
 struct Queries {
   int width, count;
-  int16_t* codes;  // [width / kRun][count][kRun], so that a tile's rows are a constant distance apart
-  float* scales;   // turn a dot product with a scaled key into a score in bits
-  int* positions;
-  float* peaks;  // the running softmax: its highest score,
-  float* sums;   // and [width + kLanes] sums, of weighted values and (lane by lane) of weights, relative to that
+  int window;            // how many positions each sees
+  float cap;             // of a score in bits; 0 if there is none
+  const int16_t* codes;  // [width / kRun][count][kRun], so that a tile's rows are a constant distance apart
+  const float* scales;   // turn a dot product with a scaled key into a score in bits
+  const int* positions;
 
-  int sum_stride() const { return width + kLanes; }
   Queries from(int query) const {
-    return {width,
-            count,
-            codes + query * kRun,
-            scales + query,
-            positions + query,
-            peaks + query,
-            sums + query * sum_stride()};
+    return {width, count, window, cap, codes + query * kRun, scales + query, positions + query};
   }
 };
 
@@ -74,6 +64,7 @@ HEADRACE_INLINE void dot_run(I32 (&dots)[Rows][Columns], const int16_t* rows, in
 }
 
 // A score includes log2 of its value's scale, so that the weight it gives applies to the value's integers.
+// With a cap, cap_scores adds that.
 template <int Rows, bool Prefetch>
 HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, Lookahead& ahead,
                                  F32 (&scores)[Rows][kBlockVectors]) {
@@ -90,12 +81,28 @@ HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, L
     }
     unroll<kColumnTile>(HEADRACE_LAMBDA(auto c) {
       const KvRecord::Scales& scales = block.records[page(c)].scales();
-      const F32 key_scale = load<F32>(scales.key + slot(c)), value_log2 = load<F32>(scales.value_log2 + slot(c));
+      const F32 key_scale = load<F32>(scales.key + slot(c));
+      const F32 value_log2 = queries.cap > 0 ? F32{} : load<F32>(scales.value_log2 + slot(c));
       unroll<Rows>(HEADRACE_LAMBDA(auto r) {
         scores[r][first + c] = fma(to_float(dots[r][c]) * key_scale, splat(queries.scales[r]), value_log2);
       });
     });
   }
+}
+
+// One query's scores become cap * tanh(score / cap), plus log2 of their values' scales.
+[[gnu::noinline]] inline void cap_scores(F32 (&scores)[kBlockVectors], const KvBlock& block, float cap) {
+  const float to_exponent = 2 * kLog2E / cap;
+  unroll<kBlockVectors / 4>(HEADRACE_LAMBDA(auto four) {
+    F32 powers[4];
+    unroll<4>(HEADRACE_LAMBDA(auto i) { powers[i] = min(splat(100.0f), scores[4 * four + i] * to_exponent); });
+    exp2(powers);
+    unroll<4>(HEADRACE_LAMBDA(auto i) {
+      constexpr int v = 4 * four + i;
+      const float* value_log2 = block.records[v * kLanes / kPageSize].scales().value_log2 + v * kLanes % kPageSize;
+      scores[v] = fma((powers[i] - 1.0f) / (powers[i] + 1.0f), splat(cap), load<F32>(value_log2));
+    });
+  });
 }
 
 // Turns one query's scores into integer weights, relative to their own peak, which it returns. `total` receives the
@@ -130,20 +137,20 @@ HEADRACE_INLINE float weigh_block(const F32 (&scores)[kBlockVectors], const KvBl
 
 // sums = sums * keep + (weights times values) * gain, for Columns vectors of channels from `channel`.
 template <int Rows, int Columns, bool Prefetch>
-HEADRACE_INLINE void add_values(const Queries& queries, const KvBlock& block, Lookahead& ahead, int channel,
+HEADRACE_INLINE void add_values(const Softmaxes& softmaxes, const KvBlock& block, Lookahead& ahead, int channel,
                                 const int16_t* weights, const float* keep, const float* gain) {
   I32 dots[Rows][Columns];
   clear(dots);
   for (int page = 0; page < block.page_count; ++page) {
     const int16_t* values[Columns];
     unroll<Columns>(HEADRACE_LAMBDA(auto c) {
-      values[c] = block.records[page].values(queries.width) + 2 * (channel + c * kLanes);
+      values[c] = block.records[page].values(softmaxes.width) + 2 * (channel + c * kLanes);
     });
-    dot_run<Prefetch>(dots, weights + page * kPageSize, kBlockSize, values, 2 * queries.width, ahead);
+    dot_run<Prefetch>(dots, weights + page * kPageSize, kBlockSize, values, 2 * softmaxes.width, ahead);
   }
   unroll<Rows>(HEADRACE_LAMBDA(auto r) {
     unroll<Columns>(HEADRACE_LAMBDA(auto c) {
-      float* sum = queries.sums + r * queries.sum_stride() + channel + c * kLanes;
+      float* sum = softmaxes.sums + r * softmaxes.stride() + channel + c * kLanes;
       store(sum, fma(to_float(dots[r][c]), splat(gain[r]), load<F32>(sum) * keep[r]));
     });
   });
@@ -151,7 +158,8 @@ HEADRACE_INLINE void add_values(const Queries& queries, const KvBlock& block, Lo
 
 // Each query must see at least one position of the block. With Prefetch, `next` is fetched meanwhile.
 template <int Rows, bool Prefetch>
-[[gnu::noinline]] void fold_block(const Queries queries, const KvBlock& block, const KvBlock& next, int window) {
+[[gnu::noinline]] void fold_block(const Queries queries, const Softmaxes softmaxes, const KvBlock& block,
+                                  const KvBlock& next) {
   F32 scores[Rows][kBlockVectors];
   Lookahead ahead{next.records, sizeof(KvRecord::Scales)};
   score_block<Rows, Prefetch>(queries, block, ahead, scores);
@@ -161,13 +169,15 @@ template <int Rows, bool Prefetch>
   F32 totals[Rows], old_peaks[kPadded / kLanes] = {}, block_peaks[kPadded / kLanes] = {};
 #pragma GCC unroll 1
   for (int r = 0; r < Rows; ++r) {
-    const int last = queries.positions[r] - block.start, first = last - window + 1;
+    if (queries.cap > 0) cap_scores(scores[r], block, queries.cap);
+    const int last = queries.positions[r] - block.start;
+    const int first = last - queries.window + 1;
     const float peak = first <= 0 && last >= kBlockSize - 1
                            ? weigh_block<false>(scores[r], block, first, last, weights[r], totals[r])
                            : weigh_block<true>(scores[r], block, first, last, weights[r], totals[r]);
     const I32 own_lane = lane_indices() == r % kLanes;
     block_peaks[r / kLanes] = own_lane ? splat(peak) : block_peaks[r / kLanes];
-    old_peaks[r / kLanes] = own_lane ? splat(queries.peaks[r]) : old_peaks[r / kLanes];
+    old_peaks[r / kLanes] = own_lane ? splat(softmaxes.peaks[r]) : old_peaks[r / kLanes];
   }
 
   alignas(F32) float peaks[kPadded], keep[kPadded], gain[kPadded];
@@ -178,17 +188,17 @@ template <int Rows, bool Prefetch>
     store(gain + v * kLanes, exp2(block_peaks[v] - peak));
   });
   unroll<Rows>(HEADRACE_LAMBDA(auto r) {
-    float* total = queries.sums + r * queries.sum_stride() + queries.width;
+    float* total = softmaxes.sums + r * softmaxes.stride() + queries.width;
     store(total, fma(totals[r], splat(gain[r]), load<F32>(total) * keep[r]));
-    queries.peaks[r] = peaks[r];
+    softmaxes.peaks[r] = peaks[r];
   });
 
   int channel = 0;
   for (; channel + kColumnTile * kLanes <= queries.width; channel += kColumnTile * kLanes) {
-    add_values<Rows, kColumnTile, Prefetch>(queries, block, ahead, channel, weights[0], keep, gain);
+    add_values<Rows, kColumnTile, Prefetch>(softmaxes, block, ahead, channel, weights[0], keep, gain);
   }
   for (; channel < queries.width; channel += kLanes) {
-    add_values<Rows, 1, Prefetch>(queries, block, ahead, channel, weights[0], keep, gain);
+    add_values<Rows, 1, Prefetch>(softmaxes, block, ahead, channel, weights[0], keep, gain);
   }
   // A block that is not full has fetched only a part of the next.
   for (; Prefetch && ahead.at < KvRecord::bytes(queries.width); ahead.skip(kBlockPages)) {

@@ -31,7 +31,7 @@ struct Batch {
 
   std::vector<Row> rows;  // a sequence's rows are adjacent and ascending
   std::vector<Sequence> sequences;
-  std::shared_ptr<const AttentionPlan> attention_plan;  // made by one layer, and kept for the next
+  std::vector<std::shared_ptr<const AttentionPlan>> attention_plans;  // each made by one layer, and kept for the next
 
   int size() const { return static_cast<int>(rows.size()); }
 

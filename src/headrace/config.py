@@ -19,6 +19,7 @@ LOAD_FORMATS = ("auto", "safetensors", "gguf", "dummy")  # a checkpoint says wha
 _COUNTS = (
     "threads",
     "kv_cache_memory_bytes",
+    "engine_memory_bytes",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -56,6 +57,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: float | None = None
     threads: int | None = None
     kv_cache_memory_bytes: int | None = None
+    engine_memory_bytes: int | None = None  # of the host's memory: weights, caches and all else
 
     max_model_len: int | None = None
     max_num_seqs: int = 256

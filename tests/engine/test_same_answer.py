@@ -71,6 +71,6 @@ def test_in_other_chunks_and_on_other_threads(real_folder, probe, alone, setting
 
 
 def test_preempted(real_folder, probe, alone):
-    engine = engine_on(cpu_backend(real_folder, kv_cache_memory_bytes=13 * kernels.KvCache.page_bytes(30, 3, 64)))
+    engine = engine_on(cpu_backend(real_folder, kv_cache_memory_bytes=13 * kernels.KvCache.page_bytes([(3, 64)] * 30)))
     assert answer(engine, probe, [request(1, [7] * 15, 100)]) == alone
     assert engine.stats().preemptions > 0  # of the probe, which came last

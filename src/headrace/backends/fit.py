@@ -1,24 +1,33 @@
-"""Refuses a model that cannot run on this machine, from its shapes alone, before its weights are downloaded.
+"""What a model needs of this machine, from its shapes alone, before its weights are downloaded.
 
-Every size here is a lower bound: the back end makes the exact plan once it has the files.
+These are bounds: the back end makes the exact plan once it has the files.
 """
 
 import ctypes
 import math
 
-from headrace.backends.cpu.memory_plan import plan_kv_pages, size_text
+from headrace.backends.cpu.caches import demand_of
+from headrace.backends.cpu.memory_plan import WORKING_BYTES, plan_pools, size_text
 from headrace.backends.cpu.resources import free_memory
 from headrace.backends.load import gpu_numbers, settle_backend, visible_gpus
-from headrace.checkpoints.weights import Matrix, QuantizedForm
+from headrace.backends.memory import Demand, Groups, Pools
+from headrace.checkpoints.weights import FactorForm, Matrix, QuantizedForm
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.models.blocks import Model
+from headrace.models.blocks import DeltaNet, KeyValues, Model, Recurrent
 
 _PAGE_TOKENS = 16
 _KV_BYTES = 2  # of one channel of a key or a value
+_STATE_BYTES = 4  # of one number of a state
+
+_PADDING = 64  # no back end pads a matrix's sides to more than a multiple of this
+_SLACK = 1.05  # for norms, biases, and the parts that stay in floats
+_MOST_STEP_TOKENS = 2048  # of any back end's default
+_TORCH_BYTES = 1 << 30  # what PyTorch and its steps take
 
 
 def check_fit(config: EngineConfig, model: Model) -> None:
+    """Refuse a model that surely cannot run."""
     if config.max_model_len and config.max_model_len > model.context_length:
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but the model has only {model.context_length} positions"
@@ -30,13 +39,36 @@ def check_fit(config: EngineConfig, model: Model) -> None:
         from headrace.backends.torch.sharding import check_ranks
 
         check_ranks(model, config.tensor_parallel_size)
-    matrices = {id(matrix): matrix for matrix in model.matrices}.values()  # a tied one counts once
-    weight_bytes = sum(_least_bytes(matrix, config) for matrix in matrices)
-    token_bytes = sum(2 * layer.heads * layer.head_size * _KV_BYTES for layer in model.key_values)
+    weight_bytes = sum(_least_bytes(matrix, config) for matrix in _distinct_matrices(model))
+    demand = _least_demand(config, _groups(config, model))
     if config.device == "cpu":
-        _check_host(config, weight_bytes, token_bytes)
+        _check_host(config, weight_bytes, demand)
     else:
-        _check_gpus(config, weight_bytes, token_bytes)
+        _check_gpus(config, weight_bytes, demand)
+
+
+def engine_bytes(config: EngineConfig, model: Model, length: int) -> int:
+    """Enough for the engine to start and hold one sequence of `length` tokens: on each GPU, or else on the host.
+
+    The settings' back end and device must be settled.
+    """
+    weight_bytes = math.ceil(_SLACK * sum(_most_bytes(matrix, config) for matrix in _distinct_matrices(model)))
+    cache_bytes = _most_cache_bytes(config, model, length)
+    if config.backend == "cpu":
+        return weight_bytes + WORKING_BYTES + cache_bytes
+    ranks = config.tensor_parallel_size
+    if config.device == "cpu":
+        return weight_bytes + ranks * (_TORCH_BYTES + cache_bytes)
+    return weight_bytes // ranks + _TORCH_BYTES + cache_bytes
+
+
+def _distinct_matrices(model: Model) -> list[Matrix]:
+    """A tied one counts once."""
+    return list({id(matrix): matrix for matrix in model.matrices}.values())
+
+
+def _groups(config: EngineConfig, model: Model) -> Groups:
+    return Groups.of(model, config.max_model_len or model.context_length)
 
 
 def _least_bytes(matrix: Matrix, config: EngineConfig) -> int:
@@ -50,22 +82,86 @@ def _least_bytes(matrix: Matrix, config: EngineConfig) -> int:
     return 2 * outputs * inputs  # also for float32, which settings often claim of files that have 16 bits
 
 
-def _check_host(config: EngineConfig, weight_bytes: int, token_bytes: int) -> None:
+def _most_bytes(matrix: Matrix, config: EngineConfig) -> float:
+    outputs, inputs = (math.ceil(side / _PADDING) * _PADDING for side in matrix.shape)
+    form = matrix.form
+    if isinstance(form, QuantizedForm):
+        factor_bytes = _factor_bytes(form.scale, config) + _factor_bytes(form.offset, config)
+        return outputs * inputs * (form.bits / 8 + factor_bytes / form.group_size)
+    if config.backend == "cpu" and not config.keeps_floats:
+        return outputs * inputs
+    if config.backend == "cpu":
+        return outputs * inputs * (2 if form in ("float16", "bfloat16") else 4)
+    return outputs * inputs * _torch_float_bytes(config)
+
+
+def _factor_bytes(form: FactorForm | None, config: EngineConfig) -> float:
+    """For each group."""
+    if form is None:
+        return 0
+    if config.backend != "cpu":
+        return 4
+    base_bytes = 2 if form.dtype == "float16" else 4
+    multiplier_bytes = 1 if form.has_multiplier else 0
+    return base_bytes / form.span + multiplier_bytes
+
+
+def _torch_float_bytes(config: EngineConfig) -> int:
+    return 4 if config.device == "cpu" or config.dtype in ("float", "float32") else 2
+
+
+def _least_demand(config: EngineConfig, groups: Groups) -> Demand:
+    sizes = Pools(
+        pages=_least_page_bytes(groups.full),
+        window_pages=_least_page_bytes(groups.windowed),
+        states=sum(_least_state_bytes(body) for body in groups.recurrent),
+    )
+    return Demand(sizes, _PAGE_TOKENS, groups.window, config.max_num_batched_tokens or 1, config.max_num_seqs)
+
+
+def _least_page_bytes(layers: list[KeyValues]) -> int:
+    return sum(2 * layer.heads * layer.head_size for layer in layers) * _KV_BYTES * _PAGE_TOKENS
+
+
+def _least_state_bytes(body: Recurrent) -> int:
+    channels, taps = body.convolution.shape
+    numbers: int = channels * (taps - 1)
+    if isinstance(body, DeltaNet):
+        numbers += body.value_heads * body.key_size * body.value_size
+    return numbers * _STATE_BYTES
+
+
+def _most_cache_bytes(config: EngineConfig, model: Model, length: int) -> int:
+    """On each rank, as ranks may have to repeat KV heads."""
+    if not model.is_causal:
+        return 0
+    if config.kv_cache_memory_bytes:
+        return config.kv_cache_memory_bytes
+    demand = demand_of(_groups(config, model), config, config.max_num_batched_tokens or _MOST_STEP_TOKENS)
+    cache_bytes = demand.bytes_of_sequence(length + 4 * _PAGE_TOKENS)  # a back end's pages may be larger
+    if demand.sizes.states and not config.max_model_len:
+        cache_bytes *= 2  # one sequence gets only half
+    if config.backend == "torch":
+        cache_bytes *= _torch_float_bytes(config) // _KV_BYTES
+    return cache_bytes
+
+
+def _check_host(config: EngineConfig, weight_bytes: int, demand: Demand) -> None:
     """Ranks on the CPU share the one memory."""
-    pages = math.ceil((config.max_model_len or 1) / _PAGE_TOKENS)
-    capacity = _PAGE_TOKENS * plan_kv_pages(config, weight_bytes, _PAGE_TOKENS * token_bytes, pages, free_memory())
-    if config.max_model_len and config.max_model_len > capacity:
+    pools = plan_pools(config, weight_bytes, demand, config.max_model_len or 1, free_memory())
+    capacity = pools.pages * _PAGE_TOKENS
+    if any(demand.sizes) and config.max_model_len and config.max_model_len > capacity:
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but beside the weights the KV cache would hold only "
             f"{capacity} tokens: lower it, or give the cache more memory"
         )
 
 
-def _check_gpus(config: EngineConfig, weight_bytes: int, token_bytes: int) -> None:
+def _check_gpus(config: EngineConfig, weight_bytes: int, demand: Demand) -> None:
     ranks = config.tensor_parallel_size
     total = min(gpu_bytes(number) for number in gpu_numbers(config.device, ranks, visible_gpus()))
     allowed = int(total * (config.gpu_memory_utilization or 1))
-    kv_bytes = config.kv_cache_memory_bytes or (config.max_model_len or 1) * token_bytes // ranks
+    kv_bytes = config.kv_cache_memory_bytes or demand.bytes_of_sequence(config.max_model_len or 1) // ranks
     needed = weight_bytes // ranks + kv_bytes
     if needed > allowed:
         raise ConfigError(

@@ -5,10 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from headrace.backends.cpu.memory_plan import WORKING_BYTES, plan_kv_pages
 from headrace.backends.cpu.resources import free_memory, usable_cores
-from headrace.config import EngineConfig
-from headrace.errors import ConfigError
 
 GIB, MIB = 1 << 30, 1 << 20
 
@@ -82,25 +79,3 @@ def test_a_mac_counts_its_performance_cores_and_the_memory_that_is_not_in_use(tm
     monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": MIB, "SC_PAGE_SIZE": 16384}.get)
     monkeypatch.setattr(subprocess, "run", lambda command, **_: SimpleNamespace(stdout=answers.get(command[-1], "")))
     assert (usable_cores(tmp_path), free_memory(tmp_path)) == (cores, 4 * GIB)
-
-
-def pages(free, sequence_pages=100, **settings):
-    """For 1 GiB of weights and pages of 1 MiB."""
-    return plan_kv_pages(EngineConfig(model="m", **settings), GIB, MIB, sequence_pages, free + GIB + WORKING_BYTES)
-
-
-def test_the_default_kv_cache_is_4_gib_or_one_sequence_within_half_of_what_is_free():
-    assert pages(60 * GIB) == 4096
-    assert pages(60 * GIB, sequence_pages=5000) == 5000
-    assert pages(2 * GIB, sequence_pages=5000) == 1024
-    assert pages(2 * GIB, sequence_pages=1500, max_model_len=24000) == 1500
-    assert pages(2 * GIB, kv_cache_memory_bytes=10 * MIB) == 10
-
-
-def test_what_cannot_fit_is_refused_with_both_numbers():
-    with pytest.raises(ConfigError, match=r"needs 1\.3 GiB of memory, but 768 MiB is free: drop --quantization none"):
-        pages(-GIB // 2, quantization="none")
-    with pytest.raises(ConfigError, match=r"is 3\.0 GiB, but only 2\.0 GiB is free"):
-        pages(2 * GIB, kv_cache_memory_bytes=3 * GIB)
-    with pytest.raises(ConfigError, match="one page"):
-        pages(2 * GIB, kv_cache_memory_bytes=5)

@@ -18,7 +18,7 @@ KEY = "sesame"
 AUTH = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
 SYSTEM_PROMPTS, SYSTEM_TOKENS, ROUNDS = 16, 400, 14
 _PAGES = (11 * SYSTEM_TOKENS - 1) // kernels.PAGE_SIZE
-_PAGE_BYTES = kernels.KvCache.page_bytes(2, 2, 32)  # the tiny model's layers, KV heads and head size
+_PAGE_BYTES = kernels.KvCache.page_bytes([(2, 32)] * 2)  # the KV heads and head size of the tiny model's layers
 
 # As flags, or as the application's arguments. Each replica has KV for 10 system prompts, and no more.
 SETTINGS = {

@@ -12,7 +12,19 @@ from headrace.backends.cpu.builder import Builder, Sink, Source
 from headrace.backends.cpu.caches import Caches
 from headrace.backends.cpu.experts import add_experts
 from headrace.backends.cpu.mlp import add_layer_input_mlp, add_mlp
-from headrace.models.blocks import Attention, Block, Body, Branch, Experts, LayerInputMlp, Mlp, Parallel
+from headrace.backends.cpu.recurrent import add_delta_net, add_short_convolution
+from headrace.models.blocks import (
+    Attention,
+    Block,
+    Body,
+    Branch,
+    DeltaNet,
+    Experts,
+    LayerInputMlp,
+    Mlp,
+    Parallel,
+    ShortConvolution,
+)
 
 
 class BlockLowering:
@@ -25,6 +37,7 @@ class BlockLowering:
         layer_inputs: Sequence[kernels.Buffer],
     ) -> None:
         self._builder = builder
+        self._caches = caches
         self._heavy_parts = heavy_parts
         self._hidden = hidden
         self._layer_inputs = layer_inputs
@@ -67,8 +80,10 @@ class BlockLowering:
                 add_experts(self._builder, body, source, sink)
             case LayerInputMlp():
                 add_layer_input_mlp(self._builder, body, self._layer_inputs[body.index], source, sink)
-            case _:
-                raise NotImplementedError(type(body).__name__)
+            case DeltaNet():
+                add_delta_net(self._builder, self._caches, body, source, sink)
+            case ShortConvolution():
+                add_short_convolution(self._builder, self._caches, body, source, sink)
 
     def _side_stream(self, role: str, depth: int) -> kernels.Buffer:
         """As wide as the residual stream. Branches that are nested equally deep use it in turn."""

@@ -1,35 +1,65 @@
-"""Decides, before anything is loaded, whether a model fits and how large its KV cache is."""
+"""Decides, before anything is loaded, whether a model fits in the host's memory and how large its pools are."""
 
+from headrace.backends.memory import Demand, Pools
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 
 DEFAULT_KV_BYTES = 4 << 30
-WORKING_BYTES = 256 << 20  # activations, logits, and the rows that are being loaded
+WORKING_BYTES = 256 << 20  # the interpreter, activations, logits, and the rows that are being loaded
 
 
-def plan_kv_pages(config: EngineConfig, weight_bytes: int, page_bytes: int, sequence_pages: int, free: int) -> int:
-    """By default 4 GiB, or one longest sequence if that is more, within half of what the weights leave free."""
-    spare = free - weight_bytes - WORKING_BYTES
-    if spare < 2 * page_bytes:
-        needed = weight_bytes + WORKING_BYTES + 2 * page_bytes
+def plan_pools(config: EngineConfig, weight_bytes: int, demand: Demand, max_length: int, free: int) -> Pools:
+    """`max_length` is the longest sequence that may come. Unless the user asked for it, the pools may hold less."""
+    spare = _spare_bytes(config, weight_bytes, demand, free)
+    if not any(demand.sizes):
+        return Pools(0)
+    if config.kv_cache_memory_bytes is None:
+        budget = _default_budget(config, demand, max_length, spare)
+    else:
+        budget = config.kv_cache_memory_bytes
+        _check_budget(budget, demand, spare)
+    if demand.sizes.states and not config.max_model_len:
+        # Every sequence needs a state, so room for one very long sequence must not crowd out all the others.
+        pages_in_half = demand.split(budget // 2, max_length).pages
+        max_length = min(max_length, max(pages_in_half, 1) * demand.page_size)
+    return demand.split(budget, max_length)
+
+
+def _spare_bytes(config: EngineConfig, weight_bytes: int, demand: Demand, free: int) -> int:
+    limit = min(free, config.engine_memory_bytes or free)
+    needed = weight_bytes + WORKING_BYTES + demand.bytes_of_sequence(2 * demand.page_size)
+    if needed > limit:
+        bound = f"{size_text(free)} is free" if limit == free else f"engine_memory_bytes is {size_text(limit)}"
         remedy = "drop --quantization none and --dtype, " if config.keeps_floats else ""
         raise ConfigError(
-            f"{config.model} needs {size_text(needed)} of memory, but {size_text(free)} is free: "
+            f"{config.model} needs {size_text(needed)} of memory, but {bound}: "
             f"{remedy}use a 4-bit or a smaller checkpoint, or raise the memory limit"
         )
-    wanted = config.kv_cache_memory_bytes
-    if wanted is None:
-        pages = min(max(DEFAULT_KV_BYTES // page_bytes, sequence_pages), spare // 2 // page_bytes)
-        if config.max_model_len:  # a length that was asked for may take more than half
-            pages = max(pages, min(sequence_pages, spare // page_bytes))
-        return pages
-    if wanted > spare:
+    return limit - weight_bytes - WORKING_BYTES
+
+
+def _default_budget(config: EngineConfig, demand: Demand, max_length: int, spare: int) -> int:
+    """4 GiB or one longest sequence, and 4 GiB more for states, within half of what the weights leave free."""
+    if config.engine_memory_bytes:
+        return spare
+    longest = demand.bytes_of_sequence(max_length)
+    wanted = max(DEFAULT_KV_BYTES, longest)
+    if demand.sizes.states:
+        wanted += DEFAULT_KV_BYTES
+    # A length that was asked for may take more than half.
+    least = demand.bytes_of_sequence(config.max_model_len or 1)
+    return max(min(wanted, spare // 2), min(least, spare))
+
+
+def _check_budget(budget: int, demand: Demand, spare: int) -> None:
+    if budget > spare:
         raise ConfigError(
-            f"kv_cache_memory_bytes is {size_text(wanted)}, but only {size_text(spare)} is free beside the weights"
+            f"kv_cache_memory_bytes is {size_text(budget)}, but only {size_text(spare)} is free beside the weights"
         )
-    if wanted < page_bytes:
-        raise ConfigError(f"kv_cache_memory_bytes is {wanted}, but one page of this model takes {page_bytes}")
-    return wanted // page_bytes
+    least = demand.bytes_of_sequence(1)
+    if budget < least:
+        with_states = " with the fewest states" if demand.sizes.states else ""
+        raise ConfigError(f"kv_cache_memory_bytes is {budget}, but one page of this model{with_states} takes {least}")
 
 
 def size_text(size: int) -> str:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, distributed
 
 from headrace.backends.costs import relative_costs
-from headrace.backends.cpu.memory_plan import plan_kv_pages
+from headrace.backends.cpu.memory_plan import plan_pools
 from headrace.backends.cpu.resources import free_memory
 from headrace.backends.interface import BackendInfo, Chunk, Draw, Drawn, PageCopy, Progress
+from headrace.backends.memory import Demand, Pools
 from headrace.backends.torch.batch import PAGE_SIZE, pages_for
 from headrace.backends.torch.device import choose_dtype, claim_device, gpu_memory
 from headrace.backends.torch.memory_plan import worst_step
@@ -126,7 +127,8 @@ class TorchBackend:
             page_count = gpu.kv_pages(config, weight_bytes, 0, page_bytes)
         else:
             free = free_memory() // self._rank.ranks
-            page_count = plan_kv_pages(config, weight_bytes, page_bytes, sequence_pages, free)
+            demand = Demand(Pools(page_bytes), PAGE_SIZE, None, step_tokens, config.max_num_seqs)
+            page_count = plan_pools(config, weight_bytes, demand, sequence_pages * PAGE_SIZE, free).pages
 
         self.transformer = Transformer(model, self._rank, dtype, self._device)
         if gpu:

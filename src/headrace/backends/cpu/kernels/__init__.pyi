@@ -3,6 +3,7 @@
 
 from headrace.backends.cpu.kernels.attention import *
 from headrace.backends.cpu.kernels.linear import *
+from headrace.backends.cpu.kernels.recurrent import *
 from headrace.backends.cpu.kernels.runtime import *
 from headrace.backends.cpu.kernels.sampling import *
 
