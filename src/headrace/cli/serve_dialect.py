@@ -34,7 +34,7 @@ _HONOURED = """
     grpc_port help hf_token host kv_cache_memory_bytes load_format max_logprobs max_model_len max_num_batched_tokens
     max_num_queued_reqs max_num_queued_tokens max_num_seqs model override_generation_config port quantization
     reasoning_parser revision root_path scheduling_policy seed shutdown_timeout ssl_ca_certs ssl_cert_reqs ssl_certfile
-    disable_access_log_for_endpoints enable_force_include_usage otlp_traces_endpoint
+    disable_access_log_for_endpoints enable_force_include_usage otlp_traces_endpoint convert pooler_config runner
     ssl_ciphers ssl_keyfile tensor_parallel_size tokenizer tool_call_parser
 """
 _NEWEST = """
