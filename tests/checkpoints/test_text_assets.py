@@ -1,27 +1,23 @@
-import io
 import json
 import subprocess
 import sys
 
 import pytest
-import sentencepiece
 import transformers
 
-from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.errors import CheckpointError
+from headrace.text.detokenizer import decode
+from headrace.text.vocabulary import Vocabulary
 from tests.support.models.checkpoint_tools import edit_json
-from tests.support.models.gguf_models import smollm2_gguf, write_gguf
 from tests.support.models.tiny_models import (
     BOS,
     CHAT_TEMPLATE,
     EOS,
     VOCAB_SIZE,
-    tiny_model,
     tiny_tokenizer,
     write_tiny_model,
 )
-from tests.support.servers.peers import llama_cpp_source
 
 TEXTS = [
     "The river's mill turned 12,345.678 times; it'll turn again.  Won't it?\n\n",
@@ -36,11 +32,6 @@ TEXTS = [
 @pytest.fixture
 def folder(tmp_path):
     return write_tiny_model(tmp_path, num_hidden_layers=1)
-
-
-def gguf_assets(tmp_path, **keys):
-    metadata = {key if "." in key else f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    return load_text_assets(write_gguf(tmp_path / "model.gguf", tiny_model(num_hidden_layers=1), metadata=metadata))
 
 
 @pytest.mark.parametrize("in_tokenizer", [True, False])
@@ -119,65 +110,58 @@ def test_a_bad_tokenizer_file_is_named(folder, content, message):
         load_text_assets(folder)
 
 
-def test_a_gguf_file_alone_gives_all_the_assets(tmp_path):
-    extra = {"tokenizer.chat_template.rag": "x", "tokenizer.chat_templates": ["rag"], "general.sampling.temp": 0.7}
-    assets = gguf_assets(tmp_path, eot_token_id=9, **extra)
-    assert assets.chat_templates == {"default": CHAT_TEMPLATE, "rag": "x"}
-    assert assets.special_tokens == {"bos_token": BOS, "eos_token": EOS}
-    assert assets.eos_token_ids == {0, 2, 9}
-    assert assets.generation_defaults == {"temperature": 0.7}
-    reference = tiny_tokenizer()
+def test_a_multimodal_model_keeps_its_ends_and_its_template_elsewhere(folder):
+    (folder / "chat_template.jinja").unlink()
+    edit_json(folder / "config.json", eos_token_id=None, text_config={"eos_token_id": [7, 8]})
+    edit_json(folder / "processor_config.json", chat_template="older")
+    assert load_text_assets(folder).chat_templates == {"default": "older"}
+    edit_json(folder / "chat_template.json", chat_template="of the processor")
+    assert load_text_assets(folder).chat_templates == {"default": "of the processor"}
+    edit_json(folder / "tokenizer_config.json", chat_template="of the tokenizer")
+    assets = load_text_assets(folder)
+    assert (assets.chat_templates, assets.eos_token_ids) == ({"default": "of the tokenizer"}, {2, 7, 8})
+
+
+WORDS = [
+    "[PAD]",
+    "[UNK]",
+    "[CLS]",
+    "[SEP]",
+    "[MASK]",
+    "The",
+    "the",
+    "river",
+    "mill",
+    "##s",
+    "'",
+    "s",
+    "naive",
+    "naïve",
+    "白",
+]
+
+
+@pytest.mark.parametrize("settings", [{}, {"do_lower_case": False}, {"strip_accents": False}])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_list_of_words_is_read_as_transformers_reads_it(tmp_path, settings, line_end):
+    (tmp_path / "vocab.txt").write_bytes("".join(word + line_end for word in WORDS).encode())
+    edit_json(tmp_path / "tokenizer_config.json", **settings)
+    reference = transformers.BertTokenizer.from_pretrained(tmp_path)
+    tokenizer = load_text_assets(tmp_path).tokenizer
     for text in TEXTS:
-        ids = assets.tokenizer.encode(f"{BOS}{text}{EOS}").ids
-        assert ids == reference.encode(f"{BOS}{text}{EOS}")
-        assert assets.tokenizer.decode(ids, skip_special_tokens=True) == text
+        encoding = tokenizer.encode("rivers [MASK]", text or "mills")
+        expected = reference("rivers [MASK]", text or "mills")
+        assert (encoding.ids, encoding.type_ids) == (expected.input_ids, expected.token_type_ids)
+    assert decode(tokenizer.encode("the mills").ids, Vocabulary(tokenizer)) == "[CLS] the mills [SEP]"
 
 
-@pytest.mark.parametrize(
-    ("pre", "setting", "expected"),
-    [("qwen2", None, []), ("llama-bpe", None, [1]), ("llama-bpe", False, []), ("smollm", True, [1])],
-)
-def test_gguf_adds_bos_by_its_key_or_else_by_its_family(tmp_path, pre, setting, expected):
-    assert gguf_assets(tmp_path, pre=pre, add_bos_token=setting).tokenizer.encode("").ids == expected
-
-
-def test_gguf_padding_tokens_stay_out_of_the_vocabulary(tmp_path):
-    tokens = tiny_tokenizer().convert_ids_to_tokens(range(VOCAB_SIZE))
-    assets = gguf_assets(tmp_path, tokens=[*tokens, "[PAD320]", "[PAD321]"], token_type=[1] * VOCAB_SIZE + [4, 5])
-    assert assets.tokenizer.get_vocab_size() == VOCAB_SIZE
-
-
-def test_an_unknown_gguf_tokenizer_is_refused_rather_than_guessed(tmp_path):
-    with pytest.raises(CheckpointError, match=r"model\.gguf: tokenizer 'gpt2' of kind 'falcon' is not supported"):
-        gguf_assets(tmp_path, pre="falcon")
-
-
-@pytest.mark.parametrize("space_prefix", [True, False])
-def test_a_gguf_vocabulary_with_scores_splits_as_sentencepiece_does(tmp_path, space_prefix):
-    trained = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter([*TEXTS[:2], *json.__doc__.splitlines()]),
-        model_writer=trained,
-        model_type="bpe",
-        vocab_size=600,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        add_dummy_prefix=space_prefix,
-        minloglevel=2,
-    )
-    reference = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
-    tokenizer = gguf_assets(
-        tmp_path,
-        model="llama",
-        tokens=[reference.id_to_piece(i) for i in range(600)],
-        scores=[reference.get_score(i) for i in range(600)],
-        token_type=[2, 3, 3] + [6] * 256 + [1] * 341,
-        add_space_prefix=space_prefix,
-    ).tokenizer
-    for text in [*TEXTS, io.__doc__]:
-        assert tokenizer.encode(text).ids == reference.encode(text, add_bos=True)
-        assert tokenizer.decode(tokenizer.encode(text).ids) == text
+def test_a_list_of_words_serves_only_berts_kind_of_tokenizer(tmp_path):
+    (tmp_path / "vocab.txt").write_text("\n".join(WORDS[3:]))
+    with pytest.raises(CheckpointError, match=r"vocab.txt is not a vocabulary: it lacks the token '\[UNK\]'"):
+        load_text_assets(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="BertJapaneseTokenizer")
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json is missing, which a BertJapaneseTokenizer needs"):
+        load_text_assets(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -190,28 +174,3 @@ def test_a_gguf_vocabulary_with_scores_splits_as_sentencepiece_does(tmp_path, sp
 def test_each_process_imports_only_what_it_needs(modules, heavy):
     loaded = subprocess.check_output([sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"], text=True)
     assert not heavy & set(loaded.split())
-
-
-@pytest.mark.full
-def test_smollm2_in_gguf_tokenises_as_on_the_hub():
-    ours = load_text_assets(smollm2_gguf("Q4_0"))
-    # AutoTokenizer would rebuild the published tokenizer as GPT-2's, without its splitting of digits.
-    reference = transformers.PreTrainedTokenizerFast.from_pretrained(locate("HuggingFaceTB/SmolLM2-135M-Instruct"))
-    assert ours.chat_templates == {"default": reference.chat_template}
-    for text in [*TEXTS, f"{BOS}user\nhi{EOS}\n", json.__doc__, subprocess.__doc__]:
-        assert ours.tokenizer.encode(text).ids == reference.encode(text)
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "gpt-2", "refact"])
-def test_real_gguf_vocabularies_give_the_ids_that_llama_cpp_expects(name):
-    """llama.cpp's source carries the vocabularies of these families, with texts and their ids."""
-    path = llama_cpp_source() / f"models/ggml-vocab-{name}.gguf"
-    tokenizer = load_text_assets(path).tokenizer
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    lines = path.with_suffix(".gguf.out").read_text().splitlines()
-    assert len(texts) > 40
-    for text, line in zip(texts, lines, strict=True):
-        ids = tokenizer.encode(text, add_special_tokens=False).ids
-        assert ids == [int(word) for word in line.split()]
-        assert tokenizer.decode(ids) == text

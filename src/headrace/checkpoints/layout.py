@@ -10,6 +10,9 @@ from headrace.errors import CheckpointError
 
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+TOKENIZER = "tokenizer.json"
+WORD_LIST = "vocab.txt"  # all that some BERT models have for a tokenizer
+PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")  # if not in config.json
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 

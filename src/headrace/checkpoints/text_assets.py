@@ -2,21 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from headrace.checkpoints.files import read_json, read_optional_json, read_text, validate
+from headrace.checkpoints.gguf.chat_templates import read_chat_templates
 from headrace.checkpoints.gguf.header import read_header
-from headrace.checkpoints.gguf.tokenizer import Vocabulary, build_tokenizer, read_vocabulary
+from headrace.checkpoints.gguf.tokenizer import build_tokenizer
+from headrace.checkpoints.gguf.vocabulary import Vocabulary, read_vocabulary
+from headrace.checkpoints.layout import PROCESSOR_FILES, TOKENIZER, WORD_LIST
+from headrace.checkpoints.wordpiece import wordpiece_tokenizer
 from headrace.errors import CheckpointError
 
-# GGUF has no room for a list of ends, so these end generation by their text.
-_GGUF_END_TOKENS = (
-    *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|end|>", "<end_of_turn>"),
-    *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),  # what follows the filled middle of a file
-)
 _GGUF_SAMPLING_KEYS = {
     "temperature": "temp",
     "top_k": "top_k",
@@ -33,6 +32,8 @@ _GENERATION_KEYS = (
     *("max_new_tokens", "min_new_tokens", "no_repeat_ngram_size", "num_beams"),
     *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "stop_strings"),
 )
+_BERT_TOKENIZERS = ("BertTokenizer", "DistilBertTokenizer")
+_BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "cls", "sep", "pad", "mask")}
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,22 @@ class _TokenizerConfig(msgspec.Struct):
     added_tokens_decoder: dict[str, _AddedToken] = {}
 
 
+class _BertSettings(msgspec.Struct):
+    """What tokenizer_config.json adds to a list of words."""
+
+    tokenizer_class: str | None = None
+    do_lower_case: bool = True
+    strip_accents: bool | None = None
+    tokenize_chinese_chars: bool = True
+    do_basic_tokenize: Literal[True] = True
+
+
+class _Wrapper(msgspec.Struct):
+    """A multimodal model's config.json."""
+
+    text_config: dict[str, Any] | None = None
+
+
 class _Ends(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
 
@@ -74,12 +91,7 @@ def load_text_assets(path: Path) -> TextAssets:
 def _from_gguf(path: Path) -> TextAssets:
     metadata = read_header(path, vocabulary=True).metadata
     vocabulary = read_vocabulary(metadata, path)
-    tokenizer = build_tokenizer(vocabulary, path)
-    templates = {
-        key.removeprefix("tokenizer.chat_template").lstrip(".") or "default": template
-        for key, template in metadata.items()
-        if key.startswith("tokenizer.chat_template") and isinstance(template, str)
-    }
+    tokenizer = build_tokenizer(vocabulary, metadata.get("general.architecture"), path)
     named = {
         "bos_token": vocabulary.bos_token_id,
         "eos_token": vocabulary.eos_token_id,
@@ -88,11 +100,8 @@ def _from_gguf(path: Path) -> TextAssets:
     }
     texts = {name: vocabulary.token(token_id) for name, token_id in named.items()}
     special_tokens = {name: text for name, text in texts.items() if text}
-    ends = [vocabulary.eos_token_id, vocabulary.eot_token_id, vocabulary.eom_token_id]
-    ends += [vocabulary.fim_pad_token_id, vocabulary.fim_rep_token_id, vocabulary.fim_sep_token_id]
-    ends += [tokenizer.token_to_id(token) for token in _GGUF_END_TOKENS]
-    eos_ids = frozenset(end for end in ends if end is not None)
-    return TextAssets(tokenizer, templates, special_tokens, eos_ids, _gguf_generation(metadata, vocabulary))
+    generation = _gguf_generation(metadata, vocabulary)
+    return TextAssets(tokenizer, read_chat_templates(metadata), special_tokens, vocabulary.end_ids(), generation)
 
 
 def _gguf_generation(metadata: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
@@ -110,7 +119,8 @@ def _gguf_generation(metadata: dict[str, Any], vocabulary: Vocabulary) -> dict[s
 
 def _from_folder(folder: Path) -> TextAssets:
     model_config = read_optional_json(folder / "config.json")  # a tokenizer's own folder has none
-    ends = read_eos_ids(model_config, folder / "config.json")
+    text_config = validate(model_config, _Wrapper, folder / "config.json").text_config or {}
+    ends = read_eos_ids(model_config, folder / "config.json") + read_eos_ids(text_config, folder / "config.json")
     generation_path = folder / "generation_config.json"
     if generation_path.exists():
         generation = read_json(generation_path)
@@ -120,17 +130,24 @@ def _from_folder(folder: Path) -> TextAssets:
 
     settings = read_optional_json(folder / "tokenizer_config.json")
     config = validate(settings, _TokenizerConfig, folder / "tokenizer_config.json")
-    tokenizer = _read_tokenizer(folder / "tokenizer.json", config)
     special_tokens = _special_tokens(settings)
     if "added_tokens_decoder" not in settings:  # an older export, for which transformers prefers this file
         special_tokens |= _special_tokens(read_optional_json(folder / "special_tokens_map.json"))
+    if (folder / WORD_LIST).exists() and not (folder / TOKENIZER).exists():
+        tokenizer = _read_word_list(folder / WORD_LIST, settings, special_tokens)
+    else:
+        tokenizer = _read_tokenizer(folder / TOKENIZER)
+    # Some exports list added tokens only in tokenizer_config.json.
+    for token in config.added_tokens_decoder.values():
+        if tokenizer.token_to_id(token.content) is None:
+            tokenizer.add_tokens([AddedToken(**msgspec.structs.asdict(token))])
     eos = tokenizer.token_to_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
     if eos is not None:
         ends.append(eos)
     return TextAssets(tokenizer, _chat_templates(folder, config), special_tokens, frozenset(ends), generation)
 
 
-def _read_tokenizer(path: Path, config: _TokenizerConfig) -> Tokenizer:
+def _read_tokenizer(path: Path) -> Tokenizer:
     text = read_text(path)
     try:
         tokenizer = Tokenizer.from_str(text)
@@ -138,10 +155,28 @@ def _read_tokenizer(path: Path, config: _TokenizerConfig) -> Tokenizer:
         raise CheckpointError(f"{path} is not a tokenizer: {error}") from None
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    # Some exports list added tokens only in tokenizer_config.json.
-    for token in config.added_tokens_decoder.values():
-        if tokenizer.token_to_id(token.content) is None:
-            tokenizer.add_tokens([AddedToken(**msgspec.structs.asdict(token))])
+    return tokenizer
+
+
+def _read_word_list(path: Path, settings: dict[str, Any], special_tokens: dict[str, str]) -> Tokenizer:
+    bert = validate(settings, _BertSettings, path.with_name("tokenizer_config.json"))
+    if bert.tokenizer_class and bert.tokenizer_class.removesuffix("Fast") not in _BERT_TOKENIZERS:
+        raise CheckpointError(f"{path.with_name(TOKENIZER)} is missing, which a {bert.tokenizer_class} needs")
+    named = _BERT_TOKENS | special_tokens
+    tokens = read_text(path).removesuffix("\n").split("\n")
+    try:
+        tokenizer = wordpiece_tokenizer(
+            tokens,
+            unknown=named["unk_token"],
+            opening=named["cls_token"],
+            separator=named["sep_token"],
+            lowercase=bert.do_lower_case,
+            strip_accents=bert.strip_accents,
+            split_chinese=bert.tokenize_chinese_chars,
+        )
+    except ValueError as error:
+        raise CheckpointError(f"{path} is not a vocabulary: {error}") from None
+    tokenizer.add_special_tokens([AddedToken(token, normalized=False) for token in named.values() if token in tokens])
     return tokenizer
 
 
@@ -156,6 +191,9 @@ def _chat_templates(folder: Path, config: _TokenizerConfig) -> dict[str, str]:
         files["default"] = folder / "chat_template.jinja"
     if files:
         return {name: read_text(path) for name, path in files.items()}
+    for path in (folder / name for name in PROCESSOR_FILES):  # a multimodal model may keep its only template there
+        if not config.chat_template:
+            config = validate(read_optional_json(path), _TokenizerConfig, path)
     if isinstance(config.chat_template, str):
         return {"default": config.chat_template}
     return {entry.name: entry.template for entry in config.chat_template or []}

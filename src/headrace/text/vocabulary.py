@@ -19,7 +19,7 @@ _SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 
 
 class Vocabulary(dict[int, bytes]):
-    """Maps a token id to its bytes, for byte-level and SentencePiece tokenizers. Entries are made on first use."""
+    """Maps a token id to its bytes, for byte-level, SentencePiece and WordPiece tokenizers. Filled as it is used."""
 
     def __init__(self, tokenizer: "Tokenizer") -> None:
         self._tokenizer = tokenizer
@@ -33,16 +33,19 @@ class Vocabulary(dict[int, bytes]):
         steps = {step["type"] for step in decoder.get("decoders", [decoder])}
         self._byte_level = steps == {"ByteLevel"}
         self._byte_fallback = "ByteFallback" in steps
-        if not (self._byte_level or steps <= _SENTENCEPIECE_STEPS):
+        self._word_pieces = steps == {"WordPiece"}
+        if not (self._byte_level or self._word_pieces or steps <= _SENTENCEPIECE_STEPS):
             raise CheckpointError(f"the tokenizer's decoder ({', '.join(sorted(steps))}) is not supported")
         # SentencePiece puts a space before a text when it encodes, and takes it off again when it decodes.
-        self.drops_first_space: bool = not self._byte_level and tokenizer.decoder.decode(["▁a"]) == "a"
+        self.drops_first_space: bool = self._word_pieces or tokenizer.decoder.decode(["▁a"]) == "a"
 
     def __missing__(self, token: int) -> bytes:
         piece: str = self._tokenizer.id_to_token(token) or ""
         if self._byte_level:
             spelled = token not in self._added and all(character in _BYTE_OF for character in piece)
             data = bytes(map(_BYTE_OF.__getitem__, piece)) if spelled else piece.encode()
+        elif self._word_pieces:
+            data = (piece[2:] if piece.startswith("##") else f" {piece}").encode()
         elif self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(piece)):
             data = bytes.fromhex(match[1])
         else:

@@ -32,6 +32,12 @@ def convert(folder, path, kind="F32", *, own_vocabulary=False, **options):
     return path
 
 
+def convert_vocabulary(folder, path):
+    """Writes only the settings and the tokenizer, and returns `path`."""
+    _call("converter", _convert, Path(folder), Path(path), "F32", True, {}, "write_vocab")
+    return path
+
+
 def quantize(source, path, kind):
     """Every matrix whose rows allow it becomes `kind`, such as IQ4_XS or Q2_K. Returns `path`."""
     _call("library", _quantize, source, path, kind)
@@ -82,7 +88,7 @@ def _conversion():
     return conversion
 
 
-def _convert(folder, path, kind, own_vocabulary, options):
+def _convert(folder, path, kind, own_vocabulary, options, write="write"):
     conversion = _conversion()
     import gguf
     import torch
@@ -103,7 +109,7 @@ def _convert(folder, path, kind, own_vocabulary, options):
         model.get_vocab_base_pre = name_of_tokenizer if own_vocabulary else lambda tokenizer: "gpt-2"
         if not own_vocabulary:
             model.set_vocab = model._set_vocab_gpt2
-        model.write()
+        getattr(model, write)()
 
 
 @functools.cache

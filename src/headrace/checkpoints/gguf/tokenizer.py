@@ -1,157 +1,71 @@
 """Builds a tokenizer from the vocabulary in a GGUF file."""
 
-from enum import IntEnum
+import base64
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import msgspec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from headrace.checkpoints.files import validate
+from headrace.checkpoints.gguf.splitting import SPLITTINGS
+from headrace.checkpoints.gguf.vocabulary import Kind, Vocabulary
+from headrace.checkpoints.wordpiece import wordpiece_tokenizer
 from headrace.errors import CheckpointError
 
+_SPACE = "▁"
+_ADDED_KINDS = (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED)
+_GEMMA_TURN_TOKENS = ("<start_of_turn>", "<end_of_turn>")  # some files list them as ordinary tokens
+_PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 
-class _Kind(IntEnum):
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-
-
-class Vocabulary(msgspec.Struct):
-    """The keys under `tokenizer.ggml.`."""
-
-    model: str
-    tokens: list[str]
-    pre: str | None = None
-    token_type: list[int] = []
-    scores: list[float] = []
-    merges: list[str] = []
-    bos_token_id: int | None = None
-    eos_token_id: int | None = None
-    eot_token_id: int | None = None
-    eom_token_id: int | None = None
-    fim_pad_token_id: int | None = None
-    fim_rep_token_id: int | None = None
-    fim_sep_token_id: int | None = None
-    unknown_token_id: int | None = None
-    padding_token_id: int | None = None
-    add_bos_token: bool | None = None
-    add_eos_token: bool = False
-    add_space_prefix: bool = True
-    suppress_tokens: list[int] = []
-
-    def token(self, token_id: int | None) -> str | None:
-        return self.tokens[token_id] if token_id is not None and 0 <= token_id < len(self.tokens) else None
+_Merges = list[tuple[str, str]]
 
 
-class _Family(NamedTuple):
-    """What GGUF leaves out of a byte-level tokenizer, and names in `pre` instead."""
-
-    patterns: list[str]  # applied in turn, to split text into pieces that merges do not cross
-    whole_pieces: bool = False  # a piece that is a token skips the merges
-    add_bos: bool = False
-    nfc: bool = False
-
-
-_GPT2_PIECES = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_CASED_WORDS = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-
-_GPT4 = _Family([_WORDS + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES])
-_LLAMA3 = _Family(_GPT4.patterns, whole_pieces=True, add_bos=True)
-_STARCODER = _Family([r"\p{N}", _GPT2_PIECES])
-_QWEN2 = _Family([_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES], nfc=True)
-_TEKKEN = _Family([_CASED_WORDS + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES], whole_pieces=True, add_bos=True)
-_FAMILIES = {
-    "llama-bpe": _LLAMA3,
-    "llama3": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "qwen2": _QWEN2,
-    "deepseek-r1-qwen": _QWEN2,
-    "tekken": _TEKKEN,
-    "smollm": _STARCODER,
-    "refact": _STARCODER,  # Granite 3
-    "dbrx": _GPT4,  # Granite 4
-    "gpt-2": _Family([_GPT2_PIECES]),
-}
-
-
-def read_vocabulary(metadata: dict[str, Any], path: Path) -> Vocabulary:
-    prefix = "tokenizer.ggml."
-    keys = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
-    if "tokens" not in keys:
-        raise CheckpointError(f"{path} holds no tokenizer")
-    if metadata.get("general.architecture") == "qwen2":
-        keys.setdefault("pre", "qwen2")  # the first Qwen2 files are older than this key
-    if keys.get("model") == "llama":
-        keys = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2} | keys
-    vocabulary = validate(keys, Vocabulary, path)
-
-    # The output layer's spare rows have made-up tokens, which must stay outside the vocabulary.
-    while vocabulary.tokens[-1:] == [f"[PAD{len(vocabulary.tokens) - 1}]"]:
-        vocabulary.tokens.pop()
-    return vocabulary
-
-
-def build_tokenizer(vocabulary: Vocabulary, path: Path) -> Tokenizer:
-    family = _FAMILIES.get(vocabulary.pre or "")
-    if vocabulary.model != "llama" and (vocabulary.model != "gpt2" or family is None):
+def build_tokenizer(vocabulary: Vocabulary, architecture: object, path: Path) -> Tokenizer:
+    build = _BUILDERS.get(vocabulary.model)
+    if build is None or (vocabulary.model == "gpt2" and vocabulary.pre not in SPLITTINGS):
         raise CheckpointError(f"{path}: tokenizer {vocabulary.model!r} of kind {vocabulary.pre!r} is not supported")
-    ids = {token: token_id for token_id, token in enumerate(vocabulary.tokens)}
     try:
-        if vocabulary.model == "gpt2" and family:
-            tokenizer = _byte_level(vocabulary, ids, family)
-            add_bos = family.add_bos
-        else:
-            tokenizer = _sentencepiece(vocabulary, ids)
-            add_bos = True
+        tokenizer = build(vocabulary)
     except Exception as error:  # the library raises nothing narrower
         raise CheckpointError(f"{path} has a damaged tokenizer: {error}") from None
-
-    tokenizer.add_tokens(
-        [
-            AddedToken(token, normalized=False, special=kind != _Kind.USER_DEFINED)
-            for token, kind in zip(vocabulary.tokens, vocabulary.token_type, strict=False)
-            if kind in (_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED)
-        ]
-    )
-    if vocabulary.add_bos_token is not None:
-        add_bos = vocabulary.add_bos_token
-    bos = vocabulary.bos_token_id if add_bos else None
-    eos = vocabulary.eos_token_id if vocabulary.add_eos_token else None
-    _surround(tokenizer, vocabulary, {"BOS": bos, "EOS": eos})
+    tokenizer.add_tokens(_added_tokens(vocabulary, takes_spaces=architecture == "phi3" and vocabulary.model == "llama"))
     return tokenizer
 
 
-def _surround(tokenizer: Tokenizer, vocabulary: Vocabulary, ids: dict[str, int | None]) -> None:
-    """Makes the tokenizer add those of BOS and EOS that have an id."""
-    added = {
-        name: {"id": name, "ids": [token_id], "tokens": [vocabulary.token(token_id)]}
-        for name, token_id in ids.items()
-        if vocabulary.token(token_id)
+def _added_tokens(vocabulary: Vocabulary, takes_spaces: bool) -> list[AddedToken]:
+    """With `takes_spaces`, most swallow the space that follows them, for which GGUF has no key."""
+    kinds = {
+        token: kind
+        for token, kind in zip(vocabulary.tokens, vocabulary.token_type, strict=False)
+        if kind in _ADDED_KINDS
     }
-    if added:
-        template = " ".join(piece for piece in ("BOS", "$A", "EOS") if piece == "$A" or piece in added)
-        tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=list(added.values()))
+    kinds |= {token: Kind.CONTROL for token in _GEMMA_TURN_TOKENS if token in vocabulary.tokens}
+    return [
+        AddedToken(
+            token,
+            normalized=False,
+            special=kind != Kind.USER_DEFINED,
+            rstrip=takes_spaces and token not in _PHI3_KEEPS_SPACE_AFTER,
+        )
+        for token, kind in kinds.items()
+    ]
 
 
-def _byte_level(vocabulary: Vocabulary, ids: dict[str, int], family: _Family) -> Tokenizer:
-    merges = [(left, right) for left, right in (merge.split(" ") for merge in vocabulary.merges)]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=family.whole_pieces))
-    if family.nfc:
+def _byte_level(vocabulary: Vocabulary) -> Tokenizer:
+    splitting = SPLITTINGS[vocabulary.pre or ""]
+    model = models.BPE(_ids(vocabulary), _listed_merges(vocabulary), ignore_merges=splitting.whole_pieces)
+    tokenizer = Tokenizer(model)
+    if splitting.nfc:
         tokenizer.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in family.patterns]
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
+    _surround(tokenizer, vocabulary, usually_adds_bos=splitting.add_bos)
     return tokenizer
 
 
-def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
+def _sentencepiece(vocabulary: Vocabulary) -> Tokenizer:
     """SentencePiece always makes the join whose result has the best score, so that order gives the merges."""
+    ids = _ids(vocabulary)
     scores = dict(zip(vocabulary.tokens, vocabulary.scores, strict=False))
     merges = [
         (token[:cut], token[cut:])
@@ -159,13 +73,107 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
         for cut in range(len(token) - 1, 0, -1)
         if token[:cut] in ids and token[cut:] in ids
     ]
+    return _character_level(vocabulary, ids, merges)
+
+
+def _sentencepiece_by_rank(vocabulary: Vocabulary) -> Tokenizer:
+    return _character_level(vocabulary, _ids(vocabulary), _listed_merges(vocabulary))
+
+
+def _character_level(vocabulary: Vocabulary, ids: dict[str, int], merges: _Merges) -> Tokenizer:
     unknown = vocabulary.token(vocabulary.unknown_token_id)
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", "▁")]
-    decoding = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
+    decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if vocabulary.add_space_prefix:
-        encoding.insert(0, normalizers.Prepend("▁"))
+        encoding.insert(0, normalizers.Prepend(_SPACE))
         decoding.append(decoders.Strip(" ", left=1))
     tokenizer.normalizer = normalizers.Sequence(encoding)
     tokenizer.decoder = decoders.Sequence(decoding)
+    _surround(tokenizer, vocabulary)
     return tokenizer
+
+
+def _unigram(vocabulary: Vocabulary) -> Tokenizer:
+    scores = vocabulary.scores[: len(vocabulary.tokens)]
+    pieces = list(zip(vocabulary.tokens, scores, strict=True))
+    tokenizer = Tokenizer(models.Unigram(pieces, vocabulary.unknown_token_id, byte_fallback=False))
+    if vocabulary.precompiled_charsmap:
+        tokenizer.normalizer = normalizers.Precompiled(_character_map(vocabulary.precompiled_charsmap))
+    scheme = "always" if vocabulary.add_space_prefix else "never"
+    steps: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Metaspace(_SPACE, scheme)]
+    if vocabulary.remove_extra_whitespaces and vocabulary.add_space_prefix:
+        steps.insert(0, pre_tokenizers.WhitespaceSplit())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.decoder = decoders.Metaspace(_SPACE, scheme)
+    _surround(tokenizer, vocabulary)
+    return tokenizer
+
+
+def _character_map(stored: list[int | str]) -> bytes:
+    if isinstance(stored[0], str):
+        return base64.b64decode("".join(map(str, stored)))
+    return bytes(int(value) & 0xFF for value in stored)
+
+
+def _wordpiece(vocabulary: Vocabulary) -> Tokenizer:
+    """GGUF marks the start of a word, where BERT marks the rest of one."""
+    added = {token_id for token_id, kind in enumerate(vocabulary.token_type) if kind in _ADDED_KINDS}
+    tokens = [
+        token if token_id in added else _mark_continuation(token) for token_id, token in enumerate(vocabulary.tokens)
+    ]
+    opening_id = vocabulary.bos_token_id if vocabulary.cls_token_id is None else vocabulary.cls_token_id
+    lowercase = vocabulary.lowercase
+    if lowercase is None:  # older files do not say
+        lowercase = "A" not in tokens
+    return wordpiece_tokenizer(
+        tokens,
+        unknown=vocabulary.token(vocabulary.unknown_token_id) or "[UNK]",
+        opening=vocabulary.token(opening_id) or "[CLS]",
+        separator=vocabulary.token(vocabulary.separator_token_id) or "[SEP]",
+        lowercase=lowercase,
+        strip_accents=vocabulary.strip_accents,
+    )
+
+
+def _mark_continuation(token: str) -> str:
+    return token[1:] if token.startswith(_SPACE) else f"##{token}"
+
+
+def _ids(vocabulary: Vocabulary) -> dict[str, int]:
+    return {token: token_id for token_id, token in enumerate(vocabulary.tokens)}
+
+
+def _listed_merges(vocabulary: Vocabulary) -> _Merges:
+    return [(left, right) for left, right in (merge.split(" ") for merge in vocabulary.merges)]
+
+
+def _surround(tokenizer: Tokenizer, vocabulary: Vocabulary, usually_adds_bos: bool = False) -> None:
+    """Makes the tokenizer add BOS and EOS where the file wants them. Two texts are joined as RoBERTa joins them."""
+    add_bos = usually_adds_bos if vocabulary.add_bos_token is None else vocabulary.add_bos_token
+    ids = {
+        "BOS": vocabulary.bos_token_id if add_bos else None,
+        "EOS": vocabulary.eos_token_id if vocabulary.add_eos_token else None,
+    }
+    added = {
+        name: {"id": name, "ids": [token_id], "tokens": [vocabulary.token(token_id)]}
+        for name, token_id in ids.items()
+        if vocabulary.token(token_id)
+    }
+
+    def template(pieces: str) -> str:
+        return " ".join(piece for piece in pieces.split() if piece.startswith("$") or piece in added)
+
+    if added:
+        single = template("BOS $A EOS")
+        pair = template("BOS $A EOS EOS $B EOS")
+        tokenizer.post_processor = processors.TemplateProcessing(single, pair, list(added.values()))
+
+
+_BUILDERS = {
+    "gpt2": _byte_level,
+    "llama": _sentencepiece,
+    "gemma4": _sentencepiece_by_rank,
+    "t5": _unigram,
+    "bert": _wordpiece,
+}

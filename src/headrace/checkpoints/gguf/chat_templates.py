@@ -1,0 +1,35 @@
+"""A GGUF file's chat templates.
+
+Ollama writes prompts with code of its own, so the files that it converts often have none. They get one of ours.
+"""
+
+from pathlib import Path
+from typing import Any
+
+_KEY = "tokenizer.chat_template"
+_STAND_INS = {
+    "gemma3": "gemma3",
+    "gemma4": "gemma4",
+    "gptoss": "harmony",
+    "lfm2": "lfm2",
+    "lfm2moe": "lfm2",
+    "mistral3": "mistral",
+    "qwen35": "qwen35",
+    "qwen35moe": "qwen35",
+}
+
+
+def read_chat_templates(metadata: dict[str, Any]) -> dict[str, str]:
+    templates = {
+        key.removeprefix(_KEY).lstrip(".") or "default": template
+        for key, template in metadata.items()
+        if key.startswith(_KEY) and isinstance(template, str)
+    }
+    stand_in = _STAND_INS.get(str(metadata.get("general.architecture")))
+    by_llama_cpp = "general.type" in metadata  # it keeps a template if there is one, so this is a base model
+    if templates.get("default") or by_llama_cpp or stand_in is None:
+        return templates
+    source = (Path(__file__).parent / "templates" / f"{stand_in}.jinja").read_text(encoding="utf-8")
+    if metadata.get("gemma4.attention.shared_kv_layers"):
+        source = "{%- set is_small = true -%}" + source
+    return templates | {"default": source}
