@@ -59,7 +59,8 @@ class Demand:
         pages = math.ceil(length / self.page_size)
         window_pages = 0
         if self.window:
-            window_pages = min(pages, math.ceil((self.window + self.step_tokens) / self.page_size) + 1)
+            most_held = math.ceil(self.window / self.page_size) + math.ceil(self.step_tokens / self.page_size) + 1
+            window_pages = min(pages, most_held)
         return Pools(pages, window_pages, _LEAST_STATES if self.sizes.states else 0)
 
     def bytes_of_sequence(self, length: int) -> int:

@@ -4,7 +4,9 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import NamedTuple
 
+from headrace.backends.interface import StateMove
 from headrace.tenants import CacheScope
 
 Label = tuple[int, ...]
@@ -19,6 +21,7 @@ class Node:
     computed: int = 0  # how many of the label's tokens have their keys and values
     holders: int = 0
     writer: "PageTable | None" = None  # the table that is filling the page
+    rewriter: "PageTable | None" = None  # one that computes its tokens again, for want of a state or a window
     children: list["Node"] = field(default_factory=list)  # sorted by label
     tree: "tuple[CacheScope, Pin | None] | None" = None  # of a root: whose tree it is, and what it goes on from
 
@@ -43,10 +46,37 @@ class PageTable:
     nodes: list[Node] = field(default_factory=list)
     pages: list[int] = field(default_factory=list)  # the pin's and the nodes', as a back end wants them
     computed: int = 0
+    window_pages: list[int] = field(default_factory=list)  # as a back end wants them
+    states: StateMove | None = None  # for its next chunk
+    stops: set[int] = field(default_factory=set)  # the places that others are expected to go on from
+    rewritten: list[Node] = field(default_factory=list)  # those whose `rewriter` it has been
+    rewrites_until: int = 0
 
     @property
     def pinned_pages(self) -> int:
         return len(self.pages) - len(self.nodes)
+
+    def node_at(self, index: int) -> Node:
+        if self.pin and index < self.pinned_pages:
+            return self.pin.nodes[index]
+        return self.nodes[index - self.pinned_pages]
+
+
+class Match(NamedTuple):
+    length: int = 0  # leading tokens that are computed
+    shared: Node | None = None  # the last of their full pages
+    partial: Node | None = None  # the page that holds the rest of them
+    awaits: PageTable | None = None  # set if the next token too is in the tree, and this table has yet to compute it
+    pin: Pin | None = None  # the pin that they begin with; `shared` is in the tree that goes on from it
+    root: Node | None = None  # of that tree
+    longer: "Match | None" = None  # what the pages alone would give, if a state or a window is missing for that
+
+    def pages_backwards(self) -> Iterator[Node]:
+        if self.partial:
+            yield self.partial
+        yield from path_up(self.shared)
+        if self.pin:
+            yield from reversed(self.pin.nodes[: len(self.pin.pages)])
 
 
 def link(node: Node, parent: Node) -> None:

@@ -14,6 +14,8 @@ from headrace.engine.page_tree import Match, Node, PageTable, Pin
 class PartialMemory(Protocol):
     """The prefix cache calls each method beside its own of that name."""
 
+    lost_snapshots: int  # how often it had to give up what a later sequence might have gone on from
+
     def resumable(self, match: Match, tokens: list[int]) -> int:
         """The last place within the match that a sequence can go on from. The start, and a pin's end, always are."""
 

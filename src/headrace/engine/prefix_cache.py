@@ -5,12 +5,14 @@ as they are allocated, so that others can see what is about to exist.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from headrace.backends.interface import PageCopy
+from headrace.engine.free_list import FreeList
 from headrace.engine.page_tree import (
     Label,
+    Match,
     Node,
     PageTable,
     Pin,
@@ -22,41 +24,41 @@ from headrace.engine.page_tree import (
     relabel,
     unlink,
 )
+from headrace.engine.partial_memory import PartialMemory
 from headrace.tenants import CacheScope
 
 PINNED = CacheScope(tenant="\0pins")  # where pins are computed. No request has this scope, so none matches part of one
 
 
-class Match(NamedTuple):
-    length: int = 0  # leading tokens that are computed
-    shared: Node | None = None  # the last of their full pages
-    partial: Node | None = None  # the page that holds the rest of them
-    awaits: PageTable | None = None  # set if the next token too is in the tree, and this table has yet to compute it
-    pin: Pin | None = None  # the pin that they begin with; `shared` is in the tree that goes on from it
-
-
 class PrefixCache:
-    def __init__(self, page_count: int, page_size: int, enabled: bool = True) -> None:
+    def __init__(self, page_count: int, page_size: int, enabled: bool = True, memories: Sequence[PartialMemory] = ()) -> None:
         self.page_count = page_count
         self.page_size = page_size
+        self.memories = memories
+        self.recomputed_tokens = 0  # whose pages were cached, but not their state or window
         self._enabled = enabled
         self.pins: list[Pin] = []  # the longest first
         self._roots: dict[tuple[CacheScope, Pin | None], Node] = {}
         self._pinned: set[Node] = set()
-        self._free: list[int] = []
-        self._untouched = 0  # pages from here up were never used, and so cost no memory
+        self._free = FreeList(page_count)
         # Least recently used first. Paths are released from the leaf up, so the first is always a leaf.
         self._evictable: OrderedDict[Node, None] = OrderedDict()
 
     @property
     def available(self) -> int:
         """Pages that are neither pinned nor held by a sequence."""
-        return len(self._free) + self.page_count - self._untouched + len(self._evictable)
+        return len(self._free) + len(self._evictable)
 
     @property
     def capacity(self) -> int:
         """Pages that are not pinned."""
         return self.page_count - len(self._pinned)
+
+    def has_room_for(self, token_count: int) -> bool:
+        """Whether the pins leave enough for one sequence of that length."""
+        if self.capacity * self.page_size < token_count:
+            return False
+        return all(memory.has_room_for(token_count) for memory in self.memories)
 
     def pin(self, tokens: list[int]) -> Pin | None:
         """Never evict this prefix, which has just been computed in the scope PINNED. None if that failed."""
@@ -67,6 +69,8 @@ class PrefixCache:
         for node in nodes:
             self._hold(node)
         pin = Pin(tokens, nodes, [node.page for node in nodes if node is not match.partial], match.partial)
+        for memory in self.memories:
+            memory.pin(pin, match)
         self._pinned.update(nodes)
         self.pins.append(pin)
         self.pins.sort(key=lambda each: len(each.tokens), reverse=True)
@@ -83,14 +87,15 @@ class PrefixCache:
         if not self._enabled:
             return Match()
         pin = None if scope == PINNED else self._longest_pin(tokens, limit)
+        root = self._roots.get((scope, pin))
         if earlier.pin is pin and earlier.shared is not None and earlier.shared.parent is not None:
-            start = Match(earlier.length // self.page_size * self.page_size, earlier.shared, pin=pin)
+            start = Match(earlier.length // self.page_size * self.page_size, earlier.shared, pin=pin, root=root)
         else:
-            start = Match(len(pin.pages) * self.page_size if pin else 0, pin=pin)
-        found = self._descend(start.shared or self._roots.get((scope, pin)), start, tokens, limit)
-        if pin and found.length < len(pin.tokens):
-            return Match(len(pin.tokens), None, pin.tail, found.awaits, pin)
-        return found
+            start = Match(len(pin.pages) * self.page_size if pin else 0, pin=pin, root=root)
+        found = self._descend(start, tokens, limit)
+        if pin and found.length <= len(pin.tokens):
+            return _whole_pin(pin)._replace(awaits=found.awaits)
+        return self._resumable_part(found, tokens) if self.memories else found
 
     def pages_to_attach(self, match: Match, token_count: int) -> int:
         """By how much `attach` would lower `available`."""
@@ -98,7 +103,10 @@ class PrefixCache:
         held = sum(node.holders > 0 for node in path_up(match.shared))
         return self._pages_for(token_count) - pinned - held
 
-    def attach(self, table: PageTable, tokens: list[int], match: Match) -> PageCopy | None:
+    def memories_can_attach(self, match: Match, tokens: list[int], running: int) -> bool:
+        return all(memory.can_attach(match, tokens, running) for memory in self.memories)
+
+    def attach(self, table: PageTable, tokens: list[int], match: Match) -> list[PageCopy]:
         """Give an empty table the matched pages, and labelled pages of its own for the rest of `tokens`."""
         if match.pin:
             match.pin.users += 1
@@ -110,26 +118,36 @@ class PrefixCache:
             table.pages.append(node.page)
         if match.partial and match.partial in self._evictable:
             self._evictable.move_to_end(match.partial)
+        for memory in self.memories:
+            memory.attach(table, tokens, match)
+        if match.longer:
+            self._rewrite(table, match.length, match.longer)
 
         size = self.page_size
         shared_nodes = len(table.nodes)
         for start in range(len(table.pages) * size, len(tokens), size):
             self._append_page(table, tuple(tokens[start : start + size]))
         table.computed = match.length
-        if match.partial is None:
-            return None
-        # The source may just have been evicted. It is still intact: a step makes its copies before it writes.
-        first_own = table.nodes[shared_nodes]
-        first_own.computed = match.length % size
-        return PageCopy(match.partial.page, first_own.page)
+        copies = [copy for memory in self.memories for copy in memory.first_copies(table, len(tokens))]
+        if match.partial:
+            # The source may just have been evicted. It is still intact: a step makes its copies before it writes.
+            first_own = table.nodes[shared_nodes]
+            first_own.computed = match.length % size
+            copies.append(PageCopy(match.partial.page, first_own.page))
+        return copies
 
     def extend(self, table: PageTable, token_count: int) -> bool:
         """Give the table pages for this many tokens. False, and no change, if there are too few."""
         missing = self._pages_for(token_count) - len(table.pages)
         if missing > 0 and missing > self.available:
             return False
+        for memory in self.memories:
+            if not memory.can_extend(table, token_count):
+                return False
         for _ in range(missing):
             self._append_page(table, ())
+        for memory in self.memories:
+            memory.extend(table, token_count)
         return True
 
     def commit(self, table: PageTable, tokens: list[int], computed: int) -> None:
@@ -145,14 +163,21 @@ class PrefixCache:
                 node.writer = None
                 self._merge_with_twin(table, index)
         table.computed = computed
+        for memory in self.memories:
+            memory.commit(table, tokens)
 
-    def rewind(self, table: PageTable) -> None:
-        """Forget the tokens that `attach` counted on a copy for, as the copy may not have been made."""
-        table.nodes[table.computed // self.page_size - table.pinned_pages].computed = 0
-        table.computed -= table.computed % self.page_size
+    def forget_copy(self, table: PageTable) -> None:
+        """For a table that is about to be released, though the copies that `attach` counted on were never made."""
+        table.node_at(table.computed // self.page_size).computed = 0
 
-    def release(self, table: PageTable) -> None:
+    def release(self, table: PageTable, tokens: list[int]) -> None:
         """Empty the table. What it computed stays cached until its pages are needed."""
+        for memory in self.memories:
+            memory.release(table, tokens)
+        for node in table.rewritten:
+            if node.rewriter is table:
+                node.rewriter = None
+        table.rewritten = []
         self._let_go(table.nodes)
         if table.pin:
             self._leave(table.pin)
@@ -168,7 +193,7 @@ class PrefixCache:
         holders = Counter(node for table in tables for node in table.nodes)
         holders.update(node for pin in pins for node in pin.nodes)
         age = {node: index for index, node in enumerate(self._evictable)}
-        pages = list(self._free)
+        pages = []
         parents = list(self._roots.values())
         assert all(root.children for root in parents)
         for parent in parents:
@@ -180,7 +205,10 @@ class PrefixCache:
                 assert parent not in age or age[node] < age[parent]
                 pages.append(node.page)
                 parents.append(node)
-        assert not holders and sorted(pages) == list(range(self._untouched))
+        assert not holders
+        self._free.check_complement(pages)
+        for memory in self.memories:
+            memory.check_invariants(tables, pins, parents)
 
     def _longest_pin(self, tokens: list[int], limit: int) -> Pin | None:
         for pin in self.pins:
@@ -188,7 +216,8 @@ class PrefixCache:
                 return pin
         return None
 
-    def _descend(self, parent: Node | None, start: Match, tokens: list[int], limit: int) -> Match:
+    def _descend(self, start: Match, tokens: list[int], limit: int) -> Match:
+        parent = start.shared or start.root
         if parent is None:
             return start
         size = self.page_size
@@ -197,13 +226,59 @@ class PrefixCache:
         while True:
             child, common = closest(parent.children, tuple(tokens[length : min(length + size, limit)]))
             if child is None:
-                return Match(length, shared, pin=start.pin)
+                return Match(length, shared, pin=start.pin, root=start.root)
             if common > child.computed:
-                return Match(length, shared, awaits=child.writer, pin=start.pin)
+                return Match(length, shared, awaits=child.writer, pin=start.pin, root=start.root)
             if common < size:
-                return Match(length + common, shared, child, pin=start.pin)
+                return Match(length + common, shared, child, pin=start.pin, root=start.root)
             shared = parent = child
             length += size
+
+    def _resumable_part(self, longest: Match, tokens: list[int]) -> Match:
+        match = longest
+        while (length := min(memory.resumable(match, tokens) for memory in self.memories)) < match.length:
+            match = self._shortened(match, length)
+        if match is longest:
+            return match
+        return match._replace(awaits=longest.awaits or self._rewriter(match.length, longest), longer=longest)
+
+    def _shortened(self, match: Match, length: int) -> Match:
+        if match.pin and length == len(match.pin.tokens):
+            return _whole_pin(match.pin)
+        size = self.page_size
+        shared = match.shared
+        partial = match.partial
+        for _ in range(match.length // size - length // size):
+            assert shared is not None
+            partial = shared
+            shared = None if shared.parent is match.root else shared.parent
+        return match._replace(length=length, shared=shared, partial=partial if length % size else None)
+
+    def _rewrite(self, table: PageTable, length: int, longest: Match) -> None:
+        """Prompts have parted here twice, so the table is to leave what the next one needs. Others wait for that."""
+        self.recomputed_tokens += longest.length - length
+        if longest.length - length < self.page_size:
+            return
+        table.stops.add(longest.length)
+        table.rewrites_until = longest.length
+        table.rewritten = self._pages_between(length, longest)
+        for node in table.rewritten:
+            node.rewriter = table
+
+    def _rewriter(self, length: int, longest: Match) -> PageTable | None:
+        """A table that has yet to go through what this match lacks."""
+        page_end = longest.length - longest.length % self.page_size
+        for node in self._pages_between(length, longest):
+            table = node.rewriter
+            if table and table.computed < min(longest.length, table.rewrites_until, page_end + self.page_size):
+                return table
+            page_end -= self.page_size
+        return None
+
+    def _pages_between(self, length: int, longest: Match) -> list[Node]:
+        """The full pages of a match that are not within its first `length` tokens, the last first."""
+        count = longest.length // self.page_size - length // self.page_size
+        return list(islice(path_up(longest.shared), count))
 
     def _hold(self, node: Node) -> None:
         self._evictable.pop(node, None)
@@ -225,6 +300,8 @@ class PrefixCache:
     def _leave(self, pin: Pin) -> None:
         pin.users -= 1
         if not pin.users:
+            for memory in self.memories:
+                memory.unpin(pin)
             self._let_go(pin.nodes)
 
     def _pages_for(self, token_count: int) -> int:
@@ -244,18 +321,19 @@ class PrefixCache:
 
     def _take_page(self) -> int:
         if not self._free:
-            if self._untouched < self.page_count:
-                self._untouched += 1
-                return self._untouched - 1
             self._discard(self._evictable.popitem(last=False)[0])
-        return self._free.pop()
+        return self._free.take()
 
     def _discard(self, node: Node) -> None:
         parent = unlink(node)
         node.parent = None
-        self._free.append(node.page)
+        self._free.give_back(node.page)
+        for memory in self.memories:
+            memory.forget(node)
         if parent.tree and not parent.children:
             del self._roots[parent.tree]
+            for memory in self.memories:
+                memory.forget(parent)
 
     def _merge_with_twin(self, table: PageTable, index: int) -> None:
         """Swap a page that just filled for an equal one, if any, so that a prefix has one path only."""
@@ -269,3 +347,7 @@ class PrefixCache:
         table.nodes[index - table.pinned_pages] = twin
         table.pages[index] = twin.page
         self._discard(node)
+
+
+def _whole_pin(pin: Pin) -> Match:
+    return Match(len(pin.tokens), None, pin.tail, pin=pin)
