@@ -1,0 +1,65 @@
+"""What a drafted row and a round of guessing cost, measured in the tokens that the streams would have had instead.
+
+While a step is bound by reading the weights, one more row is nearly free. Under load, or where it brings in more
+experts, it costs almost a whole token. Nothing here knows which is the case: it compares each step with the one before.
+"""
+
+_SMOOTHING = 0.2
+_MEMORY = 0.98  # for each step, so that a price that stopped all drafts is put to the test again
+_PRIOR_WEIGHT = 4.0  # as much as one step with two more rows
+_PRIOR_ROWS = 3.0  # a row is first taken to cost this many over the least work of a step
+_LEAST_ROW_COST = 0.03
+_LARGEST_CHANGE = 0.5  # of a step's time, for each row; any more is the machine's doing
+
+
+class Prices:
+    def __init__(self, min_step_work: float) -> None:
+        self._prior_share = _PRIOR_ROWS / min_step_work
+        self._step_seconds = 0.0  # in the back end
+        self._guess_seconds = 0.0  # for all of a step's rounds
+        self._round_seconds = 0.0
+        self._tokens_per_stream = 1.0  # in a step
+        self._last: tuple[int, float] | None = None  # the rows and seconds of the step before
+        self._covariance = 0.0  # of the changes in rows and in seconds
+        self._variance = 0.0
+
+    @property
+    def are_known(self) -> bool:
+        return self._step_seconds > 0
+
+    def of_row(self, streams: int) -> float:
+        prior = self._prior_share * self._step_seconds
+        seconds = (self._covariance + _PRIOR_WEIGHT * prior) / (self._variance + _PRIOR_WEIGHT)
+        return max(_LEAST_ROW_COST, seconds * self._tokens_per_second(streams))
+
+    def of_round(self, streams: int) -> float:
+        return self._round_seconds * self._tokens_per_second(streams)
+
+    def record_round(self, seconds: float) -> None:
+        """One in which a draft model caught up on a prompt says little about the next."""
+        self._round_seconds += _SMOOTHING * (min(seconds, self._step_seconds) - self._round_seconds)
+
+    def record_step(self, rows: int, seconds: float, guess_seconds: float, tokens_per_stream: float) -> None:
+        self._covariance *= _MEMORY
+        self._variance *= _MEMORY
+        if not guess_seconds:
+            self._round_seconds *= _MEMORY
+        if self._last:
+            last_rows, last_seconds = self._last
+            more_rows = rows - last_rows
+            limit = _LARGEST_CHANGE * abs(more_rows) * min(seconds, last_seconds)
+            self._covariance += more_rows * max(-limit, min(seconds - last_seconds, limit))
+            self._variance += more_rows**2
+        self._last = rows, seconds
+
+        weight = _SMOOTHING if self.are_known else 1.0
+        self._step_seconds += weight * (seconds - self._step_seconds)
+        self._guess_seconds += weight * (guess_seconds - self._guess_seconds)
+        self._tokens_per_stream += weight * (tokens_per_stream - self._tokens_per_stream)
+
+    def record_other_step(self) -> None:
+        """One with prompts or many streams, which the next cannot be compared with."""
+        self._last = None
+
+    def _tokens_per_second(self, streams: int) -> float:
+        return streams * self._tokens_per_stream / (self._step_seconds + self._guess_seconds)
