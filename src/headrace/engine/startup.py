@@ -1,0 +1,62 @@
+"""From the front's first message to an engine: its back end, and what guesses for it."""
+
+import logging
+
+from headrace.backends.interface import Backend, Progress
+from headrace.backends.load import load_backend
+from headrace.engine.drafts.draft_model import DraftModel
+from headrace.engine.drafts.drafter import Drafter
+from headrace.engine.drafts.lookup import Lookup
+from headrace.engine.engine import Engine
+from headrace.engine.messages import Ready, Speculation, Start
+from headrace.errors import HeadraceError
+
+logger = logging.getLogger(__name__)
+
+
+def start_engine(start: Start, progress: Progress) -> tuple[Engine, Ready]:
+    draft_engine = _load_draft(start)  # first, since the model's cache may take all the memory that is left
+    backend = load_backend(start.config, start.model_path, start.tokenizer_size, progress)
+    engine = Engine(start.config, backend, start.pinned)
+    if drafter := _choose_drafter(start.speculation, backend, draft_engine):
+        engine.speculate(drafter, start.speculation.longest_draft)
+    return engine, _ready(engine)
+
+
+def _load_draft(start: Start) -> Engine | None:
+    source = start.speculation.draft
+    if source is None:
+        return None
+    try:
+        backend = load_backend(source.config, source.model_path, start.tokenizer_size, lambda done, total: None)
+        return Engine(source.config, backend)
+    except HeadraceError as error:
+        logger.warning("Ignoring the draft model: %s", error)
+        return None
+
+
+def _choose_drafter(speculation: Speculation, backend: Backend, draft_engine: Engine | None) -> Drafter | None:
+    info = backend.info
+    is_on = not info.on_gpu if speculation.is_on is None else speculation.is_on
+    if not (is_on and info.generates and info.max_draft):
+        return None
+    if draft_engine:
+        theirs = draft_engine.info
+        if theirs.generates and (theirs.vocabulary_size or 0) >= (info.vocabulary_size or 0):
+            return DraftModel(draft_engine)
+        logger.warning("Ignoring the draft model: it cannot write all of the model's tokens")
+    return Lookup(speculation.shortest_match, speculation.longest_match)
+
+
+def _ready(engine: Engine) -> Ready:
+    info = engine.info
+    return Ready(
+        max_model_len=engine.max_model_len,
+        kv_capacity_tokens=info.page_count * info.page_size,
+        description=info.description,
+        vocabulary_size=info.vocabulary_size,
+        on_gpu=info.on_gpu,
+        generates=info.generates,
+        pooling=info.pooler.pooling if info.pooler else None,
+        needs_landmarks=bool(engine.cache.memories),
+    )
