@@ -1,16 +1,27 @@
-"""Random arrivals, aborts and steps, with forced tokens and pinned prefixes, on a cache that is far too small."""
+"""Random arrivals, aborts and steps, with forced tokens, pins, windows, states and drafts, in far too little memory."""
 
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from headrace.engine.messages import Abort
-from headrace.engine.prefix_cache import Match
+from headrace.engine.page_tree import Match
 from headrace.tenants import CacheScope
-from tests.support.backends.ledger import LedgerGrammar, add_constrained, ledger_engine, next_token, request
+from tests.support.backends.ledger import (
+    LedgerDrafter,
+    LedgerGrammar,
+    add_constrained,
+    next_token,
+    request,
+    stepping_engine,
+)
 
 MAX_LENGTH = 24
 PINS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=9), max_size=2)
+
+
+def pages_for(tokens):
+    return -(-tokens // 4)
 
 
 class EngineMachine(RuleBasedStateMachine):
@@ -20,12 +31,24 @@ class EngineMachine(RuleBasedStateMachine):
         sequences=st.integers(1, 8),
         caching=st.booleans(),
         pinned=PINS,
+        window=st.none() | st.integers(1, 12),
+        spare_window_pages=st.integers(0, 6),
+        states=st.sampled_from([0, 0, 2, 3, 4, 8, 30]),
+        drafter=st.none() | st.builds(LedgerDrafter, st.sampled_from([1, 3, 1000])),
     )
-    def start(self, pages, step_tokens, sequences, caching, pinned):
+    def start(self, pages, step_tokens, sequences, caching, pinned, window, spare_window_pages, states, drafter):
         self.pinned = pinned if caching else []
-        pages += sum(-(-len(tokens) // 4) for tokens in self.pinned)
+        pinned_pages = sum(pages_for(len(tokens)) for tokens in self.pinned)
+        info = {"page_count": pages + pinned_pages, "max_step_tokens": step_tokens, "max_draft": 5}
+        if window:
+            least = min(pages_for(window) + pages_for(step_tokens) + 1, pages)
+            info |= {"window": window, "window_page_count": least + spare_window_pages + 2 * pinned_pages}
+        if states:
+            info["state_count"] = states + len(self.pinned)
         settings = {"max_num_seqs": sequences, "enable_prefix_caching": caching, "max_model_len": MAX_LENGTH}
-        self.engine, _ = ledger_engine(pages, 4, step_tokens, self.pinned, **settings)
+        self.engine, _ = stepping_engine(info, self.pinned, **settings)
+        if drafter:
+            self.engine.speculate(drafter)
         self.caching = caching
         self.ever_pinned = list(self.pinned)
         self.requests = []
@@ -44,13 +67,15 @@ class EngineMachine(RuleBasedStateMachine):
         prompt_logprobs=st.sampled_from([None, None, None, 0]),
         logprobs=st.sampled_from([None, 0]),
         grammar=st.none() | st.builds(LedgerGrammar, st.integers(1, 10)),
+        landmarks=st.lists(st.integers(1, MAX_LENGTH), max_size=2),
     )
-    def add(self, data, tail, max_tokens, n, salt, priority, tenant, prompt_logprobs, logprobs, grammar):
+    def add(self, data, tail, max_tokens, n, salt, priority, tenant, prompt_logprobs, logprobs, grammar, landmarks):
         text = self.texts[-1 - data.draw(st.integers(0, len(self.texts) - 1))]
         prompt = (text[: len(text) - data.draw(st.integers(0, len(text)))] + tail)[: MAX_LENGTH - 1]
         number = len(self.requests)
         params = {"n": n, "prompt_logprobs": prompt_logprobs, "logprobs": logprobs}
         self.requests.append(request(number, prompt, max_tokens, (), salt, priority, tenant, **params))
+        self.requests[-1].landmarks = [place for place in landmarks if place <= len(prompt)]
         self.grammars.append(grammar)
         if grammar:
             add_constrained(self.engine, self.requests[-1], grammar)

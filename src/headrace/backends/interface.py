@@ -115,7 +115,7 @@ class Backend(Protocol):
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
         """Make the copies in order, write the chunks' keys and values to their pages, and answer every draw.
 
-        A ValueError, IndexError, TypeError or OverflowError blames an argument, and leaves the back end usable.
+        A ValueError, IndexError, TypeError or OverflowError blames an argument, and comes before anything is written.
         """
 
     def hidden_states(self) -> "Vector":

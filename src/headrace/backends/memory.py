@@ -24,7 +24,7 @@ class Groups:
     def of(cls, model: Model, max_length: int) -> "Groups":
         """A window that no sequence outgrows frees nothing, so its layer counts as full."""
         remembered = model.key_values if model.is_causal else []
-        windowed: list[KeyValues] = []
+        windowed = [layer for layer in remembered if layer.window and layer.window < max_length]
         full = [layer for layer in remembered if layer not in windowed]
         return cls(full, windowed, model.recurrents)
 

@@ -69,6 +69,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="seeds the requests that bring no seed")
     add("--scheduling-policy", choices=("priority", "fcfs"), help="fcfs serves strictly by arrival (default: priority)")
 
+    add = parser.add_argument_group("speculation, which changes no answer").add_argument
+    add(
+        "--speculation",
+        action=argparse.BooleanOptionalAction,
+        help="guess tokens from the request's own text (default: on a CPU)",
+    )
+    add("--speculative-config", action=_Merge, metavar="JSON", help="vLLM's; --spec-model MODEL names a draft model")
+
     add = parser.add_argument_group("overload and faults").add_argument
     add("--max-num-queued-reqs", type=int, metavar="N", help="most requests that wait or run (default: 4096)")
     add("--max-num-queued-tokens", type=_size, metavar="N", help="most uncached tokens that wait (default: 2M)")

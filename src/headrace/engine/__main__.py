@@ -6,17 +6,12 @@ import os
 import socket
 import sys
 
-from headrace.backends.load import load_backend
 from headrace.engine.channel import Channel
 from headrace.engine.engine import Engine
 from headrace.engine.lifeline import hold_lifeline
 from headrace.engine.loop import Loop
-from headrace.engine.messages import (
-    Failed,
-    Loading,
-    Ready,
-    Start,
-)
+from headrace.engine.messages import Failed, Loading, Start
+from headrace.engine.startup import start_engine
 from headrace.errors import HeadraceError
 
 
@@ -24,17 +19,9 @@ def start(channel: Channel, message: Start) -> Engine:
     def report(done_bytes: int, total_bytes: int) -> None:
         channel.send(Loading(done_bytes, total_bytes))
 
-    backend = load_backend(message.config, message.model_path, message.tokenizer_size, report)
-    engine = Engine(message.config, backend, message.pinned)
+    engine, ready = start_engine(message, report)
     gc.freeze()
-    info = backend.info
-    capacity = info.page_count * info.page_size
-    pooling = info.pooler.pooling if info.pooler else None
-    channel.send(
-        Ready(
-            engine.max_model_len, capacity, info.description, info.vocabulary_size, info.on_gpu, info.generates, pooling
-        )
-    )
+    channel.send(ready)
     return engine
 
 

@@ -1,6 +1,7 @@
 """What each tenant has in the engine: its requests, and what is left to compute before their first tokens."""
 
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -12,6 +13,8 @@ from headrace.tenants import CacheScope, Terms
 Key = tuple[CacheScope, bytes]  # bytes compare far faster than lists of tokens
 
 _TOKEN_BYTES = array("I").itemsize
+_PAST_ALL_TOKENS = b"\xff" * (_TOKEN_BYTES + 1)
+_MAX_FORKS = 16  # of one prompt, the last first
 
 
 @dataclass(slots=True)
@@ -68,6 +71,33 @@ class Backlog:
         neighbours = self._keys[max(index - 1, 0) : index + 1]
         lengths = [_common_tokens(tokens, theirs) for their_scope, theirs in neighbours if their_scope == scope]
         return max(lengths, default=0)
+
+    def forks(self, request: Request) -> Counter[int]:
+        """Where the prompts of others part from this request's, and how many part at each place."""
+        forks: Counter[int] = Counter()
+        entry = self.find(request)
+        if entry is None:
+            return forks
+        scope, tokens = entry.key
+        keys = self._keys
+        low = keys.bisect_left(entry.key)  # from here to `high` are the prompts that have been counted
+        high = keys.bisect_right(entry.key)
+        forks[len(tokens) // _TOKEN_BYTES - 1] += high - low - 1  # a prompt's last token is always computed
+        for _ in range(_MAX_FORKS):
+            neighbours = [keys[index] for index in (low - 1, high) if 0 <= index < len(keys)]
+            lengths = [_common_tokens(tokens, theirs) for their_scope, theirs in neighbours if their_scope == scope]
+            length = max(lengths, default=0)
+            if not length:
+                break
+            prefix = tokens[: length * _TOKEN_BYTES]
+            wider_low = keys.bisect_left((scope, prefix))
+            wider_high = keys.bisect_left((scope, prefix + _PAST_ALL_TOKENS))
+            ending_here = min(keys.bisect_right((scope, prefix)), low) - wider_low
+            forks[length - 1] += ending_here
+            forks[length] += (low - wider_low) + (wider_high - high) - ending_here
+            low = wider_low
+            high = wider_high
+        return forks
 
     def add(self, entry: Unanswered) -> None:
         request = entry.request

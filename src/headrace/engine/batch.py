@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from headrace.backends.interface import Chunk, PageCopy
+from headrace.engine.generation import Generation
 from headrace.engine.pacer import Pacer
 from headrace.engine.sequence import Sequence
 
@@ -36,13 +37,21 @@ class Batch:
     def add_stream(self, sequence: Sequence) -> None:
         self._add(sequence, 1)
 
-    def add_prompt(self, sequence: Sequence) -> None:
-        """Add as many of its tokens as there is room for."""
+    def add_prompt(self, sequence: Sequence, most: int) -> None:
+        """Add as many of its next `most` tokens as there is room for."""
         token_work = self.pacer.token_work(sequence.table.computed)
         affordable = max(1, math.ceil((self.max_work - self.work) / token_work))
         step_tokens = min(self.pacer.padded(self.tokens + affordable), self.max_tokens)
-        count = sequence.uncomputed if sequence.is_whole else min(sequence.uncomputed, step_tokens - self.tokens)
+        count = most if sequence.is_whole else min(most, step_tokens - self.tokens)
         self.prompts[sequence] = self._add(sequence, count)
+
+    def add_draft(self, stream: Generation, guesses: list[int]) -> None:
+        """To a stream that is in the step."""
+        chunk = self.chunks[stream]
+        self.work -= self.pacer.chunk_work(chunk)
+        stream.add_draft(chunk, guesses)
+        self.work += self.pacer.chunk_work(chunk)
+        self.tokens += chunk.drafted
 
     def drop_stream(self, sequence: Sequence) -> None:
         if chunk := self.chunks.pop(sequence, None):
@@ -51,6 +60,8 @@ class Batch:
 
     def _add(self, sequence: Sequence, count: int) -> float:
         chunk = sequence.next_chunk(count)
+        chunk.window_pages = sequence.table.window_pages
+        chunk.states = sequence.table.states
         work = self.pacer.chunk_work(chunk)
         self.chunks[sequence] = chunk
         self.tokens += count

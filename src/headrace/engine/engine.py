@@ -8,20 +8,24 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import count
 
-from headrace.backends.interface import Backend, BackendInfo, Chunk
+from headrace.backends.interface import Backend, Chunk
 from headrace.config import EngineConfig
 from headrace.engine.admission import Admission
 from headrace.engine.answers import Answers
 from headrace.engine.batch import Batch
+from headrace.engine.capacity import longest_sequence, new_cache
+from headrace.engine.drafts.drafter import Drafter
+from headrace.engine.drafts.speculator import Speculator
 from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.messages import Abort, Add, Pool, Refused, Stats, Update
 from headrace.engine.pacer import Pacer
+from headrace.engine.page_tree import Match
 from headrace.engine.pins import Pins
-from headrace.engine.prefix_cache import Match, PrefixCache
 from headrace.engine.request import GenerationRequest, PoolingRequest, Request
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
 from headrace.engine.speedometer import Speedometer
+from headrace.engine.stops import Stops
 from headrace.errors import ConfigError
 from headrace.sampling import SamplingParams
 from headrace.tenants import CacheScope
@@ -43,18 +47,20 @@ class Engine:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         info = backend.info
-        self._info = info
+        self.info = info
         self._backend = backend
         self._clock = clock
         self._busy_since = clock()
         self._heeds_priority = config.scheduling_policy == "priority"
         self._pacer = Pacer(info, (config.max_ttft or math.inf) / _STEPS_IN_TTFT)
         self._speed = Speedometer(info)
-        self.cache = _new_cache(config, info)
+        self.cache = new_cache(info, config.enable_prefix_caching)
         # With a target for the first token, short prompts that overtook would get every long one refused.
         in_order = config.max_ttft is not None or not self._heeds_priority
-        self.scheduler = Scheduler(self.cache, self._pacer, config.max_num_seqs, info.max_step_tokens, in_order)
         self.admission = Admission(config, self._pacer, self._speed)
+        stops = Stops(self.admission.backlog, info)
+        self.scheduler = Scheduler(self.cache, self._pacer, stops, config.max_num_seqs, info.max_step_tokens, in_order)
+        self._speculator: Speculator | None = None
         self._pins = Pins(self.cache, info)
         self._requests: dict[int, Request] = {}
         self._arrivals = count()
@@ -64,7 +70,7 @@ class Engine:
         self._reserved_tokens = 0  # of the KV cache, which pins must leave
         for tokens in pinned:
             self._pin_at_start(tokens)
-        self.max_model_len = self._max_model_len(config.max_model_len)
+        self.max_model_len = longest_sequence(info, self.cache, config.max_model_len)
         self._reserved_tokens = self.max_model_len
         if config.max_ttft:  # admission needs a speed
             trial = [0] * min(_TRIAL_TOKENS, self.max_model_len // 2 or 1)
@@ -77,6 +83,11 @@ class Engine:
     def idle(self) -> bool:
         """Whether there is nothing to compute."""
         return not self.scheduler.sequences
+
+    def speculate(self, drafter: Drafter, longest: int | None = None) -> None:
+        """From now on, streams get drafts of up to that many tokens where they pay."""
+        self._speculator = Speculator(drafter, longest or self.info.max_draft, self.info, self.cache, self._clock)
+        self._stats.drafts = self._speculator.counts
 
     def add(self, spec: Add | Pool) -> list[Refused]:
         """Returns the refusal of this request, or those of the requests that give way to it.
@@ -142,10 +153,14 @@ class Engine:
         if not batch.chunks:
             return []
         self.admission.record(batch)
+        if self._speculator:
+            self._speculator.add_drafts(batch)
         scheduled = self._clock()
         answers = self._run(batch)
         backend_seconds = self._clock() - scheduled
         updates = self._accept(batch.chunks, answers) if answers else self._run_apart(batch)
+        if self._speculator and answers:
+            self._speculator.learn(batch, backend_seconds)
 
         ended = self._clock()
         self._pacer.record(batch.work, backend_seconds)
@@ -164,10 +179,12 @@ class Engine:
         stats.waiting = self.scheduler.waiting
         stats.used_pages = self.cache.capacity - self.cache.available
         stats.preemptions = self.scheduler.preemptions
+        stats.recomputed_tokens = self.cache.recomputed_tokens
+        stats.lost_snapshots = sum(memory.lost_snapshots for memory in self.cache.memories)
         return stats
 
     def _new_request(self, spec: Add | Pool) -> Request:
-        info = self._info
+        info = self.info
         order = (spec.priority if self._heeds_priority else 0, next(self._arrivals))
         if isinstance(spec, Pool):
             return PoolingRequest(spec, order, info.pooler.layers if info.pooler else (), info.is_causal)
@@ -199,18 +216,19 @@ class Engine:
     def _run_apart(self, batch: Batch) -> list[Update]:
         """A sequence whose chunk is rejected again fails."""
         updates = []
-        copied = {copy.target for copy in batch.copies}
+        copies = batch.copies  # until a step has made them
+        copied = {copy.target for copy in copies if not copy.of_window}
         for sequence, chunk in batch.chunks.items():
-            if copied.intersection(chunk.pages):  # the source may be overwritten by now
-                self.cache.rewind(sequence.table)
-                continue
             try:
-                answers = Answers(self._backend, [], [chunk])
+                answers = Answers(self._backend, copies, [chunk])
             except _BAD_ARGUMENT:
                 logger.exception("The back end rejected a request")
+                if copies and copied.intersection(chunk.pages):
+                    self.cache.forget_copy(sequence.table)
                 updates.append(sequence.fail("the model cannot run this request: the server's log has the details"))
                 self._retire(sequence)
             else:
+                copies = []
                 updates += self._accept({sequence: chunk}, answers)
         return updates
 
@@ -218,7 +236,8 @@ class Engine:
         updates = []
         for sequence, chunk in chunks.items():
             update = sequence.accept(chunk, answers)
-            self.cache.commit(sequence.table, sequence.tokens, chunk.start + len(chunk.tokens))
+            sure_end = chunk.start + len(chunk.tokens) - chunk.drafted
+            self.cache.commit(sequence.table, sequence.tokens, sure_end + sequence.accepted)
             if update is not None:
                 updates.append(update)
                 if update.cached_tokens is not None:
@@ -245,31 +264,8 @@ class Engine:
             self.step()
 
     def _pin_at_start(self, tokens: list[int]) -> None:
-        self.max_model_len = self._max_model_len(None)
+        self.max_model_len = longest_sequence(self.info, self.cache, None)
         self._pins.check(tokens, self.max_model_len)
         self._compute(self._pins.request_for(tokens))
-        self._pins.check(tokens, self._max_model_len(None))  # its own pages are no longer room for a sequence
-
-    def _max_model_len(self, wanted: int | None) -> int:
-        """The longest sequence to accept. It must fit alone, or preemption could not make room for it."""
-        info = self._info
-        positions = info.context_length
-        capacity = self.cache.capacity * info.page_size if info.is_causal else info.max_step_tokens
-        if wanted is None:
-            trained = info.pooler.pooling.max_length if info.pooler else None
-            return min(positions, capacity, trained or positions)
-        if wanted > positions:
-            raise ConfigError(f"max_model_len is {wanted}, but the model has only {positions} positions")
-        if wanted > capacity:
-            raise ConfigError(
-                f"max_model_len is {wanted}, but the KV cache holds only {capacity} tokens: "
-                "lower it, or raise kv_cache_memory_bytes"
-            )
-        return wanted
-
-
-def _new_cache(config: EngineConfig, info: BackendInfo) -> PrefixCache:
-    if info.is_causal:
-        return PrefixCache(info.page_count, info.page_size, config.enable_prefix_caching)
-    # Nothing is remembered. Each input holds one page in name only, and there are always enough.
-    return PrefixCache(2 * info.max_step_tokens, info.max_step_tokens, enabled=False)
+        # Its own pages are no longer room for a sequence.
+        self._pins.check(tokens, longest_sequence(self.info, self.cache, None))

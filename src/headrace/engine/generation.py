@@ -3,7 +3,7 @@
 from hashlib import blake2b
 from itertools import takewhile
 
-from headrace.backends.interface import NO_TOKEN, Chunk, Draw, TokenLogprobs
+from headrace.backends.interface import NO_TOKEN, Chunk, Draw, Drawn, TokenLogprobs
 from headrace.engine.answers import Answers
 from headrace.engine.bans import restrict
 from headrace.engine.grammars.matcher import Matcher
@@ -41,15 +41,61 @@ class Generation(Sequence):
         """The cache holds no scores, so a prompt that is to be scored takes none from it."""
         return self._next_draw - 1
 
+    @property
+    def draft_room(self) -> int:
+        """How many guesses its next chunk may carry. Its first token is never held up for them."""
+        if not self.generated or self._next_draw < len(self.tokens):
+            return 0
+        return self.request.max_length - len(self.tokens) - 1
+
+    def may_go_on_after(self, token: int) -> bool:
+        """Only such a token can be put in without being drawn, as a guess or by a grammar."""
+        return token < self.request.vocabulary_size and token not in self._stop_ids
+
     def next_chunk(self, count: int) -> Chunk:
         start = self.table.computed
         end = start + count
-        draws = [self._draw(position) for position in range(self._next_draw, end + 1)]
+        draws = [self._draw(position, self.tokens, self._grammar) for position in range(self._next_draw, end + 1)]
         return Chunk(self.tokens[start:end], start, self.table.pages, draws)
 
+    def add_draft(self, chunk: Chunk, guesses: list[int]) -> None:
+        """Each guess gets the very draw that would follow it. The draft ends where the grammar would leave it."""
+        history = self.tokens
+        scout = self._grammar and self._grammar.copy()
+        for token in guesses:
+            if scout is not None and not _can_follow(scout, token):
+                return
+            history = [*history, token]
+            chunk.tokens.append(token)
+            chunk.draws.append(self._draw(len(history), history, scout))
+            chunk.drafted += 1
+
     def accept(self, chunk: Chunk, answers: Answers) -> Update | None:
+        update = self._take(answers.take_drawn(len(chunk.draws) - chunk.drafted))
+        self.accepted = 0
+        if chunk.drafted:
+            assert update is not None
+            self._verify(chunk.tokens[-chunk.drafted :], answers.take_drawn(chunk.drafted), update)
+        return update
+
+    def _verify(self, guesses: list[int], drawn: list[Drawn], update: Update) -> None:
+        """While each guess is the token that was drawn before it, the draw after it counts, and joins the update."""
+        for guess, following in zip(guesses, drawn, strict=True):
+            was_right = not self.is_finished and self.tokens[self._reported - 1 :] == [guess]
+            would_fail = following.token == NO_TOKEN or (self._grammar and self._grammar.error)
+            if not was_right or would_fail:  # a failure comes again in the next step, in an update of its own
+                return
+            later = self._take([following])
+            assert later is not None
+            self.accepted += 1
+            update.tokens += later.tokens
+            update.finish_reason = later.finish_reason
+            if update.logprobs and later.logprobs:
+                update.logprobs += later.logprobs
+
+    def _take(self, drawn: list[Drawn]) -> Update | None:
         """There is nothing to report until a new token is among the draws."""
-        for token, logprobs in answers.take_drawn(len(chunk.draws)):
+        for token, logprobs in drawn:
             if token == NO_TOKEN:
                 return self._dead_end()
             if logprobs is not None:
@@ -104,26 +150,22 @@ class Generation(Sequence):
             return
         room = self.request.max_length - len(self.tokens) - 1
         ahead = grammar.forced_tokens()[:room]
-        forced = list(takewhile(self._needs_no_draw, ahead))
+        forced = list(takewhile(self.may_go_on_after, ahead))
         grammar.consume(forced)
         if self._params.logprobs is None and self._next_draw == len(self.tokens):
             self._next_draw += len(forced)
         self.tokens += forced
 
-    def _needs_no_draw(self, forced_token: int) -> bool:
-        return forced_token < self.request.vocabulary_size and forced_token not in self._stop_ids
-
-    def _draw(self, position: int) -> Draw:
+    def _draw(self, position: int, history: list[int], grammar: Matcher | None) -> Draw:
         params = self._params
-        draw = Draw(params, self._seed, self.tokens, position, self._prompt_length, params.logprobs)
+        draw = Draw(params, self._seed, history, position, self._prompt_length, params.logprobs)
         if position < self._prompt_length:
             draw.logprobs = params.prompt_logprobs
         elif params.logprob_token_ids:
             draw.candidates = params.logprob_token_ids
-        if position < len(self.tokens):
-            draw.given = self.tokens[position]
+        if position < len(history):
+            draw.given = history[position]
             return draw
-        grammar = self._grammar
         if grammar is not None:
             draw.allowed = grammar.allowed()
             if grammar.has_ended:  # only an end can follow, whatever else was asked
@@ -138,3 +180,12 @@ class Generation(Sequence):
         if self.tokens[-1] in self._stop_ids:
             return "stop"
         return "length" if len(self.tokens) >= self.request.max_length else None
+
+
+def _can_follow(scout: Matcher, token: int) -> bool:
+    """Moves the scout past a token that its grammar allows. False also if no draw would come next."""
+    mask = scout.allowed()
+    if token // 8 >= len(mask) or not mask[token // 8] >> token % 8 & 1:
+        return False
+    scout.consume([token])
+    return not scout.error and not scout.forced_tokens()

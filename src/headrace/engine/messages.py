@@ -24,11 +24,27 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     """Base of the messages; the class's name is its tag."""
 
 
+class DraftSource(msgspec.Struct):
+    config: EngineConfig
+    model_path: str
+
+
+class Speculation(msgspec.Struct, frozen=True):
+    """None leaves a choice to the engine."""
+
+    is_on: bool | None = None
+    longest_draft: int | None = None
+    shortest_match: int | None = None  # in tokens, for lookup
+    longest_match: int | None = None
+    draft: DraftSource | None = None  # a model that guesses, in place of lookup
+
+
 class Start(Message):
     config: EngineConfig
     model_path: str  # a local folder or file: the front has done any download
     tokenizer_size: int  # ids from here up are padding in the output layer, and are never sampled
     pinned: list[list[int]] = []  # prefixes to compute now and keep for good
+    speculation: Speculation = Speculation()
 
 
 class UseTokenizer(Message):
@@ -50,6 +66,7 @@ class Add(Message):
     refusable: bool = False
     arrived: float = 0.0  # by `time.monotonic`, which all processes of a machine share
     terms: Terms = Terms()  # its tenant's, which hold from now on for those that came before it too
+    landmarks: list[int] = []  # places in the prompt that later requests are likely to go on from
 
     @property
     def prompt_tokens(self) -> int:
@@ -101,6 +118,8 @@ class Ready(Message):
     on_gpu: bool = False
     generates: bool = True
     pooling: Pooling | None = None
+    needs_landmarks: bool = False  # the model has states or windows, which are kept only at a few places
+    has_draft_model: bool = False
 
 
 class Failed(Message):
@@ -134,6 +153,24 @@ class Update(msgspec.Struct, array_like=True, omit_defaults=True):
     vectors: bytes | None = None  # the one update of a `Pool`: [inputs, width] in float32
 
 
+class DraftCounts(msgspec.Struct, array_like=True):
+    drafts: int = 0
+    verified_by_position: list[int] = []  # in a draft
+    accepted_by_position: list[int] = []
+    light_steps: int = 0  # with no prompt and few streams, which are the only ones that get drafts
+    light_streams: int = 0  # summed over those steps
+    light_seconds: float = 0.0  # their time in the back end
+    guess_seconds: float = 0.0
+
+    @property
+    def verified(self) -> int:
+        return sum(self.verified_by_position)
+
+    @property
+    def accepted(self) -> int:
+        return sum(self.accepted_by_position)
+
+
 class Stats(msgspec.Struct, array_like=True):
     """The engine's state after a step, and totals since it started."""
 
@@ -147,6 +184,9 @@ class Stats(msgspec.Struct, array_like=True):
     rejected_steps: int = 0  # that the back end raised an error for, and that were then run a sequence at a time
     backend_seconds: float = 0.0
     engine_seconds: float = 0.0  # the rest of the steps: scheduling and bookkeeping
+    recomputed_tokens: int = 0  # whose pages were cached, but not their state or window
+    lost_snapshots: int = 0  # states and window pages that were given up for want of room
+    drafts: DraftCounts = msgspec.field(default_factory=DraftCounts)
 
 
 class Step(Message):

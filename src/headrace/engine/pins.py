@@ -39,6 +39,6 @@ class Pins:
         """Pin what a request has just computed, unless that leaves the cache less than `room` tokens."""
         tokens = self.computing.pop(number)
         pin = self._cache.pin(tokens)
-        if pin and self._cache.capacity * self._info.page_size < room:
+        if pin and not self._cache.has_room_for(room):
             self._cache.unpin(pin)
             logger.warning("A prompt of %d tokens is no longer pinned: the KV cache has no room for it", len(tokens))

@@ -31,7 +31,9 @@ PINNED = CacheScope(tenant="\0pins")  # where pins are computed. No request has 
 
 
 class PrefixCache:
-    def __init__(self, page_count: int, page_size: int, enabled: bool = True, memories: Sequence[PartialMemory] = ()) -> None:
+    def __init__(
+        self, page_count: int, page_size: int, enabled: bool = True, memories: Sequence[PartialMemory] = ()
+    ) -> None:
         self.page_count = page_count
         self.page_size = page_size
         self.memories = memories

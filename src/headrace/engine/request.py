@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.messages import Add, Pool
-from headrace.engine.prefix_cache import Match
+from headrace.engine.page_tree import Match
 
 if TYPE_CHECKING:
     from headrace.models.blocks import Dense
@@ -22,6 +22,7 @@ class Request(ABC):
         self.prompt = prompt  # of its first sequence
         self.unmade = list(range(choices))  # the choices that have no sequence yet, and so cost no memory
         self.match = Match()  # the look-up of `prompt` on arrival
+        self.landmarks: list[int] = []  # places in `prompt` that later requests are likely to go on from
         self.arrived = time.monotonic()
         self.cached_tokens: int | None = None
         self.queued_seconds: float | None = None
@@ -59,6 +60,7 @@ class GenerationRequest(Request):
 
     def __init__(self, spec: Add, order: tuple[int, int], seed: int, max_length: int, vocabulary_size: float) -> None:
         super().__init__(spec, order, spec.prompt, spec.params.n)
+        self.landmarks = spec.landmarks
         self.seed = seed
         self.max_length = max_length  # prompt and output together
         self.vocabulary_size = vocabulary_size  # a grammar can force a token that the model has no row for

@@ -14,16 +14,19 @@ from headrace.engine.batch import Batch
 from headrace.engine.generation import Generation
 from headrace.engine.input import Input
 from headrace.engine.pacer import Pacer
-from headrace.engine.page_tree import PageTable
-from headrace.engine.prefix_cache import Match, PrefixCache
+from headrace.engine.page_tree import Match, PageTable
+from headrace.engine.prefix_cache import PrefixCache
 from headrace.engine.request import GenerationRequest, PoolingRequest, Request
 from headrace.engine.sequence import Sequence
 from headrace.engine.shares import Shares
+from headrace.engine.stops import Stops
 from headrace.engine.tenant_queue import MAX_OVERTAKES, TenantQueue
 
 
 class Scheduler:
-    def __init__(self, cache: PrefixCache, pacer: Pacer, max_sequences: int, max_tokens: int, in_order: bool) -> None:
+    def __init__(
+        self, cache: PrefixCache, pacer: Pacer, stops: Stops, max_sequences: int, max_tokens: int, in_order: bool
+    ) -> None:
         self.sequences: dict[int, dict[int, Sequence]] = {}  # by request and choice; an unfinished request has one
         self.running: dict[PageTable, Sequence] = {}
         self.waiting = 0  # choices, with a sequence or without
@@ -31,6 +34,7 @@ class Scheduler:
         self._max_sequences = min(max_sequences, max_tokens)
         self._cache = cache
         self._pacer = pacer
+        self._stops = stops
         self._max_tokens = max_tokens
         self._shares = Shares(in_order)
 
@@ -168,7 +172,7 @@ class Scheduler:
                     batch.is_blocked = True
                 return False
         if sequence not in batch.chunks:
-            batch.add_prompt(sequence)
+            batch.add_prompt(sequence, self._stops.tokens_ahead(sequence))
         return True
 
     def _make_room(self, batch: Batch, sequence: Sequence) -> bool:
@@ -180,11 +184,12 @@ class Scheduler:
             pages = self._cache.pages_to_attach(sequence.match, len(sequence.tokens))
             # Leave each running sequence a page to grow into, or the newcomer would be preempted at once.
             lacks_pages = pages + len(self.running) > self._cache.available
+            lacks_slot = len(self.running) >= self._max_sequences or not may_take_free_room
             if own.is_capped:
                 victim = preemption.outranked(sequence, own, spared=batch.prompts)
             elif lacks_pages:
                 victim = preemption.victim_for_pages(sequence, pages, own, tenants, spared=batch.prompts)
-            elif len(self.running) >= self._max_sequences or not may_take_free_room:
+            elif lacks_slot or not self._cache.memories_can_attach(sequence.match, sequence.tokens, len(self.running)):
                 victim = preemption.victim_for_slot(sequence, own, tenants, spared=batch.prompts)
             else:
                 return True
@@ -202,9 +207,7 @@ class Scheduler:
         self.waiting -= 1
         tenant.running[sequence] = None
         self.running[sequence.table] = sequence
-        copy = self._cache.attach(sequence.table, sequence.tokens, sequence.match)
-        if copy:
-            batch.copies.append(copy)
+        batch.copies += self._cache.attach(sequence.table, sequence.tokens, sequence.match)
         sequence.start()
         if self._is_followed(sequence):
             self._make_sequence(sequence.request)
@@ -212,7 +215,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         del self._shares.queue_of(sequence.request).running[sequence]
         del self.running[sequence.table]
-        self._cache.release(sequence.table)
+        self._cache.release(sequence.table, sequence.tokens)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._stop(sequence)

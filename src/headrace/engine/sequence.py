@@ -6,8 +6,7 @@ from typing import NamedTuple
 from headrace.backends.interface import Chunk
 from headrace.engine.answers import Answers
 from headrace.engine.messages import Update
-from headrace.engine.page_tree import PageTable
-from headrace.engine.prefix_cache import Match
+from headrace.engine.page_tree import Match, PageTable
 from headrace.engine.request import Request
 
 
@@ -29,6 +28,7 @@ class Sequence(ABC):
         self.match = Match()  # the latest look-up, while it waits
         self.is_whole = False  # if so, one chunk must hold all its tokens
         self.tokens_behind = 0  # of other sequences, that its request's answer has to wait for
+        self.accepted = 0  # how many drafted tokens of its last chunk were right
         self.is_finished = False
 
     @property

@@ -18,9 +18,10 @@ def start_engine(start: Start, progress: Progress) -> tuple[Engine, Ready]:
     draft_engine = _load_draft(start)  # first, since the model's cache may take all the memory that is left
     backend = load_backend(start.config, start.model_path, start.tokenizer_size, progress)
     engine = Engine(start.config, backend, start.pinned)
-    if drafter := _choose_drafter(start.speculation, backend, draft_engine):
+    drafter = _choose_drafter(start.speculation, backend, draft_engine)
+    if drafter:
         engine.speculate(drafter, start.speculation.longest_draft)
-    return engine, _ready(engine)
+    return engine, _ready(engine, drafter)
 
 
 def _load_draft(start: Start) -> Engine | None:
@@ -48,7 +49,7 @@ def _choose_drafter(speculation: Speculation, backend: Backend, draft_engine: En
     return Lookup(speculation.shortest_match, speculation.longest_match)
 
 
-def _ready(engine: Engine) -> Ready:
+def _ready(engine: Engine, drafter: Drafter | None) -> Ready:
     info = engine.info
     return Ready(
         max_model_len=engine.max_model_len,
@@ -59,4 +60,5 @@ def _ready(engine: Engine) -> Ready:
         generates=info.generates,
         pooling=info.pooler.pooling if info.pooler else None,
         needs_landmarks=bool(engine.cache.memories),
+        has_draft_model=isinstance(drafter, DraftModel),
     )

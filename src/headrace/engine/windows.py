@@ -83,7 +83,9 @@ class Windows:
         source = self._running[table].copied
         if source is None:
             return []
-        return [PageCopy(source, table.window_pages[table.computed // self._page_size], of_window=True)]
+        index = table.computed // self._page_size
+        self._keep(table.node_at(index))  # the next match of this prefix may end in either page
+        return [PageCopy(source, table.window_pages[index], of_window=True)]
 
     def can_extend(self, table: PageTable, token_count: int) -> bool:
         return self._reach(table.computed, token_count) - len(table.window_pages) <= self._available

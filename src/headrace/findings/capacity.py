@@ -8,6 +8,7 @@ _MANY_PREEMPTIONS = 0.05  # for each request
 _NEAR_BEST = 0.85  # of the best throughput; repeated runs differ by about this much
 _FALLEN = 0.75
 _WELL_CACHED = 0.8  # of the prompts
+_MUCH_RECOMPUTED = 0.2  # of the prompts' tokens that were computed
 _COSTLY_START = 0.2  # of the work on prompts
 
 
@@ -57,6 +58,22 @@ def cold_start(evidence: Evidence) -> Finding | None:
     )
     advice = "Add --num-warmups 1 to measure a warm server."
     return Finding("fact", "cold-start", "Part of the wait is this benchmark's own cold start.", detail, advice)
+
+
+def snapshots(evidence: Evidence) -> Finding | None:
+    counters = evidence.counters
+    if not counters or not counters.lost_snapshots:
+        return None
+    computed = counters.prompt_tokens - (counters.cached_tokens or 0)
+    if counters.recomputed_tokens <= _MUCH_RECOMPUTED * computed:
+        return None
+    detail = (
+        f"{counters.recomputed_tokens:,.0f} tokens were computed again, though their keys and values were cached. "
+        "This model also needs a recurrent state or a window to go on from, and "
+        f"{counters.lost_snapshots:,.0f} were given up."
+    )
+    advice = "Raise --kv-cache-memory-bytes, lower --max-num-seqs, or keep a shared prompt with --pin-prompt."
+    return Finding("problem", "snapshots", "There is too little room for snapshots.", detail, advice)
 
 
 def kv_cache(evidence: Evidence) -> Finding | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from headrace.findings import capacity, reuse
+from headrace.findings import capacity, reuse, speculation
 from headrace.findings.evidence import Evidence, Finding
 from headrace.findings.losses import find_losses
 
@@ -13,10 +13,12 @@ Rule = Callable[[Evidence], Finding | None]
 _RULES = (
     reuse.unreused_prefix,
     reuse.spoiled_prefix,
+    capacity.snapshots,
     capacity.kv_cache,
     capacity.queue,
     capacity.cold_start,
     capacity.bound,
+    speculation.drafts,
     capacity.knee,
 )
 

@@ -24,6 +24,24 @@ class Probe(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Drafts:
+    """Of the light steps: those with no prompt and few streams, which are the ones that get drafts."""
+
+    has_draft_model: bool
+    drafted_tokens: float
+    accepted_tokens: float
+    light_steps: float
+    light_streams: float  # summed over the steps
+    light_seconds: float  # in the model
+    guess_seconds: float
+
+    @property
+    def gain(self) -> float:
+        """The tokens that a stream gets from a step."""
+        return 1 + self.accepted_tokens / (self.light_streams or 1)
+
+
+@dataclass(frozen=True)
 class Counters:
     """A server's own account of some stretch of time."""
 
@@ -39,6 +57,9 @@ class Counters:
     prefix_caching: bool | None = None
     kv_capacity_tokens: int | None = None
     max_num_seqs: int | None = None
+    recomputed_tokens: float = 0  # whose pages were cached, but not their state or window
+    lost_snapshots: float = 0
+    drafts: Drafts | None = None
 
 
 @dataclass(frozen=True)

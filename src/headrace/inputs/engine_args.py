@@ -22,6 +22,17 @@ _SIZES = ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens", "k
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 # vLLM's other ways to read the same weights.
 _LOADERS = ("fastsafetensors", "hf", "instanttensor", "npcache", "pt", "runai_streamer")
+# The short forms of the keys of `speculative_config`, and their flags in older releases of vLLM.
+_SPECULATION_KEYS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+    "speculative_model": "model",
+    "speculative_model_quantization": "quantization",
+    "num_speculative_tokens": "num_speculative_tokens",
+    "ngram_prompt_lookup_min": "prompt_lookup_min",
+    "ngram_prompt_lookup_max": "prompt_lookup_max",
+}
 # What the values of vLLM's older `task` stand for.
 _TASKS = {
     "generate": {"runner": "generate"},
@@ -73,6 +84,10 @@ def _take_what_is_honoured(name: str, value: Any, settings: dict[str, Any]) -> A
         return None
     if name == "hf_overrides" and isinstance(value, dict):
         return _take_pooler_overrides(value, settings)
+    if name in _SPECULATION_KEYS:
+        given = settings.get("speculative_config")
+        settings["speculative_config"] = (given if isinstance(given, dict) else {}) | {_SPECULATION_KEYS[name]: value}
+        return None
     if name == "tokenizer_revision":
         is_the_models = settings.get("tokenizer") in (None, settings.get("model"))
         revision = settings.get("revision", "main") if is_the_models else "main"

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from headrace.errors import InvalidRequestError
 from headrace.text.chat_format import ChatFormat
+from headrace.text.chat_template import SlowTemplateError
 from headrace.text.chat_writer import Chat
 from headrace.text.marked_text import MarkedText
 from headrace.text.samples import ANSWER, QUESTION
@@ -19,7 +20,9 @@ def write_relatives(chat: Chat, chat_format: ChatFormat, budget: Budget) -> Iter
     for relative in _relatives(chat):
         try:
             yield chat_format.write(relative, budget)
-        except InvalidRequestError:  # no client can send it either, or it is not worth the time
+        except SlowTemplateError:
+            raise
+        except InvalidRequestError:  # no client can send it either
             continue
 
 

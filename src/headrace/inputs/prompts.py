@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from headrace.checks import check_integer, check_text
 from headrace.errors import ContextOverflowError, InvalidRequestError
+from headrace.inputs.landmarks import shared_length, write_relatives
 from headrace.inputs.truncation import Truncation, encode_end
 from headrace.inputs.workers import INLINE_SIZE, MEDIUM_SIZE, Workers, size_of
 from headrace.limits import MAX_SALT_LENGTH, MAX_TEMPLATE_SECONDS, max_characters
@@ -37,18 +38,33 @@ class Prompt:
     cache_salt: str | None
     truncated: int = 0  # tokens that were cut off on request
     reply: ReplyFormat = PLAIN
+    landmarks: tuple[int, ...] = ()  # see `inputs/landmarks.py`
+
+
+class _Rendered(NamedTuple):
+    marked: MarkedText
+    reply: ReplyFormat  # what to look for in it
+    chat: Chat
 
 
 PromptLike = str | Mapping[str, Any] | Prompt
 
 
 class PromptBuilder:
-    def __init__(self, encoder: Encoder, chat: ChatFormat | None, vocabulary_size: int, max_model_len: int) -> None:
+    def __init__(
+        self,
+        encoder: Encoder,
+        chat: ChatFormat | None,
+        vocabulary_size: int,
+        max_model_len: int,
+        finds_landmarks: bool = False,
+    ) -> None:
         self.encoder = encoder
         self.chat = chat
         self.vocabulary_size = vocabulary_size
         self.max_model_len = max_model_len
         self.workers = Workers()
+        self._finds_landmarks = finds_landmarks
 
     async def build(self, prompt: PromptLike) -> Prompt:
         """From a prompt in any form that the Python API takes."""
@@ -101,9 +117,12 @@ class PromptBuilder:
         **options: Any,
     ) -> Prompt:
         """`options` are those of `_render`."""
-        marked, reply = await self._render(messages, **options)
+        marked, reply, chat = await self._render(messages, **options)
         prompt = await self._tokenize(marked.text, marked.masked, add_special_tokens, cache_salt, truncation, field)
-        return self._fit(self._after(context, replace(prompt, reply=reply)), truncation, field)
+        prompt = self._fit(self._after(context, replace(prompt, reply=reply)), truncation, field)
+        if not self._finds_landmarks:
+            return prompt
+        return replace(prompt, landmarks=await self._landmarks(prompt, chat, add_special_tokens))
 
     async def from_marked(self, marked: MarkedText, cache_salt: str | None, field: str) -> Prompt:
         """From what a function given to `with_template` wrote."""
@@ -119,7 +138,7 @@ class PromptBuilder:
         self, messages: object, *, add_special_tokens: bool = False, cache_salt: str | None = None, **options: Any
     ) -> list[int]:
         """All of a chat's ids, even if they pass the context."""
-        marked, _ = await self._render(messages, **options)
+        marked = (await self._render(messages, **options)).marked
         return await self._encode_whole(marked.text, marked.masked, add_special_tokens, cache_salt, "messages")
 
     async def with_template(self, write: Callable[[ChatFormat, Budget], T], inputs: object) -> T:
@@ -145,10 +164,10 @@ class PromptBuilder:
         tool_choice: object = None,
         parallel_tool_calls: bool = True,
         skip_thinking: bool = False,
-    ) -> tuple[MarkedText, ReplyFormat]:
-        """A conversation as text, and what to look for in the reply. Tools are in OpenAI's form."""
+    ) -> _Rendered:
+        """A conversation as text. Tools are in OpenAI's form."""
 
-        def write(chat_format: ChatFormat, budget: Budget) -> tuple[MarkedText, ReplyFormat]:
+        def write(chat_format: ChatFormat, budget: Budget) -> _Rendered:
             turns = normalize_messages(messages)
             self.check_characters(sum(len(part) for turn in turns for part in parts_of(turn["content"])), "messages")
             use = read_tools(tools, tool_choice, parallel_tool_calls)
@@ -161,9 +180,22 @@ class PromptBuilder:
             marked = chat_format.write(chat, budget)
             if skip_thinking and add_generation_prompt:
                 marked = chat_format.without_thinking(marked)
-            return marked, chat_format.reply_format(chat, marked, use)
+            return _Rendered(marked, chat_format.reply_format(chat, marked, use), chat)
 
         return await self.with_template(write, (messages, chat_template_kwargs, tools))
+
+    async def _landmarks(self, prompt: Prompt, chat: Chat, add_special_tokens: bool) -> tuple[int, ...]:
+        def find(chat_format: ChatFormat, budget: Budget) -> tuple[int, ...]:
+            places = set()
+            for text, masked in write_relatives(chat, chat_format, budget):
+                ids = self.encoder.encode(text, add_special_tokens, prompt.cache_salt, masked)
+                places.add(shared_length(prompt.token_ids, ids))
+            return tuple(sorted(places - {0}))
+
+        try:
+            return await self.with_template(find, (chat.messages, chat.variables))
+        except SlowTemplateError:
+            return ()
 
     async def _tokenize(
         self,

@@ -17,18 +17,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# The short forms of its keys, and the flags that older releases of vLLM have for them.
-SPECULATION_KEYS = {
-    "spec_method": "method",
-    "spec_model": "model",
-    "spec_tokens": "num_speculative_tokens",
-    "speculative_model": "model",
-    "speculative_model_quantization": "quantization",
-    "num_speculative_tokens": "num_speculative_tokens",
-    "ngram_prompt_lookup_min": "prompt_lookup_min",
-    "ngram_prompt_lookup_max": "prompt_lookup_max",
-}
-
 _LOOKUP_METHODS = ("ngram", "[ngram]", "ngram_gpu")
 _SAME_VOCABULARY = 0.99  # of the tokens; the models of one family differ in a few added ones
 _DRAFT_CACHE_BYTES = 512 << 20

@@ -147,6 +147,7 @@ class AsyncLLM:
         message = Add(
             number, prompt.token_ids, fitted, stop_ids, scope, priority, grammar, bool(refusable), arrived, tenant.terms
         )
+        message.landmarks = list(prompt.landmarks)
         mailbox = Mailbox(request_id, prompt, fitted, self.vocabulary, dispatcher.abort, self._holdback)
         dispatcher.add(message, mailbox, bills_prompt)
         return mailbox

@@ -15,6 +15,7 @@ from headrace.inputs.modelfile import Modelfile
 from headrace.inputs.params import ParamsFitter
 from headrace.inputs.pooling_inputs import InputBuilder
 from headrace.inputs.prompts import PromptBuilder
+from headrace.inputs.speculation import plan_speculation
 from headrace.llm.pins import Pins
 from headrace.process.progress import progress_bar
 from headrace.process.supervisor import Supervisor
@@ -65,15 +66,16 @@ def load_model(config: EngineConfig, chat_template: str | None, supervisor: Supe
         else:
             modelfile.check_template(chat_format, assets.special_tokens)
     pins = Pins(config.pin_prompt or (), encoder, chat_format)
+    speculation = plan_speculation(config, assets.tokenizer)
 
     with progress_bar("Loading", shown=sys.stderr is not None and sys.stderr.isatty()) as progress:
-        info = supervisor.load(Start(config, str(path), vocabulary.size, pins.prefixes), progress)
+        info = supervisor.load(Start(config, str(path), vocabulary.size, pins.prefixes, speculation), progress)
 
     known_ids = min(vocabulary.size, info.vocabulary_size or vocabulary.size)
     eos_ids = sorted(token for token in assets.eos_token_ids if 0 <= token < known_ids)
     rules = generation.rules(eos_ids, known_ids)
     params = ParamsFitter(assets.tokenizer, known_ids, info.max_model_len, config.max_logprobs, generation, rules)
-    prompts = PromptBuilder(encoder, chat_format, vocabulary.size, info.max_model_len)
+    prompts = PromptBuilder(encoder, chat_format, vocabulary.size, info.max_model_len, info.needs_landmarks)
     inputs = InputBuilder(assets.tokenizer, prompts)
     return LoadedModel(
         path, info, assets, vocabulary, known_ids, eos_ids, generation, modelfile, prompts, params, pins, inputs

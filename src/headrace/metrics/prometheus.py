@@ -52,6 +52,7 @@ class EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
         yield from self._counters()
+        yield from self._drafts()
         for name, histogram in self._recorder.histograms.items():
             yield self._histogram(f"vllm:{name}", histogram)
         yield from self._older_names()
@@ -89,6 +90,10 @@ class EngineCollector(Collector):
         yield self._counter("headrace:engine_restarts", "Times the engine was started again.", totals.engine_restarts)
         rejected = "Steps that the back end rejected, and that were run again a sequence at a time."
         yield self._counter("headrace:rejected_steps", rejected, stats.rejected_steps)
+        recomputed = "Tokens whose pages were cached, but not their recurrent state or their window."
+        yield self._counter("headrace:recomputed_tokens", recomputed, stats.recomputed_tokens)
+        lost = "Recurrent states and window pages that were given up for want of room."
+        yield self._counter("headrace:lost_snapshots", lost, stats.lost_snapshots)
         parts = {
             "prompt": totals.prompt_seconds,
             "generation": totals.generation_seconds,
@@ -98,6 +103,24 @@ class EngineCollector(Collector):
         yield self._counters_by("part", "headrace:step_seconds", "Where the time of the steps went.", parts)
         shortages = totals.shortage_seconds
         yield self._counters_by("of", "headrace:shortage_seconds", "Time with a queue, by what was short.", shortages)
+
+    def _drafts(self) -> Iterator[Metric]:
+        counts = self._recorder.stats.drafts
+        name = "vllm:spec_decode_num"
+        yield self._counter(f"{name}_drafts", "Drafts, each of one stream in one step.", counts.drafts)
+        yield self._counter(f"{name}_draft_tokens", "Tokens in drafts.", counts.verified)
+        for kind, description, by_position in (
+            ("verified", "Drafted tokens that were computed.", counts.verified_by_position),
+            ("accepted", "Drafted tokens that were right.", counts.accepted_by_position),
+        ):
+            yield self._counter(f"{name}_{kind}_tokens", description, sum(by_position))
+            values = {str(position): count for position, count in enumerate(by_position)}
+            yield self._counters_by("position", f"{name}_{kind}_tokens_per_pos", description, values)
+        yield self._gauge("headrace:draft_model", "1 if a draft model guesses.", self._recorder.info.has_draft_model)
+        yield self._counter("headrace:light_steps", "Steps with no prompt and few streams.", counts.light_steps)
+        yield self._counter("headrace:light_streams", "The streams in light steps.", counts.light_streams)
+        parts = {"model": counts.light_seconds, "guessing": counts.guess_seconds}
+        yield self._counters_by("part", "headrace:light_step_seconds", "The time of light steps.", parts)
 
     def _older_names(self) -> Iterator[Metric]:
         """vLLM has dropped these, and dashboards still ask for them."""

@@ -106,8 +106,9 @@ class Recorder:
         rows = stats.computed_tokens - before.computed_tokens
         if rows:
             seconds = stats.backend_seconds - before.backend_seconds
-            totals.generation_seconds += seconds * streams / rows
-            totals.prompt_seconds += seconds * (rows - streams) / rows
+            stream_rows = streams + stats.drafts.verified - before.drafts.verified
+            totals.generation_seconds += seconds * stream_rows / rows
+            totals.prompt_seconds += seconds * (rows - stream_rows) / rows
             self.histograms["iteration_tokens_total"].observe(rows)
             self.histograms["inter_token_latency_seconds"].observe(arrived - self._last_step, streams)
             if stats.waiting:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from headrace.findings.evidence import Counters, Evidence, Losses, TenantCounters
+from headrace.findings.evidence import Counters, Drafts, Evidence, Losses, TenantCounters
 from headrace.findings.prefixes import PrefixSample
 
 _DIVIDING_LABELS = ("part", "of", "reason", "finished_reason")
@@ -74,6 +74,9 @@ class Snapshot:
             prefix_caching={"True": True, "False": False}.get(self.settings.get("enable_prefix_caching", "")),
             kv_capacity_tokens=int(blocks) * int(block_size) if blocks.isdigit() and block_size.isdigit() else None,
             max_num_seqs=int(self.values.get(Series("headrace:max_num_seqs"), 0)) or None,
+            recomputed_tokens=total.get("headrace:recomputed_tokens_total", 0),
+            lost_snapshots=total.get("headrace:lost_snapshots_total", 0),
+            drafts=self._drafts(change),
         )
 
     def prefixes_since(self, earlier: "Snapshot") -> list[PrefixSample]:
@@ -81,6 +84,21 @@ class Snapshot:
             return []
         new = self.diagnostics.prefixes_sampled - (earlier.diagnostics.prefixes_sampled if earlier.diagnostics else 0)
         return self.diagnostics.prefixes[-new:] if new > 0 else []
+
+    def _drafts(self, change: Mapping[Series, float]) -> Drafts | None:
+        total = _totals(change)
+        seconds = _parts(change, "headrace:light_step_seconds_total")
+        if not seconds.get("model"):
+            return None
+        return Drafts(
+            has_draft_model=bool(self.values.get(Series("headrace:draft_model"))),
+            drafted_tokens=total.get("vllm:spec_decode_num_draft_tokens_total", 0),
+            accepted_tokens=total.get("vllm:spec_decode_num_accepted_tokens_total", 0),
+            light_steps=total.get("headrace:light_steps_total", 0),
+            light_streams=total.get("headrace:light_streams_total", 0),
+            light_seconds=seconds["model"],
+            guess_seconds=seconds.get("guessing", 0),
+        )
 
     def _losses_since(self, earlier: "Snapshot") -> Losses:
         change = self._change_since(earlier)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from headrace.engine.drafts.drafter import Guess
 
-_PRIOR_GUESSES = 3.0  # what the drafter's own estimate counts for
+_PRIOR_GUESSES = 2.0  # what the drafter's own estimate counts for
 _MEMORY = 0.98  # for each step, so that a stream that has stopped guessing tries again
 
 

@@ -4,12 +4,18 @@ While a step is bound by reading the weights, one more row is nearly free. Under
 experts, it costs almost a whole token. Nothing here knows which is the case: it compares each step with the one before.
 """
 
+from typing import NamedTuple
+
 _SMOOTHING = 0.2
-_MEMORY = 0.98  # for each step, so that a price that stopped all drafts is put to the test again
+_MEMORY = 0.995  # for each step, so that a price that stopped all drafts is put to the test again
 _PRIOR_WEIGHT = 4.0  # as much as one step with two more rows
 _PRIOR_ROWS = 3.0  # a row is first taken to cost this many over the least work of a step
 _LEAST_ROW_COST = 0.03
-_LARGEST_CHANGE = 0.5  # of a step's time, for each row; any more is the machine's doing
+
+
+class _Step(NamedTuple):
+    rows: int
+    seconds: float
 
 
 class Prices:
@@ -19,7 +25,7 @@ class Prices:
         self._guess_seconds = 0.0  # for all of a step's rounds
         self._round_seconds = 0.0
         self._tokens_per_stream = 1.0  # in a step
-        self._last: tuple[int, float] | None = None  # the rows and seconds of the step before
+        self._last: _Step | None = None
         self._covariance = 0.0  # of the changes in rows and in seconds
         self._variance = 0.0
 
@@ -39,27 +45,36 @@ class Prices:
         """One in which a draft model caught up on a prompt says little about the next."""
         self._round_seconds += _SMOOTHING * (min(seconds, self._step_seconds) - self._round_seconds)
 
-    def record_step(self, rows: int, seconds: float, guess_seconds: float, tokens_per_stream: float) -> None:
-        self._covariance *= _MEMORY
-        self._variance *= _MEMORY
+    def record_step(self, streams: int, drafted: int, accepted: int, seconds: float, guess_seconds: float) -> None:
+        rows = streams + drafted
+        if self._last and rows != self._last.rows:
+            self._forget_a_little()
+            self._compare(self._last, rows, seconds)
+        elif not drafted:
+            self._forget_a_little()
+        self._last = _Step(rows, seconds)
         if not guess_seconds:
             self._round_seconds *= _MEMORY
-        if self._last:
-            last_rows, last_seconds = self._last
-            more_rows = rows - last_rows
-            limit = _LARGEST_CHANGE * abs(more_rows) * min(seconds, last_seconds)
-            self._covariance += more_rows * max(-limit, min(seconds - last_seconds, limit))
-            self._variance += more_rows**2
-        self._last = rows, seconds
 
         weight = _SMOOTHING if self.are_known else 1.0
         self._step_seconds += weight * (seconds - self._step_seconds)
         self._guess_seconds += weight * (guess_seconds - self._guess_seconds)
-        self._tokens_per_stream += weight * (tokens_per_stream - self._tokens_per_stream)
+        self._tokens_per_stream += weight * (1 + accepted / streams - self._tokens_per_stream)
 
     def record_other_step(self) -> None:
         """One with prompts or many streams, which the next cannot be compared with."""
         self._last = None
+
+    def _compare(self, last: _Step, rows: int, seconds: float) -> None:
+        more_rows = rows - last.rows
+        # No row costs more than its share of a step. Any larger change is the machine's doing.
+        limit = abs(more_rows) * min(seconds, last.seconds) / min(rows, last.rows)
+        self._covariance += more_rows * max(-limit, min(seconds - last.seconds, limit))
+        self._variance += more_rows**2
+
+    def _forget_a_little(self) -> None:
+        self._covariance *= _MEMORY
+        self._variance *= _MEMORY
 
     def _tokens_per_second(self, streams: int) -> float:
         return streams * self._tokens_per_stream / (self._step_seconds + self._guess_seconds)

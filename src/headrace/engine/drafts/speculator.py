@@ -64,15 +64,16 @@ class Speculator:
         if not self._drafts:
             self._prices.record_other_step()
             return
-        gained = 0
+        accepted = 0
         for stream, draft in self._drafts.items():
             draft.acceptance.record(draft.guesses, stream.tokens[draft.start :])
             if drafted := batch.chunks[stream].drafted:
                 self._count(drafted, stream.accepted)
-                gained += stream.accepted
-        tokens_per_stream = 1 + gained / len(self._drafts)
-        self._prices.record_step(batch.tokens, backend_seconds, self._guess_seconds, tokens_per_stream)
+                accepted += stream.accepted
+        streams = len(batch.chunks)
+        self._prices.record_step(streams, batch.tokens - streams, accepted, backend_seconds, self._guess_seconds)
         self.counts.light_steps += 1
+        self.counts.light_streams += len(self._drafts)
         self.counts.light_seconds += backend_seconds
         self.counts.guess_seconds += self._guess_seconds
         self._drafts = {}
@@ -91,7 +92,7 @@ class Speculator:
                 draft = self._drafts[stream]
                 draft.guesses.append(guess)
                 draft.chance *= draft.acceptance.chance(guess.strength)
-                if spare_rows and draft.chance > row_cost and stream.may_draft(guess.token):
+                if spare_rows and draft.chance > row_cost and stream.may_go_on_after(guess.token):
                     spare_rows -= 1
                     draft.tokens.append(guess.token)
                     if len(draft.tokens) < draft.room:

@@ -1,0 +1,99 @@
+"""Where drafts are spent. The state machine shows that they change no answer."""
+
+import pytest
+
+from headrace.config import EngineConfig
+from headrace.engine.drafts.draft_model import DraftModel
+from headrace.engine.drafts.lookup import Lookup
+from headrace.engine.engine import Engine
+from tests.support.backends.ledger import LedgerBackend, LedgerDrafter, request, run_to_end, tokens_of
+
+
+class TimedBackend(LedgerBackend):
+    """Its clock runs by what a step would cost: reading the weights, and each row."""
+
+    def __init__(self, reading, row):
+        super().__init__(page_count=3000, max_step_tokens=128, max_draft=7)
+        self.reading = reading
+        self.row = row
+        self.now = 0.0
+
+    def step(self, copies, chunks):
+        self.now += self.reading + self.row * sum(len(chunk.tokens) for chunk in chunks)
+        return super().step(copies, chunks)
+
+
+def timed_run(drafter, reading=0.05, row=0.003, streams=1, tokens=200, longest=None, **params):
+    backend = TimedBackend(reading, row)
+    engine = Engine(EngineConfig(model="ledger"), backend, clock=lambda: backend.now)
+    if drafter:
+        engine.speculate(drafter, longest)
+    finished = run_to_end(engine, *(request(number, [number + 5], tokens, **params) for number in range(streams)))
+    return {key: tokens_of(updates) for key, updates in finished.items()}, backend.now, engine.stats().drafts
+
+
+def test_good_guesses_give_several_tokens_a_step_and_are_counted():
+    plain_answers, plain_seconds, _ = timed_run(None)
+    answers, seconds, counts = timed_run(LedgerDrafter(wrong_every=1000), longest=3)
+    assert answers == plain_answers
+    assert seconds < plain_seconds / 3
+    assert counts.accepted_by_position == counts.verified_by_position
+    assert len(counts.verified_by_position) == 3
+    assert counts.light_steps + counts.accepted == 199
+
+
+def test_useless_guesses_are_soon_left_out():
+    _, plain_seconds, _ = timed_run(None)
+    _, seconds, counts = timed_run(LedgerDrafter(wrong_every=1), row=0.003)
+    assert counts.drafts and not counts.accepted
+    assert seconds < 1.03 * plain_seconds
+
+
+def test_where_a_row_costs_as_much_as_a_token_drafts_stop():
+    """As with experts, where each row brings in weights of its own."""
+    _, plain_seconds, _ = timed_run(None, reading=0.002, row=0.05, tokens=400)
+    _, seconds, counts = timed_run(LedgerDrafter(wrong_every=2), reading=0.002, row=0.05, tokens=400)
+    assert counts.drafts
+    assert seconds < 1.03 * plain_seconds
+
+
+def test_under_load_nothing_is_guessed():
+    class Unused(LedgerDrafter):
+        def guess(self, drafts):
+            raise AssertionError
+
+    _, _, counts = timed_run(Unused(1), streams=64, tokens=10)
+    assert counts.light_steps == 0
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_draft_model_that_agrees_is_right_at_any_temperature_and_computes_each_token_about_once(temperature):
+    small = Engine(EngineConfig(model="small"), LedgerBackend())
+    plain_answers, _, _ = timed_run(None, temperature=temperature, seed=3)
+    answers, _, counts = timed_run(DraftModel(small), temperature=temperature, seed=3)
+    assert answers == plain_answers
+    assert counts.accepted == counts.verified > 100
+    assert small.idle and small.stats().computed_tokens < 1.2 * 200
+
+
+class Stream:
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+
+@pytest.mark.parametrize(
+    ("tokens", "draft", "limits", "expected"),
+    [
+        ([1, 2, 3, 9, 2, 4, 1, 2], [], (), (3, 1)),  # the longest match wins over the latest
+        ([1, 2, 3, 1, 2, 4, 1, 2], [], (), (4, 1)),  # and then the latest
+        ([1, 2, 3, 4, 1], [2, 3], (), (4, 2)),
+        ([1, 2, 3, 9, 2, 4, 1, 2], [], (1, 1), (4, 0)),
+        ([1, 2, 3, 1, 2], [], (3,), None),
+        ([0xD800, 7, 0xD800], [], (), (7, 0)),
+        ([5, 5], [], (), (5, 0)),
+        ([5], [], (), None),
+    ],
+)
+def test_lookup(tokens, draft, limits, expected):
+    stream = Stream(tokens)
+    assert Lookup(*limits).guess({stream: draft}).get(stream) == expected
