@@ -7,8 +7,8 @@ import aiohttp
 
 from headrace.bench.clients.session import NO_KEY_SENT, open_session
 from headrace.bench.job import BenchError
-from headrace.bench.printable import printable
 from headrace.metrics.snapshot import Snapshot
+from headrace.printable import printable
 
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
 

@@ -14,12 +14,12 @@ from headrace.bench.data.files import read_rows
 from headrace.bench.data.selection import select
 from headrace.bench.data.shapes import chat_jobs, intent_jobs
 from headrace.bench.data.synthetic import prefix_repetition_jobs, random_jobs
-from headrace.bench.data.text import read_text
 from headrace.bench.data.tokens import CountTokens, TokenCounter, estimate_tokens, token_counter
 from headrace.bench.job import BenchError, Job
-from headrace.bench.printable import printable
 from headrace.bench.traffic import Load
 from headrace.cli.bench_flags import FILE_FORMS, SAMPLING, SHAPES
+from headrace.cli.files import read_text
+from headrace.printable import printable
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def tokenizer_name(args: Namespace) -> str | None:
 
 
 def jobs(args: Namespace, tokenizer: TokenCounter | None) -> list[Job]:
-    system = read_text(args.system_prompt).strip() if args.system_prompt else ""
+    system = read_text(args.system_prompt, "--system-prompt").strip() if args.system_prompt else ""
     made = _from_file(args, tokenizer) if args.dataset_path else _from_shape(args)
     return [replace(job.under(system), max_tokens=args.output_len or job.max_tokens) for job in made]
 

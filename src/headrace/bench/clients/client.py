@@ -12,7 +12,7 @@ from aiohttp.http import HttpProcessingError
 
 from headrace.bench.clients.session import NO_KEY_SENT, open_session
 from headrace.bench.job import Job, Outcome
-from headrace.bench.printable import printable
+from headrace.printable import printable
 
 _LONGEST_LINE_BYTES = 1 << 22
 _NOT_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)

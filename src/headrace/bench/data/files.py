@@ -1,47 +1,39 @@
-"""From a file to prompts: ShareGPT, JSONL, CSV or plain text."""
+"""From a file to prompts: ShareGPT, JSONL, a table or plain text."""
 
 import logging
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from headrace.bench.data.layouts import PROMPT_KEYS, Row, read_row
-from headrace.bench.data.records import Record, from_json, from_lines, plain_key
-from headrace.bench.data.table import from_table
-from headrace.bench.data.text import read_text
 from headrace.bench.job import BenchError
-from headrace.bench.printable import printable
+from headrace.printable import printable
+from headrace.tables.records import NoHeaderError, Record, TableError, plain_key
+from headrace.tables.table import Form, Table
 
 logger = logging.getLogger(__name__)
 
-_FORMATS = {".json": "jsonl", ".jsonl": "jsonl", ".ndjson": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_JSON_START = re.compile(r'\s*(\{\s*"|\[\s*[{"])')  # and not a prompt such as "[INST] ..."
-_FENCED = re.compile(r"```\w*(\n.*\n)```\s*", re.DOTALL)  # as copied from a chat or a ticket
+_FORMS: dict[str, Form] = {"sharegpt": "jsonl", "jsonl": "jsonl", "csv": "csv", "text": "text"}
 
 
 def read_rows(path: Path, form: str = "custom", column: str | None = None) -> list[Row]:
-    """`form` is jsonl, sharegpt, csv or text; custom goes by the file's name, or else by its first characters."""
-    text = read_text(path)
-    if not text.strip():
-        raise BenchError(f"{path} is empty")
-    if fenced := _FENCED.fullmatch(text):
-        text = fenced[1]
-    if form == "custom":
-        form = _FORMATS.get(path.suffix.lower()) or ("jsonl" if _JSON_START.match(text) else "text")
+    """`form` is jsonl, sharegpt, csv or text; custom goes by the file's name, or else by its first line."""
     column = column and plain_key(column)
     try:
-        records = _records(text, form, column)
+        table = Table(path, (column,) if column else PROMPT_KEYS, _FORMS.get(form))
+        records = list(table)
+    except NoHeaderError as error:
+        advice = "name the column with --dataset-column, or read each line as a prompt with --dataset-name text"
+        raise BenchError(f"{error}; {advice}") from None
+    except TableError as error:
+        raise BenchError(str(error)) from None
+    for note in table.notes:
+        logger.warning(note)
+    try:
         rows = [_row(record, column) for record in records]
     except BenchError as error:
         raise BenchError(printable(f"{path}, {error}")) from None
     _note_lost_differences(records, rows)
     return rows
-
-
-def _records(text: str, form: str, column: str | None) -> list[Record]:
-    if form == "csv":
-        return from_table(text, (column,) if column else PROMPT_KEYS)
-    return list(from_lines(text) if form == "text" else from_json(text))
 
 
 def _row(record: Record, column: str | None) -> Row:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
-from headrace.bench.data.records import plain_key, plain_keys
 from headrace.bench.job import BenchError, Message
 from headrace.limits import MAX_JSON_DEPTH
+from headrace.tables.records import plain_key, plain_keys
 
 PROMPT_KEYS = ("prompt", "text", "question", "query", "instruction", "input", "inputs", "problem")
 
