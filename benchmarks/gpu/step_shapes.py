@@ -13,7 +13,7 @@ from headrace.backends.torch.sharding import Rank
 from headrace.checkpoints.dummy import DummyCheckpoint
 from headrace.config import EngineConfig
 from headrace.models.blocks import Model
-from headrace.models.llama import build_llama
+from headrace.models.load import build_model
 from headrace.sampling import SamplingParams
 
 GREEDY = SamplingParams(temperature=0)
@@ -71,7 +71,7 @@ def step_shapes(setting: Setting) -> dict[str, StepShape]:
 
 
 def dummy_model(shape: dict[str, Any]) -> Model:
-    return build_llama(DummyCheckpoint(shape))
+    return build_model(DummyCheckpoint(shape))
 
 
 def dummy_backend(setting: Setting, model: Model, rank: Rank | None = None, **settings: Any) -> TorchBackend:

@@ -7,7 +7,7 @@ import pytest
 from headrace.checkpoints.gguf.checkpoint import GgufCheckpoint
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.errors import CheckpointError
-from headrace.models.load import load_model
+from headrace.models.load import DIALECTS, load_model
 from tests.support.models.checkpoint_tools import assert_holds_weights_of, dequantize
 from tests.support.models.gguf_models import smollm2_gguf, write_gguf
 from tests.support.models.tiny_models import tiny_model
@@ -58,8 +58,8 @@ def test_a_split_model_needs_all_its_parts_under_their_names(tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "message"),
     [
-        ({"llama.expert_count": 8}, "mixture of experts"),
-        ({"llama.rope.scaling.type": "longrope"}, "'longrope' is not supported"),
+        ({"llama.expert_count": 8}, r"blk\.0\.ffn_gate_inp\.weight is missing"),
+        ({"llama.rope.scaling.type": "spiral"}, "'spiral' is not supported"),
         ({"llama.rope.dimension_count": 16}, "only a part of each head"),
         ({"llama.block_count": 3}, r"blk\.2\.attn_norm\.weight is missing"),
         ({"llama.feed_forward_length": 512}, r"ffn_gate\.weight has shape \[256, 128\]"),
@@ -120,7 +120,7 @@ def test_a_damaged_header_raises_nothing_but_checkpoint_errors(small):
 @pytest.mark.parametrize("kind", ["bf16", "Q8_0", "Q4_0", "Q4_K_M"])
 def test_files_from_llama_quantize_equal_what_the_gguf_library_unpacks(kind):
     path = smollm2_gguf(kind)
-    checkpoint = GgufCheckpoint(path)
+    checkpoint = GgufCheckpoint(path, DIALECTS)
     matrices = [tensor for tensor in gguf.GGUFReader(path).tensors if len(tensor.shape) == 2]
     assert len(matrices) == 211
     for tensor in matrices:

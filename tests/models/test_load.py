@@ -95,17 +95,18 @@ def test_null_head_settings_take_their_usual_values(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"model_type": "mixtral"}, "architecture 'mixtral' is not supported"),
-        ({"hidden_act": "gelu"}, "'gelu'"),
+        ({"model_type": "jamba"}, "architecture 'jamba' is not supported"),
+        ({"hidden_act": "mish"}, "'mish'"),
         ({"hidden_size": "128"}, "hidden_size"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"num_key_value_heads": 3}, "4 heads of size 32 with 3 key heads"),
         ({"head_dim": 2**40}, "head"),
         ({"layer_types": ["full_attention"]}, "one entry for each layer"),
-        ({"use_sliding_window": True, "sliding_window": 0}, "sliding_window"),
-        ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not supported"),
+        ({"use_sliding_window": True, "sliding_window": 0, "layer_types": ["sliding_attention"] * 2}, "sliding_window"),
+        ({"rope_scaling": {"type": "spiral"}}, "'spiral' is not supported"),
+        ({"rope_scaling": {"type": "longrope"}}, "`short_factor` needs 16 numbers"),
         ({"rope_scaling": {"type": "yarn", "factor": float("inf")}}, "factor"),
-        ({"partial_rotary_factor": 0.5}, "only a part of each head"),
+        ({"partial_rotary_factor": 0.5}, "`partial_rotary_factor` is 0.5"),
         ({"vocab_size": 300}, r"embed_tokens\.weight has shape \[320, 128\], but .* \[300, 128\]"),
     ],
 )

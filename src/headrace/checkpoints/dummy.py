@@ -13,6 +13,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.checkpoints.checkpoint import Checkpoint, text_settings
 from headrace.checkpoints.files import read_json, validate
 from headrace.checkpoints.safetensors.packed import ceil_div
 from headrace.checkpoints.safetensors.quantization import read_method
@@ -25,11 +26,11 @@ class _Formats(msgspec.Struct):
     torch_dtype: FloatType | None = None  # the older name
 
 
-class DummyCheckpoint:
+class DummyCheckpoint(Checkpoint):
     def __init__(self, config: dict[str, Any], config_path: Path = Path("config.json")) -> None:
-        self.config = config
+        self.config = text_settings(config, config_path)
         self.config_path = config_path
-        formats = validate(config, _Formats, config_path)
+        formats = validate(self.config, _Formats, config_path)
         self._float_type: FloatType = formats.dtype or formats.torch_dtype or "float16"
         self._method = read_method(config, config_path)
 
@@ -39,17 +40,14 @@ class DummyCheckpoint:
             raise CheckpointError(f"load_format dummy needs a folder with a config.json, but {folder} is a file")
         return cls(read_json(folder / "config.json"), folder / "config.json")
 
-    def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
+    def matrix(self, layer: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
         seed = zlib.crc32(layer.encode())
         if self._method and layer.startswith("model.layers."):
             return _RandomMatrix((outputs, inputs), self._method.stated_form(layer, inputs) or self._float_type, seed)
         return _RandomMatrix((outputs, inputs), self._float_type, seed)
 
-    def has_vector(self, name: str) -> bool:
-        return False
-
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        return np.full(size, 0.01 if name.endswith(".bias") else 1.0, np.float32)
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        return np.full(shape, 0.01 if name.endswith("bias") else 1.0, np.float32)
 
 
 def code_scale(zero: int, inputs: int) -> float:

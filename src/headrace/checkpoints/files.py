@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from io import BufferedReader, TextIOWrapper
 from pathlib import Path
@@ -77,6 +77,10 @@ def refuse_settings(settings: Mapping[str, Any], neutral: Mapping[str, tuple[obj
         value = settings.get(key)
         if value is not None and value not in harmless:
             raise CheckpointError(f"{source}: `{key}` is {reprlib.repr(value)}, which is not supported")
+
+
+def unsupported_architecture(source: Path, name: object, supported: Iterable[str]) -> CheckpointError:
+    return CheckpointError(f"{source}: architecture {name!r} is not supported (only {', '.join(sorted(supported))})")
 
 
 def cut_off(path: Path, needed: int) -> CutOffError:

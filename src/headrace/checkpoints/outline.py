@@ -21,6 +21,6 @@ class OutlineMatrix:
         raise TypeError("an outline has no weights to read")
 
 
-def outline_vector(size: int) -> NDArray[np.float32]:
+def outline_vector(shape: tuple[int, ...]) -> NDArray[np.float32]:
     """Ones that take no memory."""
-    return np.broadcast_to(np.float32(1), size)
+    return np.broadcast_to(np.float32(1), shape)

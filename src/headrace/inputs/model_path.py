@@ -19,5 +19,5 @@ def _check(config: EngineConfig, outline: Path) -> None:
     from headrace.backends.fit import check_fit
     from headrace.models.load import outline_model
 
-    check_fit(config, outline_model(outline))
+    check_fit(config, outline_model(outline, config.max_model_len))
     load_model_text(outline, config, None)

@@ -1,1 +1,1 @@
-"""Architectures: each is a function from a checkpoint to a list of coarse operations."""
+"""Models: `blocks` is what they are made of, and each file in `families` composes those, helped by `reading`."""

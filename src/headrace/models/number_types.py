@@ -6,3 +6,6 @@ from msgspec import Meta
 
 Count = Annotated[int, Meta(gt=0, lt=2**31)]
 Positive = Annotated[float, Meta(gt=0, lt=1e30)]
+Size = Annotated[int, Meta(gt=0, le=2**18)]  # of a vector, or a number of heads
+LayerCount = Annotated[int, Meta(gt=0, le=4096)]
+ExpertCount = Annotated[int, Meta(ge=0, le=4096)]

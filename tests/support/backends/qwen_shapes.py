@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from headrace.checkpoints.dummy import DummyCheckpoint
-from headrace.models.llama import build_llama
+from headrace.models.load import build_model
 
 GPTQ_INT4 = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}}
 QWEN2_7B = {
@@ -32,10 +32,10 @@ class _InForm(DummyCheckpoint):
         super().__init__(config)
         self._form = form
 
-    def matrix(self, layer, outputs, inputs):
+    def matrix(self, layer, outputs, inputs, transposed=False):
         matrix = super().matrix(layer, outputs, inputs)
         return replace(matrix, form=self._form) if layer.endswith("_proj") else matrix
 
 
 def dummy_model(config, form=None):
-    return build_llama(_InForm(config, form) if form else DummyCheckpoint(config))
+    return build_model(_InForm(config, form) if form else DummyCheckpoint(config))

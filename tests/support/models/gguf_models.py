@@ -9,15 +9,11 @@ import numpy as np
 import torch
 
 from headrace.checkpoints.locate import locate
+from tests.support.models.quantized_models import random_blocks
 from tests.support.models.tiny_models import CHAT_TEMPLATE, SPECIAL_TOKENS, tiny_tokenizer
 from tests.support.servers.peers import llama_cpp_source, llama_quantize_program, made_once
 
-# The library cannot make K-quants, so these get random blocks: (where the float16 factors lie, their size).
-_RANDOM_BLOCKS = {
-    "Q4_K": (slice(0, 4), [1e-4, 7.5e-4]),
-    "Q5_K": (slice(0, 4), [5e-5, 7.7e-4]),
-    "Q6_K": (slice(208, 210), [4e-5]),
-}
+_NOT_MADE_BY_THE_LIBRARY = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "NVFP4")
 
 
 def write_gguf(path, model, kind="F32", *, metadata=None, **writer_options):
@@ -70,13 +66,9 @@ def smollm2_gguf(kind):
 
 
 def _quantize(values, kind, random):
-    if kind.name not in _RANDOM_BLOCKS:
-        return gguf.quantize(values, kind)
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (values.size // weights, size), dtype=np.uint8)
-    place, factors = _RANDOM_BLOCKS[kind.name]
-    blocks[:, place] = (random.uniform(1, 2, (len(blocks), 1)) * factors).astype(np.float16).view(np.uint8)
-    return blocks.reshape(len(values), -1)
+    if kind.name in _NOT_MADE_BY_THE_LIBRARY:
+        return random_blocks(kind, values.shape, random)
+    return gguf.quantize(values, kind)
 
 
 def _settings(config, architecture):

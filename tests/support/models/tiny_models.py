@@ -42,16 +42,29 @@ def tiny_model(architecture="llama", *, seed=0, **config):
     """Every layer keeps its input's scale, so attention is sharp and each weight, bias and norm shows in the logits."""
     transformers.logging.disable_progress_bar()
     settings = transformers.AutoConfig.for_model(architecture, **DEFAULTS | config)
-    model = transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager")
+    return randomized(transformers.AutoModelForCausalLM.from_config(settings, attn_implementation="eager"), seed)
+
+
+def randomized(model, seed=0):
+    model.eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
-        if name.endswith("norm.weight"):
-            parameter.data.uniform_(0.5, 1.5, generator=generator)
-        elif name.endswith("bias"):
-            parameter.data.normal_(0, 0.5, generator=generator)
+        if name.endswith(("bias", "sinks")):
+            parameter.normal_(0, 0.5, generator=generator)
+        elif name.endswith("A_log"):  # decays near 1, so that a lost state shows
+            parameter.uniform_(math.log(0.005), math.log(0.05), generator=generator)
+        elif parameter.ndim == 1:  # a norm or a scale, which starts at 0 where 1 is added to it
+            start = float(parameter[0])
+            parameter.uniform_(start - 0.5, start + 0.5, generator=generator)
         else:
-            parameter.data.normal_(0, 1 / math.sqrt(parameter.shape[1]), generator=generator)
-    return model.eval().requires_grad_(False)
+            inputs = parameter.shape[0 if name.startswith("transformer.h.") else -1]  # GPT-2's are transposed
+            parameter.normal_(0, 1 / math.sqrt(inputs), generator=generator)
+    for name, buffer in model.named_buffers():
+        if name.endswith("bias"):  # a router's
+            buffer.normal_(0, 0.1, generator=generator)
+        elif name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2, generator=generator)
+    return model
 
 
 def tiny_tokenizer(add_bos=False):

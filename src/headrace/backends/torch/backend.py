@@ -34,7 +34,7 @@ UNPROVEN = "this back end has not yet run on a GPU"
 
 def load_alone(config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> "TorchBackend":
     device = claim_device(config, Rank())
-    model = load_model(Path(model_path), config.load_format)
+    model = load_model(Path(model_path), config.load_format, config.max_model_len)
     return TorchBackend(config, model, tokenizer_size, progress, device, Rank())
 
 

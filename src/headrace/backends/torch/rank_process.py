@@ -36,7 +36,7 @@ def serve(
             device = claim_device(config, rank)
             _join(rendezvous, rank, device)
             _try_link(pipe, rank, device)
-            model = load_model(Path(model_path), config.load_format)
+            model = load_model(Path(model_path), config.load_format, config.max_model_len)
             backend = TorchBackend(config, model, tokenizer_size, lambda *loaded: pipe.send(loaded), device, rank)
         except HeadraceError as error:
             pipe.send(error)

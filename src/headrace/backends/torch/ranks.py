@@ -31,7 +31,7 @@ class Ranks:
 
     def __init__(self, config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> None:
         count = config.tensor_parallel_size
-        check_ranks(load_model(Path(model_path), config.load_format), count)
+        check_ranks(load_model(Path(model_path), config.load_format, config.max_model_len), count)
         self._processes: list[BaseProcess] = []
         self._pipes: list[Connection] = []
         self._writer = StepWriter()

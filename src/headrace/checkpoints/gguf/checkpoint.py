@@ -1,109 +1,112 @@
 """A GGUF model, under the names that transformers uses."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.checkpoints.gguf.config import read_config, refuse_unsupported_keys
+from headrace.checkpoints.checkpoint import HEAD, Checkpoint, in_shape
+from headrace.checkpoints.files import unsupported_architecture
+from headrace.checkpoints.gguf.blocks import TYPE_NAMES
+from headrace.checkpoints.gguf.config import NEUTRAL_VALUES, read_config
+from headrace.checkpoints.gguf.dialect import GgufDialect
 from headrace.checkpoints.gguf.header import Header, read_header
-from headrace.checkpoints.gguf.matrix import GgufMatrix, split_rotary_pairs
+from headrace.checkpoints.gguf.matrix import GgufMatrix, expert_matrices
+from headrace.checkpoints.gguf.metadata import Metadata
 from headrace.checkpoints.layout import gguf_parts
 from headrace.checkpoints.outline import outline_vector
 from headrace.checkpoints.tensor import StoredTensor, Tensors
+from headrace.checkpoints.views import ScaledMatrix
+from headrace.checkpoints.weights import Matrix
 from headrace.errors import CheckpointError
 
-# Types that are not supported are here too, so that an error can name them.
-_TYPE_NAMES = {
-    0: "float32", 1: "float16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K", 11: "Q3_K",
-    12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL",
-    21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 30: "bfloat16", 34: "TQ1_0", 35: "TQ2_0", 39: "MXFP4",
-}  # fmt: skip
-
-_NAME_PARTS = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "model.layers": "blk",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
+_TOWERS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")  # Ollama keeps them, and draft layers, in the same file
 
 
-class GgufOutline:
+class GgufOutline(Checkpoint):
     """What the headers alone say of the tensors."""
 
-    def __init__(self, path: Path) -> None:
+    is_gguf = True
+
+    def __init__(self, path: Path, dialects: Mapping[str, GgufDialect]) -> None:
+        """`dialects` has one for each `general.architecture` that is supported."""
         headers = {part: read_header(part) for part in gguf_parts(path)}
         self.config_path = next(iter(headers))
-        self._metadata = headers[self.config_path].metadata
-        if self._metadata.get("split.count", 0) not in (0, len(headers)):
+        keys = headers[self.config_path].metadata
+        if keys.get("split.count", 0) not in (0, len(headers)):
             raise CheckpointError(f"{path} is a part of a split model, whose files must keep their numbered names")
         stored = [tensor for part, header in headers.items() for tensor in _stored(part, header)]
         self._tensors = Tensors(path, {tensor.name: tensor for tensor in stored})
-        self._unused = set(self._tensors.by_name)
-        self.config = read_config(self._metadata, self._tensors)
 
-    def matrix(self, layer: str, outputs: int, inputs: int) -> GgufMatrix:
-        return GgufMatrix(self._use(f"{layer}.weight"), (outputs, inputs), self._rotary_heads(layer))
+        self.metadata = Metadata(keys, self._tensors)
+        if self.metadata.architecture not in dialects:
+            raise unsupported_architecture(path, self.metadata.architecture, dialects)
+        self._dialect = dialects[self.metadata.architecture]
+        self.pairs_neighbours = self._dialect.pairs_neighbours
+        self.config = read_config(self.metadata, self._dialect)
+        draft_layers = range(self.metadata.layers, self.metadata.get("block_count", int, 0))
+        self._skipped = {f"blk.{layer}" for layer in draft_layers}
 
-    def has_vector(self, name: str) -> bool:
-        return _gguf_name(name) in self._tensors
+    def matrix(self, layer: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        shape = (outputs, inputs)
+        tensor = in_shape(self._tensor(f"{layer}.weight"), shape)
+        return self._finished(tensor.name, [GgufMatrix(tensor, shape)])[0]
 
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        self._use(name).expect((size,))
-        return outline_vector(size)
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        return self._read(in_shape(self._tensor(name), shape).expect(shape))
 
-    def refuse_what_is_unused(self) -> None:
-        """Call it once the model is built. A file holds only what its answers depend on."""
-        refuse_unsupported_keys(self._metadata, self._tensors)
-        if self._unused:
-            raise self._tensors[min(self._unused)].error("is not supported in this architecture")
+    def stack(self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False) -> list[Matrix]:
+        tensor = self._tensor(f"{name}.weight")
+        return self._finished(tensor.name, expert_matrices(tensor, count, (outputs, inputs)))
 
-    def _use(self, name: str) -> StoredTensor:
-        tensor = self._tensors[_gguf_name(name)]
-        self._unused.discard(tensor.name)
-        return tensor
+    def embedding_and_head(self, embedding: str, tokens: int, size: int, tied: bool) -> tuple[Matrix, Matrix]:
+        return super().embedding_and_head(embedding, tokens, size, not self.has(HEAD))
 
-    def _rotary_heads(self, name: str) -> int | None:
-        """The number of heads in a tensor whose rows llama.cpp has reordered."""
-        heads: int = self.config["num_attention_heads"]
-        if self.config["model_type"] not in ("llama", "granite"):
-            return None
-        if ".k_proj" in name:
-            return self.config.get("num_key_value_heads") or heads
-        return heads if ".q_proj" in name else None
+    def has(self, name: str) -> bool:
+        spellings = self._dialect.spellings(name)
+        return any(spelling in self._tensors or f"{spelling}.weight" in self._tensors for spelling in spellings)
+
+    def skip(self, name: str) -> None:
+        self._skipped.update(self._dialect.spellings(name))
+
+    def refuse_what_is_unread(self) -> None:
+        self.metadata.refuse_unread(NEUTRAL_VALUES)
+        passed_over = (*_TOWERS, *(f"{name}." for name in self._skipped))
+        for name in sorted(self._tensors.unread()):
+            if not f"{name}.".startswith(passed_over) and not name.endswith(".input_scale"):
+                raise self._tensors[name].error("is not supported in this architecture")
+
+    def _tensor(self, name: str) -> StoredTensor:
+        spellings = self._dialect.spellings(name)
+        return self._tensors[next((spelling for spelling in spellings if spelling in self._tensors), spellings[0])]
+
+    def _finished(self, name: str, matrices: list[GgufMatrix]) -> list[Matrix]:
+        """Checks that the matrices of a tensor are whole, and applies the scale that each may have beside it."""
+        self._expect_whole(matrices[-1].stored)
+        scale_name = f"{name.removesuffix('.weight')}.scale"
+        if scale_name not in self._tensors or self._dialect.names_tensor(scale_name):
+            return list(matrices)
+        scales = self._read(self._tensors[scale_name].expect((len(matrices),)))
+        return [ScaledMatrix(matrix, scale) for matrix, scale in zip(matrices, scales, strict=True)]
+
+    def _expect_whole(self, tensor: StoredTensor) -> None:
+        """An outline's file ends after its header."""
+
+    def _read(self, tensor: StoredTensor) -> NDArray[np.float32]:
+        return outline_vector(tensor.shape)
 
 
 class GgufCheckpoint(GgufOutline):
-    def matrix(self, layer: str, outputs: int, inputs: int) -> GgufMatrix:
-        matrix = super().matrix(layer, outputs, inputs)
-        matrix.stored.expect_whole()
-        return matrix
+    def _expect_whole(self, tensor: StoredTensor) -> None:
+        tensor.expect_whole()
 
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        vector = self._use(name).expect((size,)).expect_whole().read_float32()
-        heads = self._rotary_heads(name)
-        return split_rotary_pairs(vector, size // heads) if heads else vector
+    def _read(self, tensor: StoredTensor) -> NDArray[np.float32]:
+        return tensor.expect_whole().read_float32()
 
 
 def _stored(path: Path, header: Header) -> list[StoredTensor]:
     return [
-        StoredTensor(name, path, header.data_start + offset, _TYPE_NAMES.get(type_id, f"number {type_id}"), shape)
+        StoredTensor(name, path, header.data_start + offset, TYPE_NAMES.get(type_id, f"number {type_id}"), shape)
         for name, shape, type_id, offset in header.tensors
     ]
-
-
-def _gguf_name(name: str) -> str:
-    for ours, theirs in _NAME_PARTS.items():
-        name = name.replace(ours, theirs)
-    return name

@@ -1,45 +1,45 @@
 """A folder as transformers and the quantising tools write it."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.checkpoints.checkpoint import HEAD, Checkpoint, enclosing_names, in_shape, text_settings
 from headrace.checkpoints.files import read_json, refuse_settings
 from headrace.checkpoints.layout import WEIGHTS, WEIGHTS_INDEX, adapter_error, weight_files
 from headrace.checkpoints.outline import OutlineMatrix, outline_vector
 from headrace.checkpoints.safetensors.header import read_header
+from headrace.checkpoints.safetensors.matrices import StoredMatrices
 from headrace.checkpoints.safetensors.quantization import read_method
-from headrace.checkpoints.tensor import FloatMatrix, StoredTensor, Tensors
+from headrace.checkpoints.tensor import StoredTensor, Tensors
 from headrace.checkpoints.weights import FloatType, Matrix
 
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
-_QUANTIZED_HEADS = ("lm_head.qweight", "lm_head.weight_packed")
 _FLOAT_TYPES: dict[str, FloatType] = {"float32": "float32", "bfloat16": "bfloat16"}
+_TEXT_MODEL = "language_model"
+_MAX_NAME_PARTS = 32
+# Buffers that older versions of transformers saved, draft layers, the value head of training, and a stray tower.
+_NEVER_READ = re.compile(r"(^|\.)(inv_freq$|position_ids$|mtp\.|v_head\.|visual\.)")
 
 
-class SafetensorsOutline:
+class SafetensorsOutline(Checkpoint):
     """What the settings alone say of the tensors."""
 
     def __init__(self, folder: Path) -> None:
         self.config_path = folder / "config.json"
-        self.config = read_json(self.config_path)
-        refuse_settings(self.config, {"transformers_weights": (WEIGHTS, WEIGHTS_INDEX)}, self.config_path)
-        self._method = read_method(self.config, self.config_path)
+        whole = read_json(self.config_path)
+        refuse_settings(whole, {"transformers_weights": (WEIGHTS, WEIGHTS_INDEX)}, self.config_path)
+        self.config = text_settings(whole, self.config_path)
+        self._method = read_method(whole, self.config_path)
 
-    def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
-        form = self._method.stated_form(layer, inputs) if self._method else None
-        if form and layer.startswith("model.layers."):
-            return OutlineMatrix((outputs, inputs), form)
+    def matrix(self, layer: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        quantized = self._method.stated_form(layer, inputs) if self._method and ".layers." in layer else None
         stated = str(self.config.get("dtype") or self.config.get("torch_dtype"))
-        return OutlineMatrix((outputs, inputs), _FLOAT_TYPES.get(stated, "float16"))
+        return OutlineMatrix((outputs, inputs), quantized or _FLOAT_TYPES.get(stated, "float16"))
 
-    def has_vector(self, name: str) -> bool:
-        return False
-
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        return outline_vector(size)
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        return outline_vector(shape)
 
 
 class SafetensorsCheckpoint(SafetensorsOutline):
@@ -51,26 +51,59 @@ class SafetensorsCheckpoint(SafetensorsOutline):
         for tensor in by_name.values():
             if ".lora_" in tensor.name:
                 raise adapter_error(f"{tensor.path}: tensor {tensor.name}")
-
-        if self.config.get("tie_word_embeddings") is True:
-            if _EMBEDDING not in by_name and _HEAD in by_name:  # safetensors' own `save_model` keeps this name
-                by_name[_EMBEDDING] = by_name.pop(_HEAD)
-            self.config["tie_word_embeddings"] = not _has_own_head(by_name)
+            if tensor.name.count(".") > _MAX_NAME_PARTS:
+                raise tensor.error("is not supported in this architecture")
         self._tensors = Tensors(folder, by_name)
+        self._matrices = StoredMatrices(self._tensors, self._method)
+        self._names = {enclosing for name in by_name for enclosing in enclosing_names(name)}
+        self._skipped: set[str] = set()
 
-    def matrix(self, layer: str, outputs: int, inputs: int) -> Matrix:
-        quantized = self._method.matrix(self._tensors, layer, (outputs, inputs)) if self._method else None
-        return quantized or FloatMatrix(self._tensors[f"{layer}.weight"], (outputs, inputs))
+    def matrix(self, layer: str, outputs: int, inputs: int, transposed: bool = False) -> Matrix:
+        return self._matrices.matrix(self._stored_name(layer), (outputs, inputs), transposed)
 
-    def has_vector(self, name: str) -> bool:
-        return name in self._tensors
+    def vector(self, name: str, *shape: int) -> NDArray[np.float32]:
+        return in_shape(self._tensors[self._stored_name(name)], shape).expect(shape).read_float32()
 
-    def vector(self, name: str, size: int) -> NDArray[np.float32]:
-        return self._tensors[name].expect((size,)).read_float32()
+    def stack(self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False) -> list[Matrix]:
+        name = self._stored_name(name)
+        stored = self._tensors.by_name.get(name)
+        if stored and outputs != inputs:  # the same family is published both ways
+            transposed = stored.shape == (count, inputs, outputs)
+        return self._matrices.experts(name, count, (outputs, inputs), transposed)
 
+    def embedding_and_head(self, embedding: str, tokens: int, size: int, tied: bool) -> tuple[Matrix, Matrix]:
+        if tied and self.has(HEAD):
+            if not self.has(embedding):  # safetensors' own `save_model` keeps only the head's name
+                embedding = HEAD
+            else:
+                tied = self._are_equal(embedding, HEAD)  # a head that differs outranks the settings, as in transformers
+        return super().embedding_and_head(embedding, tokens, size, tied)
 
-def _has_own_head(by_name: dict[str, StoredTensor]) -> bool:
-    """A stored head that differs from the embedding outranks the settings, as in transformers."""
-    if any(name in by_name for name in _QUANTIZED_HEADS):
-        return True
-    return _HEAD in by_name and not by_name[_HEAD].equals(by_name[_EMBEDDING])
+    def has(self, name: str) -> bool:
+        return self._stored_name(name) in self._names
+
+    def skip(self, name: str) -> None:
+        self._skipped.add(self._stored_name(name))
+
+    def refuse_what_is_unread(self) -> None:
+        has_towers = _TEXT_MODEL in self._names or f"model.{_TEXT_MODEL}" in self._names
+        for name in sorted(self._matrices.unread()):
+            is_in_tower = has_towers and _TEXT_MODEL not in name and not name.startswith(HEAD)
+            if not is_in_tower and not _NEVER_READ.search(name) and self._skipped.isdisjoint(enclosing_names(name)):
+                raise self._tensors[name].error("is not supported in this architecture")
+
+    def _stored_name(self, name: str) -> str:
+        """A multimodal model nests its text model in one of two ways, and a model saved without a head has no root."""
+        root, _, rest = name.partition(".")
+        if root == HEAD:
+            return f"{_TEXT_MODEL}.{name}" if f"{_TEXT_MODEL}.{HEAD}" in self._names else name
+        child = rest.partition(".")[0]
+        for prefix in (f"{root}.{_TEXT_MODEL}.", f"{_TEXT_MODEL}.{root}.", f"{root}.", f"{_TEXT_MODEL}.", ""):
+            if prefix + child in self._names:
+                return prefix + rest
+        return name
+
+    def _are_equal(self, first_layer: str, second_layer: str) -> bool:
+        first = self._tensors.get(f"{self._stored_name(first_layer)}.weight")
+        second = self._tensors.get(f"{self._stored_name(second_layer)}.weight")
+        return first is not None and second is not None and first.equals(second)

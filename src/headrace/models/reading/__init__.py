@@ -1,0 +1,1 @@
+"""What families share in reading a checkpoint: settings, weights, RoPE, and the usual parts of a decoder."""
