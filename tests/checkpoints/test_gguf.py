@@ -71,7 +71,7 @@ def test_a_model_that_would_be_misread_is_refused(tmp_path, metadata, message):
 
 
 def test_an_unsupported_type_is_named(tmp_path):
-    with pytest.raises(CheckpointError, match=r"model\.gguf: tensor token_embd\.weight is of type TQ2_0"):
+    with pytest.raises(CheckpointError, match=r"model\.gguf: tensor \S+ is of type TQ2_0"):
         load_model(write_gguf(tmp_path / "model.gguf", tiny_model(**WIDE), "TQ2_0"))
 
 

@@ -172,7 +172,7 @@ def _longrope(settings: _Settings, plain: _Frequencies, is_long: bool, checkpoin
     factors = settings.long_factor if is_long else settings.short_factor
     if factors is None or len(factors) != len(plain):
         raise CheckpointError(f"{checkpoint.config_path}: `{kind}_factor` needs {len(plain)} numbers")
-    return plain / np.array(factors)
+    return np.asarray(plain / np.array(factors))
 
 
 def _longrope_gain(settings: _Settings) -> float:
