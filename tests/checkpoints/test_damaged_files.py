@@ -25,6 +25,8 @@ WRITERS = {
     "gptq": lambda folder, model: write_gptq(folder, model, sym=False, desc_act=True),
     "awq": write_awq,
     "compressed-tensors": lambda folder, model: write_compressed_tensors(folder, model, "W4A16"),
+    "fp8": lambda folder, model: write_compressed_tensors(folder, model, "FP8_BLOCK", scale_dtype=None),
+    "nvfp4": lambda folder, model: write_compressed_tensors(folder, model, "NVFP4", scale_dtype=None),
 }
 efforts = pytest.mark.parametrize("examples", [60, pytest.param(600, marks=pytest.mark.full)])
 

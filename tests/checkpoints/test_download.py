@@ -297,7 +297,7 @@ def test_a_repository_that_cannot_be_served_is_refused_before_downloading(hub, n
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, "'LlamaForSequenceClassification'"),
         ({"hidden_act": "gelu"}, {}, "'gelu'"),
         ({"rope_scaling": {"type": "longrope"}}, {}, "'longrope' is not supported"),
-        ({"quantization_config": {"quant_method": "fp8"}}, {}, "'fp8' is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "'hqq' is not supported"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, {}, "bits"),
         ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, {}, "'mlx' is not supported"),
         ({}, {"max_model_len": 4096}, "only 2048 positions"),

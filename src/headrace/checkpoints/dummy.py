@@ -17,8 +17,10 @@ from headrace.checkpoints.checkpoint import Checkpoint, text_settings
 from headrace.checkpoints.files import read_json, validate
 from headrace.checkpoints.safetensors.packed import ceil_div
 from headrace.checkpoints.safetensors.quantization import read_method
-from headrace.checkpoints.weights import Factor, FloatRows, FloatType, Matrix, QuantizedForm, QuantizedRows
+from headrace.checkpoints.weights import Factor, FloatRows, FloatType, Matrix, QuantizedForm, QuantizedRows, row_type
 from headrace.errors import CheckpointError
+
+_BYTE_OF_ONE = {"int8": 1, "e8m0": 127, "e4m3": 0x38}
 
 
 class _Formats(msgspec.Struct):
@@ -70,14 +72,21 @@ class _RandomMatrix:
         rows = stop - start
         inputs = self.shape[1]
         if isinstance(self.form, QuantizedForm):
-            codes = random.integers(1, 2 * self.form.zero, (rows, inputs), np.uint8)
-            groups = ceil_div(inputs, self.form.group_size)
-            scales = np.full((rows, groups), code_scale(self.form.zero, inputs), np.float16)
-            offset = Factor(scales, np.zeros(scales.shape, np.int8)) if self.form.offset else None
-            return QuantizedRows(codes, Factor(scales), offset)
+            return _random_codes(self.form, rows, inputs, random)
 
         values = random.standard_normal((rows, inputs), np.float32)
         values /= math.sqrt(inputs)
         if self.form == "bfloat16":
             return (values.view(np.uint32) >> 16).astype(np.uint16)
-        return values.astype(self.form, copy=False)
+        return values.astype(row_type(self.form), copy=False)
+
+
+def _random_codes(form: QuantizedForm, rows: int, inputs: int, random: np.random.Generator) -> QuantizedRows:
+    """Without code 0, the values of the codes lie evenly around zero."""
+    codes = random.integers(1, 1 << form.bits, (rows, inputs), np.uint8)
+    variance = np.square(form.values[1:], dtype=np.float64).mean()
+    groups = ceil_div(inputs, form.group_size)
+    base = np.full((rows, ceil_div(groups, form.scale.span)), 1 / math.sqrt(variance * inputs), form.scale.dtype)
+    ones = np.full((rows, groups), _BYTE_OF_ONE[form.scale.multiplier_type], np.int8)
+    offset = Factor(base, np.zeros_like(ones)) if form.offset else None
+    return QuantizedRows(codes, Factor(base, ones if form.scale.has_multiplier else None), offset)

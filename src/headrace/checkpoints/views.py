@@ -72,7 +72,7 @@ class ScaledMatrix:
 
 def _widened(form: FloatType | QuantizedForm) -> FloatType | QuantizedForm:
     if not isinstance(form, QuantizedForm):
-        return "float32"
+        return form if form == "float8" else "float32"  # the rows of both are float32
     offset = replace(form.offset, dtype="float32") if form.offset else None
     return replace(form, scale=replace(form.scale, dtype="float32"), offset=offset)
 

@@ -11,6 +11,8 @@ from headrace.checkpoints.hub.request import Check, Request
 from headrace.checkpoints.hub.transfers import Transfers, in_parallel
 from headrace.checkpoints.layout import (
     ADAPTER_FILES,
+    PROCESSOR_FILES,
+    QUANTIZATION_FILES,
     WEIGHTS,
     WEIGHTS_INDEX,
     choose_weights,
@@ -24,12 +26,12 @@ from headrace.errors import CheckpointError
 _TEXT_FILES = (
     "config.json",
     "generation_config.json",
-    "quantize_config.json",
-    "quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    *PROCESSOR_FILES,
+    *QUANTIZATION_FILES,
 )
 _MORE_TEMPLATES = "additional_chat_templates/*.jinja"
 

@@ -65,11 +65,7 @@ class SafetensorsCheckpoint(SafetensorsOutline):
         return in_shape(self._tensors[self._stored_name(name)], shape).expect(shape).read_float32()
 
     def stack(self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False) -> list[Matrix]:
-        name = self._stored_name(name)
-        stored = self._tensors.by_name.get(name)
-        if stored and outputs != inputs:  # the same family is published both ways
-            transposed = stored.shape == (count, inputs, outputs)
-        return self._matrices.experts(name, count, (outputs, inputs), transposed)
+        return self._matrices.experts(self._stored_name(name), count, (outputs, inputs), transposed)
 
     def embedding_and_head(self, embedding: str, tokens: int, size: int, tied: bool) -> tuple[Matrix, Matrix]:
         if tied and self.has(HEAD):

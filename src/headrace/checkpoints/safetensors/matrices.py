@@ -52,16 +52,23 @@ class StoredMatrices:
         return FloatMatrix(floats.transposed() if transposed else floats, shape)
 
     def experts(self, name: str, count: int, shape: tuple[int, int], transposed: bool = False) -> list[Matrix]:
-        """The matrices of a stack. With `transposed`, a stack that is a plain parameter is [count, inputs, outputs]."""
+        """The matrices of a stack.
+
+        One that is a plain parameter may be [count, inputs, outputs]. Where it is square, `transposed` says so.
+        """
         endings = [ending for ending in _STACK_ENDINGS if name + ending in self._tensors]
         stacks = {_STACK_ENDINGS[ending]: self._tensors[name + ending] for ending in endings or [""]}
         if "_blocks" in endings:
             stacks["weight_packed"] = _join_groups(stacks["weight_packed"])
+        if "" not in endings:
+            transposed = False
+        elif len(set(stacks["weight"].shape[1:])) == 2:
+            transposed = stacks["weight"].shape[-1] == shape[0]
 
         matrices = []
         for index in range(count):
             parts = {f"{name}.{part}": _of_expert(stack, index, count) for part, stack in stacks.items()}
-            if transposed and "weight" in stacks:
+            if transposed:
                 parts = {key: part.transposed() if len(part.shape) == 2 else part for key, part in parts.items()}
             matrices.append(StoredMatrices(Tensors(self._tensors.path, parts), self._method).matrix(name, shape))
         return matrices
