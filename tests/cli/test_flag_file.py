@@ -72,7 +72,9 @@ def test_a_file_takes_any_of_vllms_flags_and_a_few_aliases(tmp_path):
     )
     args = parse_arguments(["serve", f"--config={tmp_path}/a.yaml", "-tp", "2"])
     assert args.served_model_name == ["m", "other"]
-    assert read_config(args) == EngineConfig(model="m", tensor_parallel_size=2, enable_prefix_caching=False)
+    assert read_config(args) == EngineConfig(
+        model="m", tensor_parallel_size=2, enable_prefix_caching=False, speculative_config={"method": "ngram"}
+    )
 
 
 def test_a_second_file_does_not_hide_the_first(tmp_path):

@@ -40,8 +40,8 @@ class _Settings(msgspec.Struct):
 def plan_speculation(config: EngineConfig, tokenizer: "Tokenizer") -> Speculation:
     if not config.speculative_config or config.speculation is False:
         return Speculation(is_on=config.speculation)
-    settings = _read(config)
     try:
+        settings = _read(config)
         draft = _draft_source(settings, config, tokenizer)
     except HeadraceError as error:
         logger.warning("Ignoring speculative_config: %s", error)
@@ -59,7 +59,7 @@ def _read(config: EngineConfig) -> _Settings:
     try:
         return msgspec.convert(config.speculative_config, _Settings, strict=False)
     except msgspec.ValidationError as error:
-        raise ConfigError(f"speculative_config is wrong: {error}") from None
+        raise ConfigError(str(error)) from None
 
 
 def _draft_source(settings: _Settings, config: EngineConfig, tokenizer: "Tokenizer") -> DraftSource | None:

@@ -90,7 +90,7 @@ class LedgerBackend:
 
 
 class LedgerDrafter:
-    """It is sure of every guess, and wrong at each position that `wrong_every` divides."""
+    """It is sure of every guess, and wrong about one in `wrong_every`."""
 
     chances = (1.0,)
 
@@ -101,7 +101,7 @@ class LedgerDrafter:
         return {stream: self._guess((*stream.tokens, *draft)) for stream, draft in drafts.items()}
 
     def _guess(self, text):
-        is_wrong = len(text) % self.wrong_every == 0
+        is_wrong = hash(text) // 7 % self.wrong_every == 0
         return Guess((next_token(text) + is_wrong) % 3, 0)
 
 

@@ -7,7 +7,7 @@ experts, it costs almost a whole token. Nothing here knows which is the case: it
 from typing import NamedTuple
 
 _SMOOTHING = 0.2
-_MEMORY = 0.995  # for each step, so that a price that stopped all drafts is put to the test again
+_MEMORY = 0.998  # for each step, so that a price that stopped all drafts is put to the test again
 _PRIOR_WEIGHT = 4.0  # as much as one step with two more rows
 _PRIOR_ROWS = 3.0  # a row is first taken to cost this many over the least work of a step
 _LEAST_ROW_COST = 0.1  # a longer shot is not worth the error in these estimates
