@@ -23,7 +23,9 @@ ROOT = Path(__file__).parents[1]
 WORKING_SET = 200 << 20
 REPEATS = 5  # of which the best counts
 MATRICES = {"135M up": (3072, 576), "135M down": (576, 1536), "1.7B up": (8192, 2048), "1.7B down": (2048, 8192)}
-ARITHMETIC = {"int8": "int8", "q8_0": "int8", "q4_0": "int8", "bfloat16": "float32"}
+MIXTURES = {"8 of 32 experts": (32, 8, (1024, 1024))}  # how many, how many are chosen, and one's gate and up together
+ARITHMETIC = {"int8": "int8", "q8_0": "int8", "q4_0": "int8", "mxfp4": "int8", "iq4_nl": "int8", "bfloat16": "float32"}
+FLOAT4 = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
 HEADS = {"9/3 x 64": (9, 3, 64), "32/32 x 64": (32, 32, 64), "28/4 x 128": (28, 4, 128)}
 
 
@@ -89,14 +91,20 @@ def random_buffer(rows, width):
     return buffer
 
 
-def matrix_copies(kind, shape):
+def layout_of(kind, shape):
     if kind in ("int8", "bfloat16"):
-        layout = kernels.MatrixLayout(*shape, kernels.Storage["rotated8" if kind == "int8" else kind])
-    else:
-        bits = int(kind[1])
-        layout = kernels.MatrixLayout(
-            *shape, bits, 1 << bits - 1, 32, kernels.FactorLayout(True, 1, kernels.Multiplier.none), None
-        )
+        return kernels.MatrixLayout(*shape, kernels.Storage["rotated8" if kind == "int8" else kind])
+    if kind == "mxfp4":
+        return kernels.MatrixLayout(*shape, FLOAT4, 32, kernels.FactorLayout(False, shape[1], kernels.Multiplier.e8m0))
+    scale = kernels.FactorLayout(True, 1, kernels.Multiplier.none)
+    if kind == "iq4_nl":
+        return kernels.MatrixLayout(*shape, range(-120, 121, 16), 32, scale)
+    bits = int(kind[1])
+    return kernels.MatrixLayout(*shape, bits, 1 << bits - 1, 32, scale, None)
+
+
+def matrix_copies(kind, shape):
+    layout = layout_of(kind, shape)
     count = WORKING_SET // layout.bytes()
     arena, codes = kernels.Arena(count * layout.bytes()), np.random.default_rng(0).integers(0, 16, shape, np.uint8)
     matrices = [kernels.Matrix(layout, arena) for _ in range(count)]
@@ -104,8 +112,11 @@ def matrix_copies(kind, shape):
     for matrix in matrices:
         if kind in ("int8", "bfloat16"):
             matrix.write_floats(0, floats)
+            continue
+        matrix.write_codes(0, codes)
+        if kind == "mxfp4":
+            matrix.write_factor(False, 0, np.ones((shape[0], 1), np.float32), np.full(scales.shape, 127, np.int8))
         else:
-            matrix.write_codes(0, codes)
             matrix.write_factor(False, 0, scales, None)
     return matrices, layout.bytes()
 
@@ -124,6 +135,32 @@ class Product:
     def seconds(self, pool, rows):
         batch = kernels.Batch()
         batch.add([0] * rows, 0, [], 0)
+        return best_seconds(self._ops, pool, batch)
+
+
+class Mixture:
+    """Enough layers of experts that none stays in a cache. Rows choose at random, and alike in every layer."""
+
+    def __init__(self, kind, experts, chosen, shape, max_rows):
+        matrices, self._expert_bytes = matrix_copies(kind, shape)
+        logits = random_buffer(max_rows, experts)
+        self._choices = np.argsort(-logits.array())[:, :chosen]
+        routes = kernels.Routes(experts, chosen, max_rows)
+        rule = kernels.RoutingRule(True, [0] * experts, True, [1] * experts)
+        self._choose = kernels.Program([kernels.ChooseExperts(logits, rule, routes)])
+        source = kernels.RowSource(random_buffer(max_rows, shape[1]))
+        sink = kernels.RowSink(kernels.Buffer(routes.max_slots, shape[0]))
+        groups = [kernels.Projections([kernels.Projection(matrix, sink)]) for matrix in matrices]
+        firsts = range(0, len(groups) - experts + 1, experts)
+        self._ops = [kernels.GatheredLinear(routes, source, False, groups[first : first + experts]) for first in firsts]
+
+    def bytes(self, rows):
+        return len(np.unique(self._choices[:rows])) * self._expert_bytes
+
+    def seconds(self, pool, rows):
+        batch = kernels.Batch()
+        batch.add([0] * rows, 0, [], 0)
+        self._choose.run(pool, batch)
         return best_seconds(self._ops, pool, batch)
 
 
@@ -165,6 +202,15 @@ def time_products(kind, row_counts, pool, peak):
             report(f"{kind} {name}, {rows} rows", seconds, rows * math.prod(shape), rate, product.bytes, peak)
 
 
+def time_mixtures(kind, row_counts, pool, peak):
+    for name, (experts, chosen, shape) in MIXTURES.items():
+        mixture = Mixture(kind, experts, chosen, shape, max(row_counts))
+        for rows in row_counts:
+            seconds = mixture.seconds(pool, rows)
+            work = rows * chosen * math.prod(shape)
+            report(f"{kind} {name}, {rows} rows", seconds, work, peak[ARITHMETIC[kind]], mixture.bytes(rows), peak)
+
+
 def time_attention(name, pool, peak):
     for batch_name, shape in BATCHES.items():
         attention = Attention(HEADS[name], shape, pool)
@@ -190,6 +236,7 @@ def main():
                 time_attention(name, pool, peak)
         else:
             time_products(kind, args.rows, pool, peak)
+            time_mixtures(kind, args.rows, pool, peak)
 
 
 if __name__ == "__main__":

@@ -1,90 +1,23 @@
 """Matrix products against NumPy in float64."""
 
 import functools
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
 from headrace.backends.cpu import kernels
-from headrace.backends.cpu.weights import Weights
-from headrace.checkpoints.weights import Factor, FactorForm, QuantizedForm, QuantizedRows, multiplier_values, to_float32
+from headrace.checkpoints.weights import Factor, QuantizedForm, QuantizedRows
+from tests.support.backends.matrices import FORMS, FULL, QUANTIZED, MemoryMatrix, buffer_of, loaded, stored_matrix
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
 SHAPES = [(1, 1), (33, 70), (95, 257), (64, 512)]
-HALF, FULL, SPANNED = FactorForm("float16"), FactorForm("float32"), FactorForm("float16", 8, True)
-FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-UNEVEN = (-127, -100, -81, -60, -44, -30, -17, -5, 2, 11, 29, 40, 58, 77, 99, 127)
-QUANTIZED = {
-    "q8_0": QuantizedForm(8, 128, 32, HALF),
-    "q4_0": QuantizedForm(4, 8, 32, HALF),
-    "q5_1": QuantizedForm(8, 0, 32, HALF, HALF),
-    "q4_k": QuantizedForm(4, 0, 32, SPANNED, SPANNED),
-    "q6_k": QuantizedForm(8, 32, 16, FactorForm("float16", 16, True)),
-    "4-bit groups of 128": QuantizedForm(4, 8, 128, FULL, FactorForm("float32", 1, True)),
-    "4-bit groups of 16": QuantizedForm(4, 8, 16, HALF, HALF),
-    "4-bit groups of 24": QuantizedForm(4, 8, 24, HALF),
-    "mxfp4": QuantizedForm(4, 0, 32, FactorForm("float32", 16, True, "e8m0"), table=FLOAT4),
-    "nvfp4": QuantizedForm(4, 0, 16, FactorForm("float32", 32, True, "e4m3"), table=FLOAT4),
-    "a table of bytes": QuantizedForm(4, 0, 32, SPANNED, table=UNEVEN),
-    "a table of bytes in groups of 16": QuantizedForm(4, 0, 16, HALF, table=UNEVEN),
-    "shuffled groups": QuantizedForm(4, 8, 64, HALF, HALF),
-}
-MULTIPLIER_BYTES = {"int8": (-128, 128), "e8m0": (124, 131), "e4m3": (0, 127)}
-FORMS = ["float32", "float16", "bfloat16", "int8", *QUANTIZED]
-
-
-@dataclass
-class MemoryMatrix:
-    shape: tuple
-    form: object
-    rows: object
-    groups: object = None
-
-    def group_index(self):
-        return self.groups
-
-    def read(self, start, stop):
-        assert (start, stop) == (0, self.shape[0])
-        return self.rows
-
-
-def random_factor(rng, form, outputs, groups):
-    """The factor as it is stored, and its value for each (output, group)."""
-    base = rng.uniform(-0.02, 0.02, (outputs, -(-groups // form.span))).astype(form.dtype)
-    values = base.astype(float).repeat(form.span, axis=1)[:, :groups]
-    if not form.has_multiplier:
-        return Factor(base), values
-    multiplier = rng.integers(*MULTIPLIER_BYTES[form.multiplier_type], (outputs, groups)).astype(np.int8)
-    return Factor(base, multiplier), values * multiplier_values(multiplier, form.multiplier_type)
 
 
 def random_matrix(name, shape, exact=False):
     """The packed matrix, and the weights that it stands for."""
-    rng = np.random.default_rng(1)
-    if form := QUANTIZED.get(name):
-        groups = np.arange(shape[1], dtype=np.int32) // form.group_size
-        if name == "shuffled groups":
-            rng.shuffle(groups)
-        codes = rng.integers(0, 1 << form.bits, shape, np.uint8)
-        scale, scales = random_factor(rng, form.scale, shape[0], groups.max() + 1)
-        offset, offsets = random_factor(rng, form.offset, *scales.shape) if form.offset else (None, 0 * scales)
-        values = scales[:, groups] * form.values[codes] - offsets[:, groups]
-        matrix = MemoryMatrix(shape, form, QuantizedRows(codes, scale, offset), groups if "shuffled" in name else None)
-    else:
-        dtype, rows = "bfloat16" if name == "int8" else name, rng.standard_normal(shape, np.float32)
-        rows = (rows.view(np.uint32) >> 16).astype(np.uint16) if dtype == "bfloat16" else rows.astype(dtype)
-        matrix, values = MemoryMatrix(shape, dtype, rows), to_float32(rows).astype(float)
-    weights = Weights([matrix], keep_floats=name != "int8", exact=[matrix] if exact else [])
-    weights.load(1, lambda done, total: None)
-    return weights[matrix], values
-
-
-def buffer_of(values):
-    buffer = kernels.Buffer(*values.shape)
-    buffer.array()[:] = values
-    return buffer
+    matrix = stored_matrix(name, shape, np.random.default_rng(1))
+    return loaded([matrix], keep_floats=name != "int8", exact=[matrix] if exact else [])[matrix], matrix.values
 
 
 def linear_of(source, matrix, sink, bias=(), order=()):
@@ -131,8 +64,7 @@ def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(name):
 def test_the_largest_codes_do_not_saturate(bits, sign):
     codes, scale = np.full((32, 64), (1 << bits) - 1, np.uint8), Factor(np.ones((32, 2), np.float32))
     matrix = MemoryMatrix((32, 64), QuantizedForm(bits, 0, 32, FULL), QuantizedRows(codes, scale))
-    weights = Weights([matrix], keep_floats=False)
-    weights.load(1, lambda done, total: None)
+    weights = loaded([matrix])
     assert (multiply(weights[matrix], 32, np.full((7, 64), sign * 127)) == sign * 127 * 64 * ((1 << bits) - 1)).all()
 
 
@@ -142,8 +74,7 @@ def test_the_largest_values_of_a_table_do_not_saturate(largest, sign):
     codes = np.tile(np.uint8([[0], [15]]), (16, 64))
     form = QuantizedForm(4, 0, 32, FULL, table=(-largest, *[0] * 14, largest))
     matrix = MemoryMatrix((32, 64), form, QuantizedRows(codes, Factor(np.ones((32, 2), np.float32))))
-    weights = Weights([matrix], keep_floats=False)
-    weights.load(1, lambda done, total: None)
+    weights = loaded([matrix])
     products = multiply(weights[matrix], 32, np.full((7, 64), sign * 127))
     assert (products == sign * 127 * 64 * np.tile([-largest, largest], 16)).all()
 
@@ -169,8 +100,7 @@ def test_no_pattern_of_rotated_values_overflows():
     patterns += [(places < count) & (places & 2 == half) for count in (8, 16) for half in (0, 2)]
     rows = np.float32([sign * pattern @ rotation for pattern in patterns for sign in (1, -1)])
     matrix = MemoryMatrix(rows.shape, "float32", rows)
-    weights = Weights([matrix], keep_floats=False)
-    weights.load(1, lambda done, total: None)
+    weights = loaded([matrix])
     np.testing.assert_allclose(multiply(weights[matrix], len(rows), rows), rows @ rows.T, rtol=0.02, atol=1e-4)
 
 
