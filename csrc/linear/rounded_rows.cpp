@@ -3,6 +3,81 @@
 #include "linear/inputs.h"
 
 namespace headrace {
+namespace {
+
+// Lane i is the largest lane of vector_of(i). Each step halves the lanes of two vectors, and joins them in one.
+template <int Distance = kLanes / 2, typename Vectors>
+HEADRACE_INLINE F32 max_of_each(Vectors&& vector_of, int first = 0) {
+  if constexpr (Distance == 0) {
+    return vector_of(first);
+  } else {
+    const F32 low = max_of_each<Distance / 2>(vector_of, first);
+    const F32 high = max_of_each<Distance / 2>(vector_of, first + Distance);
+    const I32 is_high = (lane_indices() & Distance) != 0;
+    return max(is_high ? high : low, swap_lanes<Distance>(is_high ? low : high));
+  }
+}
+
+// The magnitude that maps to 127 in each of kLanes blocks, of which the first `count` exist.
+template <typename Block>
+HEADRACE_INLINE F32 ranges_of(const float* values, int count) {
+  F32 ranges = max_of_each(HEADRACE_LAMBDA(int block) {
+    const float* from = values + std::min(block, count - 1) * Block::kSize;
+    if constexpr (Block::kRotated) return squared_range<true>(from);
+    F32 largest = abs(load<F32>(from));
+    for (int i = kLanes; i < Block::kSize; i += kLanes) largest = max(largest, abs(load<F32>(from + i)));
+    return largest;
+  });
+  if constexpr (Block::kRotated) {
+    for (int lane = 0; lane < kLanes; ++lane) ranges[lane] = std::sqrt(ranges[lane]);
+  }
+  return ranges;
+}
+
+template <typename Block>
+HEADRACE_INLINE void round_block(const float* from, float gain, float scale, int zero, Block& block) {
+  U32 sums{};
+  for (int i = 0; i < Block::kSize; i += kLanes) {
+    const I32 rounded = round_to_int(load<F32>(from + i) * gain);
+    sums += (U32)rounded;
+    if constexpr (Block::kWide) {
+      const I32 place = lane_indices() & 3;
+      const I32 wide = (place & 1) != 0 ? (I32)((U32)rounded - ((U32)swap_lanes<1>(rounded) << 8)) : rounded;
+      store_int16(block.codes + i, ((place == 1) | (place == 2)) ? swap_lanes<3>(wide) : wide);
+    } else {
+      store_int8(block.codes + i, rounded);
+    }
+  }
+  block.scale = scale;
+  if constexpr (!Block::kRotated) block.total = scale * static_cast<int32_t>(sum_lanes(sums)[0]);
+
+  // What was taken from each code as it was stored.
+  const U32 taken = signed_bytes(Block::kType) >> (U32)(lane_indices() % 4 * 8) & 0x80;
+  const U32 excess = sum_halves(sums * (taken - (Block::kRotated ? 128 : zero)));
+  block.correction = kHalfSums && !Block::kWide ? (excess[0] & 0xffff) | excess[2] << 16 : excess[0] + excess[2];
+}
+
+// The scales of kLanes blocks are worked out together: alone, each would wait on a square root and a division.
+template <typename Block>
+void round_blocks(const float* values, int blocks, int zero, Block* out) {
+  for (int first = 0; first < blocks; first += kLanes) {
+    const int count = std::min(kLanes, blocks - first);
+    const F32 ranges = ranges_of<Block>(values + first * Block::kSize, count);
+    const F32 gains = 127.0f / max(splat(kLeastRange), ranges);
+    const F32 scales = ranges * (1.0f / 127);
+    for (int i = 0; i < count; ++i) {
+      round_block(values + (first + i) * Block::kSize, gains[i], scales[i], zero, out[(first + i) * kTileRows]);
+    }
+  }
+}
+
+void round_blocks(const float* values, int blocks, int, FloatBlock* out) {
+  for (int block = 0; block < blocks; ++block) {
+    std::copy_n(values + block * FloatBlock::kSize, FloatBlock::kSize, out[block * kTileRows].values);
+  }
+}
+
+}  // namespace
 
 bool same_input_form(const MatrixLayout& a, const MatrixLayout& b) {
   if (a.inputs != b.inputs) return false;
@@ -22,11 +97,8 @@ void RoundedRows::write(int slot, const float* values, float* work) const {
     rotate(values, layout_.padded_inputs(), work);
     values = work;
   }
-  with_block_type(layout_, [&]<typename Block>(Block*) {
-    Block* out = first_block<Block>(slot);
-    const int blocks = blocks_, zero = layout_.zero;
-    for (int block = 0; block < blocks; ++block) out[block * kTileRows].fill(values + block * Block::kSize, zero);
-  });
+  with_block_type(
+      layout_, [&]<typename Block>(Block*) { round_blocks(values, blocks_, layout_.zero, first_block<Block>(slot)); });
 }
 
 void RoundedRows::copy(int from_slot, int to_slot) const {
