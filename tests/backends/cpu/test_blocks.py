@@ -26,9 +26,9 @@ from headrace.models.blocks import (
     Router,
 )
 from headrace.sampling import SamplingParams
-from tests.support.backends.block_maths import Reference
 from tests.support.backends.matrices import stored_matrix
 from tests.support.backends.native import backend_logits, cpu_backend
+from tests.support.models.interpreter import interpreted_logits, interpreted_states
 
 WIDTH, HEAD, SLICE, VOCABULARY, CONTEXT = 72, 32, 24, 90, 48
 TOKENS = [7 * index % VOCABULARY for index in range(29)]
@@ -140,7 +140,7 @@ def hidden_states(backend, *chunks):
 def test_logits_are_what_the_blocks_describe(build, backend_of, instruction_set):
     model = build(Parts())
     logits = backend_logits(backend_of(model, quantization="none"), TOKENS)
-    np.testing.assert_allclose(logits, Reference(model, TOKENS).logits, atol=2e-3)  # keys and values have 16 bits
+    np.testing.assert_allclose(logits, interpreted_logits(model, TOKENS), atol=2e-3)  # keys and values have 16 bits
 
 
 @pytest.mark.parametrize("build", MODELS)
@@ -157,7 +157,7 @@ def test_a_model_without_a_head_gives_the_hidden_states_of_a_pair(backend_of):
     model = replace(normed_sums(Parts()), head=None)
     backend = backend_of(model, quantization="none")
     states = hidden_states(backend, Chunk(TOKENS, 0, [0, 1], [], hidden_rows=len(TOKENS), second_segment=11))
-    np.testing.assert_allclose(states, Reference(model, TOKENS, second_segment=11).hidden_states, atol=2e-3)
+    np.testing.assert_allclose(states, interpreted_states(model, TOKENS, [0] * 11 + [1] * 18), atol=2e-3)
     assert not backend.info.generates
 
 
@@ -166,9 +166,8 @@ def test_hidden_states_follow_the_rows_of_draws(backend_of):
     backend = backend_of(model, quantization="none")
     drawing = Chunk(TOKENS[:5], 0, [2], [Draw(SamplingParams(temperature=0), 0, TOKENS, 5, 5)])
     (drawn,) = backend.step([], [drawing, Chunk(TOKENS, 0, [0, 1], [], hidden_rows=3)])
-    expected = Reference(model, TOKENS)
-    assert drawn.token == expected.logits[4].argmax()
-    np.testing.assert_allclose(backend.hidden_states(), expected.hidden_states[-3:], atol=2e-3)
+    assert drawn.token == interpreted_logits(model, TOKENS)[4].argmax()
+    np.testing.assert_allclose(backend.hidden_states(), interpreted_states(model, TOKENS)[-3:], atol=2e-3)
 
 
 def test_rows_are_dropped_once_the_last_keys_and_values_are_stored(backend_of):

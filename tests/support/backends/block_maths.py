@@ -1,10 +1,10 @@
-"""What the blocks' docstrings say, in NumPy and float64, for matrices that know their `values`."""
+"""Activations, norms and experts in float64. The kernels' tests also run where there is NumPy and no PyTorch."""
 
 import math
 
 import numpy as np
 
-from headrace.models.blocks import Attention, ClampedGate, Experts, LayerInputMlp, LayerNorm, Mlp, Parallel
+from headrace.models.blocks import ClampedGate, LayerNorm
 
 
 def sigmoid(x):
@@ -34,8 +34,6 @@ def gated(activation, gate, up):
 
 
 def normed(norm, x):
-    if norm is None:
-        return x
     if isinstance(norm, LayerNorm):
         return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + norm.eps) * norm.weight + norm.bias
     return x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.eps) * norm.weight
@@ -46,15 +44,12 @@ def project(linear, x):
 
 
 def mlp_of(mlp, x):
-    up = project(mlp.up, x)
-    units = gated(mlp.activation, project(mlp.gate, x), up) if mlp.gate else gated(mlp.activation, up, 1)
-    result = project(mlp.down, units)
-    return result * sigmoid(project(mlp.output_gate, x)) if mlp.output_gate else result
+    return project(mlp.down, gated(mlp.activation, project(mlp.gate, x), project(mlp.up, x)))
 
 
-def mixture_of(mixture, x, routed):
+def mixture_of(mixture, x):
     router = mixture.router
-    logits = project(router.logits, routed)
+    logits = project(router.logits, x)
     scores = softmax(logits) if router.scoring == "softmax" else sigmoid(logits)
     merits = scores + (0 if router.choice_bias is None else router.choice_bias)
     ranks = np.argsort(np.argsort(-merits, kind="stable"))
@@ -64,50 +59,3 @@ def mixture_of(mixture, x, routed):
     if router.gains is not None:
         weights *= router.gains
     return sum(weights[:, [index]] * mlp_of(expert, x) for index, expert in enumerate(mixture.experts))
-
-
-class Reference:
-    """One sequence. Attention is of the plainest kind: causal, with one head and no RoPE."""
-
-    def __init__(self, model, tokens, second_segment=None):
-        self._key_values = {}
-        embedding = model.embedding
-        positions = np.arange(len(tokens))
-        x = embedding.gain * embedding.tokens.values[tokens]
-        if embedding.positions:
-            x += embedding.positions.values[positions]
-        if embedding.segments:
-            x += embedding.segments.values[np.where(positions < (second_segment or len(tokens)), 0, 1)]
-        x = normed(embedding.norm, x)
-        if inputs := model.layer_inputs:
-            shape = (len(tokens), -1, len(inputs.norm.weight))
-            looked_up = inputs.table_gain * inputs.table.values[tokens].reshape(shape)
-            self._layer_inputs = normed(inputs.norm, project(inputs.projection, x).reshape(shape)) + looked_up
-        for block in model.blocks:
-            x = block.sum_scale * normed(block.sum_norm, x + self._branch(block, x))
-        self.hidden_states = normed(model.final_norm, x)
-        if model.head:
-            logits = project(model.head, self.hidden_states)
-            self.logits = model.logit_cap * np.tanh(logits / model.logit_cap) if model.logit_cap else logits
-
-    def _branch(self, branch, stream):
-        x = normed(branch.pre_norm, stream)
-        match body := branch.body:
-            case Parallel():
-                result = sum(self._branch(each, x) for each in body.branches)
-            case Mlp():
-                result = mlp_of(body, x)
-            case Experts():
-                result = mixture_of(body, x, normed(body.router.norm or branch.pre_norm, stream))
-            case LayerInputMlp():
-                units = gated(body.activation, project(body.gate, x), self._layer_inputs[:, body.index])
-                result = project(body.down, units)
-            case Attention():
-                result = self._attention(body, x)
-        return branch.scale * normed(branch.post_norm, result)
-
-    def _attention(self, attention, x):
-        stored = attention.key_values
-        keys, values = self._key_values.setdefault(stored, (project(stored.key, x), project(stored.value, x)))
-        scores = attention.score_scale * project(attention.query, x) @ keys.T
-        return project(attention.output, softmax(np.where(np.tri(len(x)), scores, -np.inf)) @ values)

@@ -66,14 +66,14 @@ class Layer:
 )
 def test_each_way_of_routing(routing):
     mixture = random_mixture("float32", **routing)
-    np.testing.assert_allclose(Layer(mixture)(INPUTS), mixture_of(mixture, INPUTS, INPUTS), atol=1e-4)
+    np.testing.assert_allclose(Layer(mixture)(INPUTS), mixture_of(mixture, INPUTS), atol=1e-4)
 
 
 def test_of_equal_scores_the_lower_number_wins():
     mixture = random_mixture("float32")
     mixture = replace(mixture, router=replace(mixture.router, logits=Linear(mixture.router.logits.weight)))
     zeros = np.zeros((1, WIDTH))
-    np.testing.assert_allclose(Layer(mixture)(zeros), mixture_of(mixture, zeros, zeros), atol=1e-5)
+    np.testing.assert_allclose(Layer(mixture)(zeros), mixture_of(mixture, zeros), atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(forms):
     mixture = random_mixture(*forms.split(","))
     layer = Layer(mixture, keep_floats=forms == "bfloat16")
     together = layer(INPUTS, threads=3)
-    expected = mixture_of(mixture, INPUTS, INPUTS)
+    expected = mixture_of(mixture, INPUTS)
     assert (np.linalg.norm(together - expected, axis=1) < 0.04 * np.linalg.norm(expected, axis=1)).all()
     for count in (1, 2, 3, 7, 20):
         np.testing.assert_array_equal(layer(INPUTS[-count:], threads=1), together[-count:])
