@@ -93,11 +93,12 @@ def test_safetensors_give_the_logits_of_transformers(tmp_path, write, tolerance,
     assert 0.1 < interpreted_logits(dummy, TOKENS[:4]).std() < 10
 
 
-def test_fp8_that_is_rounded_again_says_so(tmp_path):
-    expected = reference_logits(write_fp8_mixture(tmp_path), TOKENS)
-    backend = cpu_backend(tmp_path, threads=1)
+def test_fp8_is_rounded_again_as_its_floats_would_be_and_says_so(tmp_path):
+    write_fp8_mixture(tmp_path / "fp8").save_pretrained(tmp_path / "floats")
+    backend = cpu_backend(tmp_path / "fp8", threads=1)
     assert "int8 (from float8)" in backend.info.description
-    assert typical_error(backend_logits(backend, TOKENS), expected) < 2 * ROUNDED
+    expected = backend_logits(cpu_backend(tmp_path / "floats", threads=1), TOKENS)
+    np.testing.assert_array_equal(backend_logits(backend, TOKENS), expected)
 
 
 @pytest.mark.full

@@ -24,7 +24,7 @@ _GGUF_COMPANION = re.compile(
 # What `:latest` means, best first. Ollama and llama.cpp take the first too.
 _DEFAULT_TYPES = (
     *("Q4_K_M", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0", "BF16", "F16"),
-    *("MXFP4", "MXFP4_MOE", "NVFP4", "IQ4_XS", "IQ4_NL", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+    *("MXFP4", "MXFP4_MOE", "NVFP4", "IQ4_XS", "IQ4_NL"),
 )
 
 
