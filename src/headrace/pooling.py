@@ -1,6 +1,6 @@
 """How the hidden states of an input become one vector, and what a request may ask of it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -26,6 +26,7 @@ class Pooling(msgspec.Struct, frozen=True, kw_only=True):
     dimensions: tuple[int, ...] = ()  # the lengths that it may be cut to; empty if any
     pair_template: str | None = None  # a prompt with {query}, {document} and perhaps {instruction}
     instruction: str = ""  # for a request that gives none
+    template_variables: dict[str, Any] = {}  # for a chat template that takes a query and a document
 
 
 class PoolingParams(msgspec.Struct, kw_only=True, omit_defaults=True):

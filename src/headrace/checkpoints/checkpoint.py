@@ -23,6 +23,7 @@ class Checkpoint(ABC):
 
     config: dict[str, Any]  # as in config.json
     config_path: Path  # the file to name when a setting is wrong
+    is_outline = False  # if so, its tensors have shapes and no values
     is_gguf = False  # llama.cpp's converter changes some values, as their families know
     pairs_neighbours = False  # whether the channels of a head that RoPE turns together have been put side by side
     wanted_context: int | None = None  # some models have other frequencies for a long context

@@ -2,11 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from headrace.checkpoints.files import read_optional_json, read_text, validate
+from headrace.checkpoints.files import read_text, validate
 from headrace.checkpoints.layout import WEIGHTS
 from headrace.errors import CheckpointError
 
@@ -27,9 +27,6 @@ class Module(NamedTuple):
     @property
     def config_path(self) -> Path:
         return self.folder / "config.json"
-
-    def config(self) -> dict[str, Any]:
-        return read_optional_json(self.config_path)
 
 
 def read_modules(folder: Path) -> list[Module]:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from headrace.pooling import Pooling
+from headrace.text.chat_format import ChatFormat
 from headrace.text.marked_text import MarkedText, mask
 from headrace.text.patterns import any_of
 
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 _PLACEHOLDER = re.compile(r"\{(query|document|instruction)\}")
+_DOCUMENT_ROLE = re.compile("['\"]document['\"]")
 
 
 class Frame(NamedTuple):
@@ -38,6 +41,20 @@ def pair_frame(tokenizer: "Tokenizer") -> Frame:
     return Frame(probe.ids[: first[0]], probe.ids[middle], probe.ids[second[-1] + 1 :], second_segment)
 
 
+def pair_prompt(chat: ChatFormat | None, pooling: Pooling, has_instruction: bool) -> str | None:
+    """With placeholders. A chat template that has roles for a query and a document outranks the family's prompt."""
+    if chat is None or not _DOCUMENT_ROLE.search(chat.source):
+        return pooling.pair_template
+    messages = [{"role": role, "content": f"{{{role}}}"} for role in ("query", "document")]
+    variables = dict(pooling.template_variables)
+    if has_instruction:
+        messages.insert(0, {"role": "system", "content": "{instruction}"})
+        variables["instruction"] = "{instruction}"
+    opens_answer = bool(variables.get("add_generation_prompt"))
+    text = chat.template.render(messages, opens_answer, variables=variables)
+    return text if "{query}" in text and "{document}" in text else pooling.pair_template
+
+
 class PairTemplate:
     """A prompt that asks about a query and a document. Their own markers stay text, and so cannot answer for it.
 
@@ -50,8 +67,14 @@ class PairTemplate:
         markers = list(self._marker.finditer(template))
         start = max((marker.end() for marker in markers if marker.end() <= places[0].start()), default=0)
         end = min((marker.start() for marker in markers if marker.start() >= places[-1].end()), default=len(template))
+        self._opening = template[:start]
         self._body = template[start:end]
+        self.takes_instruction = "{instruction}" in template
         self.frame = Frame(encode(template[:start]), [], encode(template[end:]))
+
+    def is_written_in(self, query: str) -> bool:
+        """Some clients put the prompt around their texts themselves."""
+        return bool(self._opening) and query.startswith(self._opening)
 
     def fill(self, **texts: str) -> MarkedText:
         text = _PLACEHOLDER.sub(lambda place: texts[place[1]], self._body)

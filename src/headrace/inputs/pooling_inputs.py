@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from headrace.checks import check_count, check_integer, check_text, wrong_value
 from headrace.errors import ContextOverflowError, InvalidRequestError
-from headrace.inputs.frames import NO_FRAME, Frame, PairTemplate, pair_frame
+from headrace.inputs.frames import NO_FRAME, Frame, PairTemplate, pair_frame, pair_prompt
 from headrace.inputs.prompts import COUNTED_EXCESS, PromptBuilder, check_salt
 from headrace.inputs.truncation import encode_end
 from headrace.inputs.workers import INLINE_SIZE
@@ -37,6 +37,7 @@ class InputBuilder:
     def __init__(self, tokenizer: "Tokenizer", prompts: PromptBuilder) -> None:
         self.tokenizer = tokenizer
         self.prompts = prompts
+        self._pair_templates: dict[bool, PairTemplate | None] = {}
 
     @cached_property
     def pair_frame(self) -> Frame:
@@ -54,9 +55,23 @@ class InputBuilder:
         """Each query and document as one input."""
         check_pairs(pairs)
         job = _Job(self, pooling, params, "pair")
-        work = job.templated_pairs if pooling.pair_template else job.pairs
-        size = _size(text for pair in pairs for text in pair) + len(params.instruction or "") * len(pairs)
-        return await self.prompts.workers.run(partial(work, pairs), size)
+        instruction = params.instruction or prompt_of(pooling, params.prompt_name, params.prompt)
+        template = self._pair_template(pooling, bool(instruction))
+        if params.instruction and not (template and template.takes_instruction):
+            raise InvalidRequestError("this model takes no instruction", "instruction")
+        if template and not all(template.is_written_in(query) for query, _ in pairs):
+            work = partial(job.templated_pairs, pairs, template, instruction or pooling.instruction)
+        else:
+            work = partial(job.pairs, pairs, "" if template else instruction)
+        size = _size(text for pair in pairs for text in pair) + len(instruction) * len(pairs)
+        return await self.prompts.workers.run(work, size)
+
+    def _pair_template(self, pooling: Pooling, has_instruction: bool) -> PairTemplate | None:
+        if has_instruction not in self._pair_templates:
+            text = pair_prompt(self.prompts.chat, pooling, has_instruction)
+            encode = partial(self.prompts.encoder.encode, add_special_tokens=False)
+            self._pair_templates[has_instruction] = PairTemplate(text, self.tokenizer, encode) if text else None
+        return self._pair_templates[has_instruction]
 
 
 def check_pairs(pairs: Sequence[tuple[str, str]]) -> None:
@@ -112,8 +127,8 @@ class _Job:
             self._inputs.skipped = len(frame.opening) + len(next(self._encode_all([prompt])))
         return self._inputs
 
-    def pairs(self, pairs: Sequence[tuple[str, str]]) -> Inputs:
-        queries = self._encode_all(dict.fromkeys(query for query, _ in pairs))  # most often there is one
+    def pairs(self, pairs: Sequence[tuple[str, str]], prompt: str) -> Inputs:
+        queries = self._encode_all(dict.fromkeys(prompt + query for query, _ in pairs))  # most often there is one
         documents = self._encode_all(document for _, document in pairs)
         known: dict[str, list[int]] = {}
         for query, _ in pairs:
@@ -122,10 +137,7 @@ class _Job:
             self._add(self._builder.pair_frame, known[query], next(documents))
         return self._inputs
 
-    def templated_pairs(self, pairs: Sequence[tuple[str, str]]) -> Inputs:
-        encode = partial(self._prompts.encoder.encode, add_special_tokens=False)
-        template = PairTemplate(self._pooling.pair_template or "", self._builder.tokenizer, encode)
-        instruction = self._params.instruction or self._pooling.instruction
+    def templated_pairs(self, pairs: Sequence[tuple[str, str]], template: PairTemplate, instruction: str) -> Inputs:
         for query, document in pairs:
             check_text(self._field, query + document)
             marked = template.fill(query=query, document=document, instruction=instruction)

@@ -54,10 +54,10 @@ class PoolingTasks:
         pooling = self._pooling
         if pooling is None or len(pooling.labels) > 1:
             raise self._refusal("score or rerank")
-        if params.instruction and "{instruction}" not in (pooling.pair_template or ""):
-            raise InvalidRequestError("this model takes no instruction", "instruction")
         if pooling.labels:
             return await self._scores(await self._builder.from_pairs(pairs, pooling, params), pooling, params)
+        if params.instruction:
+            raise InvalidRequestError("this model takes no instruction", "instruction")
         return await self._cosines(pairs, pooling, params)
 
     async def _cosines(self, pairs: Sequence[tuple[str, str]], pooling: Pooling, params: PoolingParams) -> Pooled:

@@ -19,7 +19,7 @@ from headrace.backends.cpu.weights import Weights
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
 from headrace.config import EngineConfig
 from headrace.models.blocks import Model, Vector
-from headrace.models.load import load_model
+from headrace.models.load import load_configured
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class CpuBackend:
     def __init__(self, config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> None:
         instruction_set = kernels.select()
         threads = config.threads or usable_cores()
-        model = load_model(Path(model_path), config.load_format, config.max_model_len)
+        model = load_configured(Path(model_path), config)
         step_tokens = _step_tokens(config, model)
         weights = Weights(packed_matrices(model), config.keeps_floats, exact=sensitive_matrices(model))
         self._caches = Caches(model, config, weights.bytes, step_tokens)

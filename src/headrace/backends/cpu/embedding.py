@@ -2,7 +2,7 @@
 
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.builder import Builder, Sink, Source, native_norm
-from headrace.backends.cpu.exact import read_float32
+from headrace.checkpoints.exact import read_float32
 from headrace.checkpoints.weights import Matrix
 from headrace.errors import CheckpointError
 from headrace.models.blocks import Embedding, LayerInputs, Model

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import kernels
-from headrace.backends.cpu.exact import read_float32
 from headrace.backends.cpu.memory_plan import size_text
 from headrace.backends.interface import Progress
+from headrace.checkpoints.exact import read_float32
 from headrace.checkpoints.weights import FactorForm, Matrix, QuantizedForm, QuantizedRows, row_type, storage_text
 
 RUN_WEIGHTS = 1 << 20  # read and packed at a time: the temporaries stay in cache

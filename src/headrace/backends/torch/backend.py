@@ -23,7 +23,7 @@ from headrace.backends.torch.transformer import Transformer
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.models.blocks import Model
-from headrace.models.load import load_model
+from headrace.models.load import load_configured
 
 DEFAULT_STEP_TOKENS = 2048
 MIN_STEP_WORK = 128.0  # from data sheets: a GPU multiplies at least so many rows while it reads 16-bit weights
@@ -34,7 +34,7 @@ UNPROVEN = "this back end has not yet run on a GPU"
 
 def load_alone(config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> "TorchBackend":
     device = claim_device(config, Rank())
-    model = load_model(Path(model_path), config.load_format, config.max_model_len)
+    model = load_configured(Path(model_path), config)
     return TorchBackend(config, model, tokenizer_size, progress, device, Rank())
 
 

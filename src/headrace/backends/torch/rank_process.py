@@ -21,7 +21,7 @@ from headrace.backends.torch.step_checks import RejectedStepError
 from headrace.backends.torch.step_messages import StepReader
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError, HeadraceError
-from headrace.models.load import load_model
+from headrace.models.load import load_configured
 
 TIMEOUT = timedelta(minutes=30)  # of a collective; one waits for the slowest rank to read its weights
 FIRST_SUM_SECONDS = 60
@@ -36,7 +36,7 @@ def serve(
             device = claim_device(config, rank)
             _join(rendezvous, rank, device)
             _try_link(pipe, rank, device)
-            model = load_model(Path(model_path), config.load_format, config.max_model_len)
+            model = load_configured(Path(model_path), config)
             backend = TorchBackend(config, model, tokenizer_size, lambda *loaded: pipe.send(loaded), device, rank)
         except HeadraceError as error:
             pipe.send(error)

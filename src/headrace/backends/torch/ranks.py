@@ -21,7 +21,7 @@ from headrace.backends.torch.sharding import Rank, check_ranks
 from headrace.backends.torch.step_messages import StepWriter
 from headrace.config import EngineConfig
 from headrace.errors import EngineDeadError, HeadraceError
-from headrace.models.load import load_model
+from headrace.models.load import load_configured
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Ranks:
 
     def __init__(self, config: EngineConfig, model_path: str, tokenizer_size: int, progress: Progress) -> None:
         count = config.tensor_parallel_size
-        check_ranks(load_model(Path(model_path), config.load_format, config.max_model_len), count)
+        check_ranks(load_configured(Path(model_path), config), count)
         self._processes: list[BaseProcess] = []
         self._pipes: list[Connection] = []
         self._writer = StepWriter()

@@ -27,6 +27,7 @@ _TOWERS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")  # Ollama keeps the
 class GgufOutline(Checkpoint):
     """What the headers alone say of the tensors."""
 
+    is_outline = True
     is_gguf = True
 
     def __init__(self, path: Path, dialects: Mapping[str, GgufDialect]) -> None:
@@ -98,6 +99,8 @@ class GgufOutline(Checkpoint):
 
 
 class GgufCheckpoint(GgufOutline):
+    is_outline = False
+
     def _expect_whole(self, tensor: StoredTensor) -> None:
         tensor.expect_whole()
 

@@ -26,6 +26,8 @@ _NEVER_READ = re.compile(r"(^|\.)(inv_freq$|position_ids$|mtp\.|v_head\.|visual\
 class SafetensorsOutline(Checkpoint):
     """What the settings alone say of the tensors."""
 
+    is_outline = True
+
     def __init__(self, folder: Path) -> None:
         self.config_path = folder / "config.json"
         whole = read_json(self.config_path)
@@ -43,6 +45,8 @@ class SafetensorsOutline(Checkpoint):
 
 
 class SafetensorsCheckpoint(SafetensorsOutline):
+    is_outline = False
+
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         by_name: dict[str, StoredTensor] = {}
