@@ -1,5 +1,8 @@
 """The errors that headrace raises on purpose. Each message is one line, fit to show to a user."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class HeadraceError(Exception):
     """Base of every error that headrace raises on purpose."""
@@ -55,3 +58,14 @@ class QuotaError(OverloadedError):
 
 class EngineDeadError(HeadraceError):
     """The engine's process has ended or hangs. Unless it was shut down, another is on its way."""
+
+
+@contextmanager
+def blaming(origin: object) -> Iterator[None]:
+    """Say which file a wrong setting is in, if it is in one."""
+    try:
+        yield
+    except ConfigError as error:
+        if not origin:
+            raise
+        raise ConfigError(f"{origin}: {error}") from None

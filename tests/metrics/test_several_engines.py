@@ -4,20 +4,20 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
-from headrace import AsyncLLM
 from headrace.metrics.load_log import INTERVAL_SECONDS
-from headrace.registry import Model, Registry
+from headrace.registry import Model, Registry, Slot
 from headrace.server import monitor
 from headrace.server.app import create_app
 
 
 @pytest.fixture
 def registry(script):
-    first = AsyncLLM(script.config())
-    second = AsyncLLM(script.config())
+    first = Slot(script.config())
+    second = Slot(script.config())
+    engines = [first.load(), second.load()]
     yield Registry([Model(first, ["one"]), Model(first, ["alias"]), Model(second, ["two"])])
-    first.shutdown()
-    second.shutdown()
+    for llm in engines:
+        llm.shutdown()
 
 
 def test_metrics_diagnostics_and_the_log_cover_each_engine(registry, caplog):

@@ -13,7 +13,7 @@ PROTOCOLS = ("openai", "responses", "anthropic", "ollama", "fastchat")
 
 
 def leases(server):
-    return server.registry.find().leases
+    return server.registry.find().slot.leases
 
 
 @on(*PROTOCOLS, "http", streams=[True])

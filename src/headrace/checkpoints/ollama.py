@@ -2,17 +2,37 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from headrace.checkpoints.files import read_json, read_optional_json, read_text, validate
 from headrace.errors import CheckpointError
 
+DEFAULT_HOST = "registry.ollama.ai"
+
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")
 _MEDIA_TYPE = "application/vnd.ollama.image."
+
+
+class OllamaName(NamedTuple):
+    host: str
+    namespace: str
+    model: str
+    tag: str
+
+    @property
+    def full(self) -> str:
+        return f"{self.host}/{self.namespace}/{self.model}:{self.tag}"
+
+    @property
+    def short(self) -> str:
+        """As `ollama list` shows it."""
+        return self.full.removeprefix(f"{DEFAULT_HOST}/").removeprefix("library/")
 
 
 @dataclass(frozen=True)
@@ -43,7 +63,7 @@ class _Message(msgspec.Struct):
 def find_in_ollama(name: str) -> Path | None:
     """`name` is `[host/][namespace/]model[:tag]`, in any case."""
     found = _find_manifest(name)
-    return _model_blob(*found) if found else None
+    return model_blob(*found) if found else None
 
 
 def read_modelfile(name: str, path: Path) -> StoredModelfile | None:
@@ -82,15 +102,18 @@ def _find_manifest(name: str) -> tuple[Path, Path] | None:
     *prefix, last = name.lower().split("/")
     model, _, tag = last.partition(":")
     wanted = (*(prefix or ["library"]), model, tag or "latest")
-    for store in _stores():
-        try:
-            manifests = sorted(store.glob("manifests/*/*/*/*"))
-        except PermissionError:
-            continue
-        for manifest in manifests:
-            if tuple(part.lower() for part in manifest.parts[-len(wanted) :]) == wanted:
-                return store, manifest
+    for store, manifest in manifests():
+        if tuple(part.lower() for part in manifest.parts[-len(wanted) :]) == wanted:
+            return store, manifest
     return None
+
+
+def manifests() -> Iterator[tuple[Path, Path]]:
+    """Each with its store. Those of Ollama's own registry come first, as a name without a host means them."""
+    for store in _stores():
+        with suppress(PermissionError):
+            found = sorted(store.glob("manifests/*/*/*/[!.]*"), key=lambda path: (path.parts[-4] != DEFAULT_HOST, path))
+            yield from ((store, manifest) for manifest in found)
 
 
 def _stores() -> list[Path]:
@@ -112,7 +135,7 @@ def _blobs(store: Path, manifest: Path) -> dict[str, Path]:
     }
 
 
-def _model_blob(store: Path, manifest: Path) -> Path:
+def model_blob(store: Path, manifest: Path) -> Path:
     blobs = _blobs(store, manifest)
     if "adapter" in blobs:
         raise CheckpointError(f"{manifest} has a LoRA adapter, which is not supported")

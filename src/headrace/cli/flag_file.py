@@ -1,7 +1,7 @@
 """The YAML file that `--config` names, as the flags that it stands for."""
 
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from headrace.cli.flag_names import FlagNames
 from headrace.errors import ConfigError
@@ -12,20 +12,53 @@ if TYPE_CHECKING:
 
 # Without these a server is open.
 _GUARDS = ("--api-key", "--tenants", "--allowed-origins", "--allowed-methods", "--allowed-headers", "--ssl-")
+_VERSIONS = ("1", "2")  # the second has `models:`
 
 
-def read_flags(path: str, names: FlagNames) -> list[str]:
+class FlagFile(NamedTuple):
+    common: list[str]
+    by_model: dict[str, list[str]]
+
+
+def read_flags(path: str, names: FlagNames) -> FlagFile:
+    common = []
+    by_model: dict[str, list[str]] = {}
+    for key, node in _entries(
+        read_yaml(path, "--config"), f"{path} must have a line such as `port: 8000` for each flag"
+    ):
+        place = f"{path}, line {key.start_mark.line + 1}"
+        match key.value.strip():
+            case "version" if node.value not in _VERSIONS:
+                raise ConfigError(f"--config: {place}: this headrace reads versions {' and '.join(_VERSIONS)}")
+            case "version":
+                pass
+            case "models":
+                for name, own in _entries(node, f"{place}: under `models:` write each one's name, with a colon"):
+                    if name.value in by_model:
+                        raise ConfigError(f"--config: {place}: the model {name.value} is given twice")
+                    entries = _entries(own, f"{place}: under {name.value} write a line such as `seed: 1` for each flag")
+                    by_model[name.value] = _flags(entries, path, names)
+            case _:
+                common.append((key, node))
+    return FlagFile(_flags(common, path, names), by_model)
+
+
+def _entries(node: "Node | None", complaint: str) -> list[tuple["Node", "Node"]]:
     import yaml
 
-    root = read_yaml(path, "--config")
-    if root is None:
+    if node is None or node.tag.endswith(":null"):
         return []
-    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key.value, str) for key, _ in root.value):
-        raise ConfigError(f"--config: {path} must have a line such as `port: 8000` for each flag")
+    if not isinstance(node, yaml.MappingNode) or not all(isinstance(key.value, str) for key, _ in node.value):
+        raise ConfigError(f"--config: {complaint}")
+    return list(node.value)
+
+
+def _flags(entries: list[tuple["Node", "Node"]], path: str, names: FlagNames) -> list[str]:
+    import yaml
 
     loader = yaml.SafeLoader("")
     flags: dict[str, list[str]] = {}
-    for key, node in root.value:
+    for key, node in entries:
         flag = names.full_name("--" + key.value.strip().lstrip("-"))
         place = f"--config: {path}, line {key.start_mark.line + 1}: {flag[2:]}"
         if flag in flags:

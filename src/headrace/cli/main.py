@@ -14,7 +14,7 @@ from headrace.errors import HeadraceError
 
 # Each is a module of this package, with `add_arguments` and `run`. Only the chosen one is imported.
 _COMMANDS = {
-    "serve": "Serve a model over HTTP.",
+    "serve": "Serve models over HTTP.",
     "chat": "Chat with a model in the terminal.",
     "bench": "Measure a server under load.",
     "doctor": "Find out why a server is slow.",
@@ -32,7 +32,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
         if name in argv[:1]:
             module = import_module(f"headrace.cli.{name.replace('-', '_')}")
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, argv=argv[1:])
             argv = [name, *plain_words(argv[1:], FlagNames(command))]
     return parser.parse_args(argv)
 

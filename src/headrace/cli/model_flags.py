@@ -1,7 +1,7 @@
 """The flags of every command that loads a model."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 from headrace.cli.files import read_text
@@ -17,12 +17,16 @@ if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncLLM
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
     """A flag named after a field of `EngineConfig` sets it; one that is left out keeps that field's default."""
-    parser.usage = "%(prog)s MODEL [FLAG ...]"
+    parser.usage = "%(prog)s [MODEL ...] [FLAG ...]" if several else "%(prog)s MODEL [FLAG ...]"
     parser.epilog = "vLLM's other flags are ignored with a note, or refused by name: see docs/from-vllm.md."
-    parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face name, a folder or a GGUF file")
-    parser.add_argument("--model", dest="model_flag", help=argparse.SUPPRESS)
+    forms = "a Hugging Face name, a folder or a GGUF file"
+    if several:
+        parser.add_argument("model", nargs="*", metavar="MODEL", help=f"{forms} (default: all on this machine)")
+    else:
+        parser.add_argument("model", nargs="?", type=lambda name: [name], metavar="MODEL", help=forms)
+    parser.add_argument("--model", dest="model_flag", action="append", help=argparse.SUPPRESS)
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
 
     add = parser.add_argument_group("model").add_argument
@@ -61,9 +65,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs to split the model over (default: 1)")
     add("--gpu-memory-utilization", type=float, metavar="SHARE", help="the share of a GPU's memory to use")
     add("--threads", type=int, metavar="N", help="default: the physical cores that this process may use")
-    add("--kv-cache-memory-bytes", type=_size, metavar="N", help="such as 2G (default: from the free memory)")
+    add("--kv-cache-memory-bytes", type=read_size, metavar="N", help="such as 2G (default: from the free memory)")
+    add("--engine-memory-bytes", type=read_size, metavar="N", help="for one model's weights and caches together")
     add("--max-num-seqs", type=int, metavar="N", help="most sequences that run at once (default: 256)")
-    add("--max-num-batched-tokens", type=_size, metavar="N", help="most tokens in one step")
+    add("--max-num-batched-tokens", type=read_size, metavar="N", help="most tokens in one step")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse computed prompts (default: on)")
     add("--max-logprobs", type=int, metavar="N", help="most alternatives that a request may ask for (default: 20)")
     add("--seed", type=int, metavar="N", help="seeds the requests that bring no seed")
@@ -79,7 +84,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("overload and faults").add_argument
     add("--max-num-queued-reqs", type=int, metavar="N", help="most requests that wait or run (default: 4096)")
-    add("--max-num-queued-tokens", type=_size, metavar="N", help="most uncached tokens that wait (default: 2M)")
+    add("--max-num-queued-tokens", type=read_size, metavar="N", help="most uncached tokens that wait (default: 2M)")
     add("--max-ttft", type=float, metavar="SECONDS", help="refuse a request whose first token would come later")
     add(
         "--step-timeout", type=float, metavar="SECONDS", help="restart an engine whose step takes longer (default: 300)"
@@ -92,13 +97,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 def read_config(args: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> EngineConfig:
     """`defaults` are vLLM's engine arguments, which the flags override."""
     flags = {as_flag(name): getattr(args, name, None) for name in EngineConfig.__struct_fields__} | args.foreign
-    flags = {flag: value for flag, value in flags.items() if value is not None}
+    flags = {flag: value for flag, value in flags.items() if value is not None and flag != "--model"}
     given = {name: value for name, value in (defaults or {}).items() if as_flag(name) not in flags} | flags
     if args.pin_prompt:
-        given["--pin-prompt"] = read_pins(args)
-    model = args.model or args.model_flag
-    if model:
-        given["--model"] = model
+        given["--pin-prompt"] = read_pins(args.pin_prompt)
+    models = args.model or args.model_flag
+    if models:
+        given["--model"] = models[0]
     elif "model" not in given:
         raise ConfigError("name a model, such as HuggingFaceTB/SmolLM2-135M-Instruct")
     return engine_config(given)
@@ -111,8 +116,8 @@ def load_model(args: argparse.Namespace, defaults: Mapping[str, Any] | None = No
     return AsyncLLM(read_config(args, defaults), chat_template=template)
 
 
-def read_pins(args: argparse.Namespace) -> list[str]:
-    return [_read_pinned(path) for path in args.pin_prompt]
+def read_pins(paths: Sequence[str]) -> list[str]:
+    return [_read_pinned(path) for path in paths]
 
 
 def read_template(argument: str) -> str:
@@ -134,7 +139,7 @@ class _Merge(argparse.Action):
         setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | given)
 
 
-def _size(text: str) -> int | None:
+def read_size(text: str) -> int | None:
     if text == "None":  # as vLLM spells the default
         return None
     try:
@@ -148,7 +153,7 @@ def _optional(text: str) -> str | None:
 
 
 def _length(text: str) -> int | None:
-    return -1 if text in ("auto", "-1") else _size(text)
+    return -1 if text in ("auto", "-1") else read_size(text)
 
 
 def _read_pinned(path: str) -> str:

@@ -1,4 +1,4 @@
-"""Serve a model over HTTP. The server's modules are imported late, so that a wrong flag is reported at once."""
+"""Serve models over HTTP. The server's modules are imported late, so that a wrong flag is reported at once."""
 
 import argparse
 import gc
@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from headrace.cli.announce import ONLY_THIS_MACHINE
-from headrace.cli.model_flags import add_model_flags, read_pins
+from headrace.cli.model_flags import add_model_flags
 from headrace.cli.serve_flags import (
     add_server_flags,
     read_access,
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_server_flags(parser)
-    add_model_flags(parser)
+    add_model_flags(parser, several=True)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -60,18 +60,17 @@ def run(args: argparse.Namespace) -> None:
         if args.data_parallel_size != 1 or args.ray_address:
             from headrace.cli.serve_replicas import load_replicas
 
-            service, start_lines = load_replicas(args, url, cleanup)
+            service, start_lines = load_replicas(args, server, url, cleanup)
         else:
             from headrace.cli.serve_engines import load_engines
 
-            service, start_lines = load_engines(args, url, access.roster, certificates, cleanup)
+            service, start_lines = load_engines(args, server, url, access.roster, certificates, cleanup)
 
         relay_output(terminals=True)
         gc.freeze()  # what exists now stays for good, so the collector need not walk it between tokens
         server.open(service)
-        pin = service.pin
-        if args.pin_prompt and pin:
-            reloader.add("pins", lambda: server.run(pin(read_pins(args))))
+        for what, reload in service.reloads.items():
+            reloader.add(what, reload)
         with draining_on_signals(server.stop):
             for line in start_lines:
                 logger.info(line)

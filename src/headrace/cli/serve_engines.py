@@ -1,34 +1,46 @@
-"""`serve` without replicas: this process is the front of one engine, or of those of a Triton repository."""
+"""`serve` without replicas: this process is the front of the registry's engines."""
 
 import argparse
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 
-from headrace.cli.announce import start_line
-from headrace.cli.model_flags import load_model
-from headrace.cli.serve_flags import read_host
-from headrace.errors import ConfigError
-from headrace.llm.async_llm import AsyncLLM
-from headrace.registry import Model, Registry
+from msgspec.structs import replace
+
+from headrace.cli.announce import start_lines
+from headrace.cli.model_flags import read_pins
+from headrace.cli.serve_flags import read_host, read_model_keep_alive
+from headrace.cli.serve_models import Wishes
+from headrace.registry import Loader, Registry
+from headrace.registry.budget import Budget
+from headrace.registry.loader import KEEP_ALIVE_SECONDS
+from headrace.registry.reload import serve_instead
 from headrace.server import monitor
 from headrace.server.app import create_app
-from headrace.server.http_server import Companion, Service
+from headrace.server.http_server import Companion, HttpServer, Service
 from headrace.server.listener import address_of, listen
 from headrace.server.tls import Certificates
 from headrace.tenants.roster import Roster
 
 
 def load_engines(
-    args: argparse.Namespace, url: str, roster: Roster, certificates: Certificates | None, cleanup: ExitStack
+    args: argparse.Namespace,
+    server: HttpServer,
+    url: str,
+    roster: Roster,
+    certificates: Certificates | None,
+    cleanup: ExitStack,
 ) -> tuple[Service, list[str]]:
-    """Blocks until all have loaded. Also gives a line about each."""
+    """Blocks until the named models have loaded, as far as they fit. Also gives a line about each."""
     grpc_address = _check_grpc_port(args)
-    engines = cleanup.enter_context(ExitStack())
-    registry = _load_repository(args, engines) if args.model_repository else _load_one(args, engines)
-    registry.force_include_usage = bool(args.enable_force_include_usage)
+    wishes = Wishes(args.argv)
+    loader = Loader(Budget(args.memory_budget), read_model_keep_alive(args, KEEP_ALIVE_SECONDS))
+    cleanup.callback(loader.close)
+    registry = Registry(wishes.models(), loader, wishes.machine(), bool(args.enable_force_include_usage))
+    server.run(registry.start())
     monitor.log_load(registry)
 
-    companions: list[Companion] = [monitor.watch_engines(registry)]
+    companions: list[Companion] = []
     if grpc_address:
         from headrace.server.grpc_server import serve_grpc
 
@@ -38,16 +50,27 @@ def load_engines(
 
         companions.append(heartbeat(registry, args.controller_address, args.worker_address or url))
 
-    start_lines = [start_line(registry.name_of(llm), url, llm.info) for llm in registry.engines]
-    service = Service(create_app(registry), companions, abort=engines.close, pin=partial(_pin, registry))
-    return service, start_lines
+    reloads = {"models": lambda: server.run(serve_instead(registry, Wishes(args.argv).models()))}
+    if args.config or args.pin_prompt:
+        reloads["pins"] = partial(_read_pins_again, registry, server)
+    return Service(create_app(registry), companions, loader.close, reloads), start_lines(registry, url)
 
 
-async def _pin(registry: Registry, texts: list[str]) -> None:
-    """No engine's pins change unless all can."""
-    changes = [await llm.prepare_pins(texts) for llm in registry.engines]
+def _read_pins_again(registry: Registry, server: HttpServer) -> None:
+    files = {tuple(slot.pin_files) for slot in registry.slots}
+    server.run(_pin(registry, {paths: read_pins(paths) for paths in files}))
+
+
+async def _pin(registry: Registry, texts: dict[Sequence[str], list[str]]) -> None:
+    """No engine's pins change unless all can. `texts` are by the files that hold them."""
+    slots = [*registry.slots, registry.machine.pattern] if registry.machine else registry.slots
+    wanted = {slot: texts.get(tuple(slot.pin_files), []) for slot in slots}
+    changed = [slot for slot in slots if wanted[slot] != (slot.config.pin_prompt or [])]
+    changes = [await slot.llm.prepare_pins(wanted[slot]) for slot in changed if slot.llm]
     for change in changes:
         change()
+    for slot in changed:
+        slot.config = replace(slot.config, pin_prompt=wanted[slot] or None)
 
 
 def _check_grpc_port(args: argparse.Namespace) -> str | None:
@@ -56,30 +79,3 @@ def _check_grpc_port(args: argparse.Namespace) -> str | None:
         return None
     with listen(read_host(args), args.grpc_port) as probe:
         return address_of(probe)
-
-
-def _load_one(args: argparse.Namespace, cleanup: ExitStack) -> Registry:
-    llm = load_model(args)
-    cleanup.callback(llm.shutdown)
-    return Registry([Model(llm, args.served_model_name or [llm.config.model])])
-
-
-def _load_repository(args: argparse.Namespace, cleanup: ExitStack) -> Registry:
-    """Models with the same settings share an engine. `--served-model-name` gives the first more names."""
-    from headrace.protocols.triton.repository import naming, read_repository
-
-    if args.model or args.model_flag:
-        raise ConfigError("give MODEL or --model-repository, not both")
-    engines: dict[str, AsyncLLM] = {}
-    models = []
-    for found in read_repository(args.model_repository):
-        settings = repr(sorted(found.engine_args.items()))
-        if settings not in engines:
-            with naming(found.file):
-                engines[settings] = load_model(args, found.engine_args)
-            cleanup.callback(engines[settings].shutdown)
-        models.append(Model(engines[settings], [found.name], found.version))
-    registry = Registry(models)
-    first = registry.find()
-    first.names = list(dict.fromkeys([*(args.served_model_name or ()), *first.names]))
-    return registry

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import get_args
 from urllib.parse import urlsplit
 
+from headrace.cli.model_flags import read_size
+from headrace.durations import keep_alive_seconds
 from headrace.errors import ConfigError
 from headrace.server.access import Access, members_from
 from headrace.server.listener import address_of, ip_of
@@ -23,10 +25,20 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", help="0.0.0.0 lets other machines in (default: 127.0.0.1)")
     add("--port", type=int, default=8000, help="default: %(default)s")
-    add("--served-model-name", nargs="+", action="extend", metavar="NAME", help="names to answer to (default: MODEL)")
     add("--root-path", type=_root_path, default="", metavar="PATH", help="the prefix under which a proxy shows it")
     add("--shutdown-timeout", type=_seconds, default=10, metavar="SECONDS", help="to finish requests (default: 10)")
     add("--enable-force-include-usage", action=argparse.BooleanOptionalAction, help="usage in all of OpenAI's streams")
+
+    group = parser.add_argument_group("many models")
+    add_model_names_flag(group)
+    add = group.add_argument
+    add("--models-dir", type=_path, metavar="DIR", help="with no MODEL, also serve the models in this folder")
+    add(
+        "--memory-budget", type=_budget, metavar="N", help="for all models, such as 12G (default: most of what is free)"
+    )
+    add(
+        "--keep-alive", type=_duration, metavar="TIME", help="until an idle model that was not named goes (default: 5m)"
+    )
 
     add = parser.add_argument_group("monitoring").add_argument
     add("--access-log", choices=get_args(LogFormat), default="off", help="a line a request, on stdout (default: off)")
@@ -57,6 +69,12 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("replicas").add_argument
     add("--data-parallel-size", "-dp", type=int, default=1, metavar="N", help="copies of the model (default: 1)")
     add("--ray-address", metavar="HOST:PORT", help="put them on this Ray cluster, or 'auto' (default: a local Ray)")
+
+
+def add_model_names_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--served-model-name", nargs="+", action="extend", metavar="NAME", help="names to answer to (default: MODEL)"
+    )
 
 
 def read_host(args: argparse.Namespace) -> str:
@@ -107,6 +125,15 @@ def read_keep_alive(default: int) -> int:
     return int(text)
 
 
+def read_model_keep_alive(args: argparse.Namespace, default: float) -> float:
+    if args.keep_alive is not None:
+        return float(args.keep_alive)
+    try:
+        return keep_alive_seconds(os.environ.get("OLLAMA_KEEP_ALIVE", "").strip() or default)
+    except ValueError as error:
+        raise ConfigError(f"OLLAMA_KEEP_ALIVE: {error}") from None
+
+
 def read_tls(args: argparse.Namespace) -> Tls | None:
     if args.ssl_certfile is None:
         for name in ("ssl_keyfile", "ssl_ca_certs", "ssl_cert_reqs", "ssl_ciphers"):
@@ -137,6 +164,20 @@ def _seconds(text: str) -> float:
         if 0 <= float(text) < math.inf:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+def _duration(text: str) -> float:
+    try:
+        return keep_alive_seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from None
+
+
+def _budget(text: str) -> int | None:
+    size = read_size(text)
+    if size == 0:
+        raise argparse.ArgumentTypeError("no model fits in 0 bytes")
+    return size
 
 
 def _strings(text: str) -> list[str]:

@@ -7,18 +7,24 @@ from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 from headrace.cli.announce import start_line
-from headrace.cli.model_flags import read_config, read_template
+from headrace.cli.model_flags import read_pins
+from headrace.cli.serve_models import Wishes
 from headrace.cluster.connection import connect, require_ray
 from headrace.cluster.settings import Settings
 from headrace.errors import ConfigError
-from headrace.server.http_server import Service
+from headrace.registry import Model
+from headrace.server.http_server import HttpServer, Service
 
 
-def load_replicas(args: argparse.Namespace, url: str, cleanup: ExitStack) -> tuple[Service, list[str]]:
+def load_replicas(
+    args: argparse.Namespace, server: HttpServer, url: str, cleanup: ExitStack
+) -> tuple[Service, list[str]]:
     """Blocks until all have loaded. Also gives a line about them."""
     _refuse_what_cannot_work(args)
+    model = _only_model(args)
+    slot = model.slot
     require_ray()
-    settings = _read_settings(args, url)
+    settings = _read_settings(args, model, url)
     least_cpus = settings.replicas * (settings.engine.threads or 1)
     cleanup.enter_context(connect(args.ray_address, least_cpus))
 
@@ -33,7 +39,8 @@ def load_replicas(args: argparse.Namespace, url: str, cleanup: ExitStack) -> tup
     info = replicas.broadcast("info").results()[0]
     gateway = Gateway(replicas, settings.replicas)
     pins = ReplicaPins(replicas)
-    service = Service(gateway, [pins.repeating()], abort=gateway.abort, pin=pins.replace)
+    reloads = {"pins": lambda: server.run(pins.replace(read_pins(slot.pin_files)))} if slot.pin_files else {}
+    service = Service(gateway, [pins.repeating()], gateway.abort, reloads)
     return service, [start_line(settings.names[0], url, info, settings.replicas)]
 
 
@@ -42,17 +49,25 @@ def _refuse_what_cannot_work(args: argparse.Namespace) -> None:
         raise ConfigError("--grpc-port cannot go with replicas: only HTTP reaches them, Triton's routes included")
     if args.model_repository:
         raise ConfigError("--model-repository cannot go with replicas: they serve one model, so give it as MODEL")
+    if args.memory_budget:
+        raise ConfigError("--memory-budget cannot go with replicas: --engine-memory-bytes bounds each of them")
     if args.ray_address and not re.fullmatch(r"auto|[^/]+:\d{1,5}", args.ray_address):  # Ray Client cannot stream
         raise ConfigError(f"--ray-address takes the head's HOST:PORT or 'auto', not {args.ray_address!r}")
 
 
-def _read_settings(args: argparse.Namespace, url: str) -> Settings:
-    engine = read_config(args)
+def _only_model(args: argparse.Namespace) -> Model:
+    wishes = Wishes(args.argv)
+    if len(wishes.named) != 1:
+        raise ConfigError("replicas serve one model: name exactly one, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    return wishes.models()[0]
+
+
+def _read_settings(args: argparse.Namespace, model: Model, url: str) -> Settings:
     return Settings(
-        engine=engine,
+        engine=model.slot.config,
         replicas=args.data_parallel_size,
-        names=args.served_model_name or [engine.model],
-        chat_template=None if args.chat_template is None else read_template(args.chat_template),
+        names=list(model.names),
+        chat_template=model.slot.chat_template,
         force_include_usage=bool(args.enable_force_include_usage),
         fastchat=(args.controller_address, args.worker_address or url) if args.controller_address else None,
     )

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from headrace.cli.flag_file import read_flags
+from headrace.cli.flag_file import FlagFile, read_flags
 from headrace.cli.flag_names import FlagNames
 from headrace.cli.foreign_flags import json_or_text
 from headrace.errors import ConfigError
@@ -21,12 +21,26 @@ _TRUTH = {"true": True, "false": False}
 def plain_words(argv: Sequence[str], names: FlagNames) -> list[str]:
     """The command line as argparse reads it. What a `--config` file adds goes first, unless the line has it too."""
     words = _respell(argv, names)
+    return _overridden(_respell(_flag_file(words, names).common, names), words)
+
+
+def words_by_model(argv: Sequence[str], names: FlagNames) -> dict[str, tuple[list[str], list[str]]]:
+    """For each model that the file has flags for: those alone, and the whole line with them."""
+    words = _respell(argv, names)
+    file = _flag_file(words, names)
+    common = _respell(file.common, names)
+    own = {name: _respell(flags, names) for name, flags in file.by_model.items()}
+    return {name: (flags, _overridden(_overridden(common, flags), words)) for name, flags in own.items()}
+
+
+def _flag_file(words: Sequence[str], names: FlagNames) -> FlagFile:
     path = _config_file(words) if names.knows("--config") else None
-    if path is None:
-        return words
-    given = {_setting(word) for word in words}
-    from_file = _respell(read_flags(path, names), names)
-    return [word for word in from_file if _setting(word) not in given] + words
+    return FlagFile([], {}) if path is None else read_flags(path, names)
+
+
+def _overridden(words: list[str], stronger: list[str]) -> list[str]:
+    given = {_setting(word) for word in stronger}
+    return [word for word in words if _setting(word) not in given] + stronger
 
 
 def _respell(argv: Sequence[str], names: FlagNames) -> list[str]:

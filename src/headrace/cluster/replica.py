@@ -14,10 +14,10 @@ from headrace.cluster.settings import Settings
 from headrace.cluster.wire import Piece, Reply, Request
 from headrace.engine.messages import Ready
 from headrace.errors import ConfigError
-from headrace.llm.async_llm import AsyncLLM, is_healthy
+from headrace.llm.async_llm import is_healthy
 from headrace.protocols.fastchat.heartbeat import heartbeat
 from headrace.receipt import current_receipt
-from headrace.registry import Model, Registry
+from headrace.registry import Model, Registry, Slot
 from headrace.server import monitor
 from headrace.server.app import create_app
 from headrace.tenants import current_tenant
@@ -31,10 +31,13 @@ class Replica:
         keep_to_loopback()
         logging.basicConfig(format="%(message)s")
         logging.getLogger("headrace").setLevel(logging.INFO)
-        self._llm = AsyncLLM(settings.engine, chat_template=settings.chat_template)
+        slot = Slot(settings.engine, settings.chat_template)
+        self._llm = slot.load()
         self._pinned = list(settings.engine.pin_prompt or ())
         name = serve.get_replica_context().replica_id.unique_id
-        registry = Registry([Model(self._llm, settings.names)], settings.force_include_usage, replica=name)
+        registry = Registry(
+            [Model(slot, settings.names)], force_include_usage=settings.force_include_usage, replica=name
+        )
         self._app = create_app(registry)
         monitor.log_load(registry)
         self._companions = AsyncExitStack()

@@ -18,7 +18,13 @@ from headrace.limits import MAX_UNLIMITED_LOGPROBS
 
 logger = logging.getLogger(__name__)
 
-_SIZES = ("max_model_len", "max_num_batched_tokens", "max_num_queued_tokens", "kv_cache_memory_bytes")
+_SIZES = (
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_queued_tokens",
+    "kv_cache_memory_bytes",
+    "engine_memory_bytes",
+)
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 # vLLM's other ways to read the same weights.
 _LOADERS = ("fastsafetensors", "hf", "instanttensor", "npcache", "pt", "runai_streamer")

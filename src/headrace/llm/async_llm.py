@@ -41,9 +41,11 @@ AsyncEngineArgs = EngineConfig
 class AsyncLLM:
     """A model in a process of its own. Making one blocks until it is loaded; use it from one event loop at a time."""
 
-    def __init__(self, config: EngineConfig, *, chat_template: str | None = None) -> None:
+    def __init__(
+        self, config: EngineConfig, *, chat_template: str | None = None, supervisor: Supervisor | None = None
+    ) -> None:
         self.config = _checked(config)
-        self._supervisor = Supervisor()
+        self._supervisor = supervisor or Supervisor()
         weakref.finalize(self, self._supervisor.stop)  # also runs when the interpreter exits
         try:
             self._model = self._load(chat_template)

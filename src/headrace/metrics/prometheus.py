@@ -28,6 +28,12 @@ def label_value(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def loaded_gauge(model_name: str, is_loaded: bool) -> Metric:
+    family = GaugeMetricFamily("headrace:model_loaded", "Whether a model is in memory.", labels=["model_name"])
+    family.add_metric([label_value(model_name)], int(is_loaded))
+    return family
+
+
 def buckets(histogram: Histogram) -> list[tuple[str, int]]:
     bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
     return list(zip(bounds, accumulate(histogram.counts), strict=True))

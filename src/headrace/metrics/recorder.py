@@ -61,6 +61,14 @@ class Recorder:
             "iteration_tokens_total": Histogram("Tokens computed in a step.", [2**power for power in range(15)]),
         }
 
+    def carry_on(self, earlier: "Recorder") -> None:
+        """Count on from a model's earlier engine. That may still be finishing its requests, which count too."""
+        self.totals = earlier.totals
+        self.prefixes = earlier.prefixes
+        for name, histogram in earlier.histograms.items():
+            if histogram.bounds == self.histograms[name].bounds:
+                self.histograms[name] = histogram
+
     @property
     def kv_usage(self) -> float:
         return self.stats.used_pages / (self.stats.total_pages or 1)

@@ -25,7 +25,7 @@ FORKED = "the engine belongs to the process that this one was forked from: load 
 class EngineProcess:
     """Starts at once, so that the engine's imports run beside the front's. It exits by itself if the front dies."""
 
-    def __init__(self, module_paths: Sequence[str]) -> None:
+    def __init__(self, module_paths: Sequence[str], turns: int | None = None) -> None:
         self.is_inherited = False  # true in a fork of the front, which must leave the engine to its parent
         self.socket, channel = socket.socketpair()
         self.lifeline, lifeline = socket.socketpair()
@@ -38,6 +38,8 @@ class EngineProcess:
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(module_paths), "PYTHONSAFEPATH": "1"}
         environment.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's pool would only spin beside ours
         theirs = [channel.fileno(), lifeline.fileno()]
+        if turns is not None:
+            theirs.append(turns)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FRONTS_SIGNALS)  # inherited, so it holds from the first moment
         try:
             with channel, lifeline:

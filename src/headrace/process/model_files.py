@@ -12,12 +12,12 @@ class ModelFiles:
     def __init__(self, path: Path) -> None:
         # A file keeps its own name, which says which part of a model it is. In the hub's cache it is a link to a hash.
         self.path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-        self._stamps = self._read_stamps()
+        self.stamps = self._read_stamps()
 
     def check_unchanged(self) -> None:
         """The front keeps the tokenizer and the template that it read at the start, and they suit no other weights."""
         stamps = self._read_stamps()
-        changed = sorted({name for name, _ in stamps.items() ^ self._stamps.items()})
+        changed = sorted({name for name, _ in stamps.items() ^ self.stamps.items()})
         if changed:
             raise CheckpointError(
                 f"{changed[0]} has changed since the model was loaded: put it back, or start headrace again"

@@ -24,10 +24,12 @@ STEADY_SECONDS = 60.0  # an engine that lasted this long puts the pause back to 
 class Supervisor:
     """Loading blocks, so a restart has a thread of its own, and needs no event loop."""
 
-    def __init__(self) -> None:
+    def __init__(self, turns: int | None = None) -> None:
+        """Engines that are given the same open file as `turns` take turns at the cores."""
+        self._turns = turns
         # Made absolute now, as the program may be in another folder by the time of a restart.
         self._module_paths = [str(Path(entry).absolute()) for entry in sys.path]
-        self.process = EngineProcess(self._module_paths)  # the latest, which may be loading or dead
+        self.process = EngineProcess(self._module_paths, self._turns)  # the latest, which may be loading or dead
         self._stopped = threading.Event()
         self._spawning = threading.Lock()  # so that `stop` cannot miss a process that is just being made
         self._pause = FIRST_PAUSE_SECONDS
@@ -69,7 +71,7 @@ class Supervisor:
                 with self._spawning:
                     if self._stopped.is_set():
                         break
-                    self.process = EngineProcess(self._module_paths)
+                    self.process = EngineProcess(self._module_paths, self._turns)
                 self.process.load(self._start, lambda done, total: None)
                 self._files.check_unchanged()  # again, as loading takes a while
             except (HeadraceError, OSError) as error:

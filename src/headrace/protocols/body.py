@@ -6,7 +6,6 @@ import msgspec
 
 from headrace.errors import InvalidRequestError
 from headrace.protocols.http import Exchange
-from headrace.protocols.names import served_name
 from headrace.protocols.parsing import Unsupported, convert_fields, parse_body
 from headrace.registry import Model, Registry
 
@@ -41,13 +40,4 @@ async def read_request(exchange: Exchange, request_type: type[R]) -> R:
 
 async def hold_to_generate(registry: Registry, exchange: Exchange, request: ModelRequest) -> Model:
     """The model that a request names, leased until its handler ends."""
-    name = request.model and model_name(registry, request.model)
-    return exchange.hold(await registry.lease_to_generate(name, priority=request.priority))
-
-
-def model_name(registry: Registry, name: str) -> str:
-    """Names are exact, as in vLLM, but a model from Ollama's store also answers to Ollama's spellings."""
-    served = served_name(registry, name)
-    if served != name and registry.find(served).llm.modelfile.is_stored:
-        return served
-    return name
+    return exchange.hold(await registry.lease_to_generate(request.model, priority=request.priority))

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 from headrace.limits import MAX_BODY_BYTES
 from headrace.protocols.failures import BodyTooLargeError, Failure, to_failure
 from headrace.protocols.long_json import encode_in_turns
-from headrace.receipt import note_failure, note_model
+from headrace.receipt import note_failure
 from headrace.registry import Lease, Model
 
 encode_json = msgspec.json.Encoder().encode
@@ -54,9 +54,7 @@ class Exchange:
 
     def hold(self, lease: Lease) -> Model:
         """Keep a model until the handler has ended."""
-        model = self.leases.enter_context(lease)
-        note_model(model.names[0])
-        return model
+        return self.leases.enter_context(lease)
 
     def report_unenforced(self, keywords: Sequence[str]) -> None:
         """Name what the request's schemas say and its answer is not held to. Call it before the reply begins."""

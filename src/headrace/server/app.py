@@ -61,8 +61,7 @@ def create_app(registry: Registry) -> ASGIApp:
 
 
 async def _health(registry: Registry, exchange: Exchange) -> None:
-    for llm in registry.engines:
-        await llm.check_health()
+    await registry.check_health()
     await exchange.reply()
 
 

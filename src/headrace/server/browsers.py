@@ -5,6 +5,7 @@ A site can also point its own name at this machine, and then read replies too. O
 """
 
 import re
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
@@ -87,6 +88,16 @@ class Browsers:
             return True
         name = _host_name(host)
         return any(fnmatchcase(name, pattern) for pattern in self._hosts if pattern != "*")
+
+
+def is_from_this_machine(client: str, headers: Mapping[bytes, bytes]) -> bool:
+    """Whatever names and pages the operator has admitted."""
+    host = headers.get(b"host", b"localhost").decode("latin-1")
+    if not (_LOOPBACK_ADDRESS.fullmatch(client) and _LOCAL_HOST.fullmatch(host)):
+        return False
+    if b"origin" in headers:
+        return bool(_LOCAL_ORIGIN.fullmatch(headers[b"origin"].decode("latin-1").lower()))
+    return headers.get(b"sec-fetch-site") != b"cross-site"
 
 
 def _host_name(address: str) -> str:

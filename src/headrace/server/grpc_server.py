@@ -11,9 +11,10 @@ import grpc
 
 from headrace.errors import ConfigError
 from headrace.limits import MAX_BODY_BYTES, MAX_SILENCE_SECONDS
-from headrace.protocols.triton.rpc.service import HEALTH_METHODS, handlers
-from headrace.protocols.triton.rpc.status import Context
+from headrace.protocols.triton.rpc.service import CHANGING_METHODS, HEALTH_METHODS, handlers
+from headrace.protocols.triton.rpc.status import Context, abort, address_of
 from headrace.registry import Registry
+from headrace.server.operators import objection_to_change
 from headrace.server.tls import Certificates
 from headrace.tenants import current_tenant
 from headrace.tenants.caller import Caller, current_caller
@@ -79,7 +80,17 @@ class _RequireKey(grpc.aio.ServerInterceptor):
             current_tenant.set(tenant)  # each call has a task of its own, which runs its handler too
         elif details.method not in HEALTH_METHODS:
             return grpc.stream_stream_rpc_method_handler(_refuse)
-        return await continuation(details)
+        handler = await continuation(details)
+        return _for_operators(handler) if details.method in CHANGING_METHODS else handler
+
+
+def _for_operators(handler: Any) -> Any:
+    async def answer(request: object, context: Context) -> object:
+        if objection := objection_to_change(current_tenant.get(), address_of(context), current_caller.get().headers):
+            await abort(context, objection)
+        return await handler.unary_unary(request, context)
+
+    return grpc.unary_unary_rpc_method_handler(answer, handler.request_deserializer)
 
 
 async def _refuse(_: object, context: Context) -> None:

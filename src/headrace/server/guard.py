@@ -7,7 +7,16 @@ from headrace.protocols.failures import Failure
 from headrace.server.access import Access
 from headrace.server.browsers import Browsers
 from headrace.server.metering import metered
-from headrace.server.paths import METRICS, is_anthropic_route, is_health_check, is_metered, is_worker_route, refuse
+from headrace.server.operators import objection_to_change
+from headrace.server.paths import (
+    METRICS,
+    changes_models,
+    is_anthropic_route,
+    is_health_check,
+    is_metered,
+    is_worker_route,
+    refuse,
+)
 from headrace.tenants import ANONYMOUS, SOLE_TENANT, current_tenant
 from headrace.tenants.caller import Caller, current_caller
 from headrace.tenants.usage import Bill, current_bill
@@ -55,7 +64,10 @@ class Guard:
             await self._serve(scope, receive, send)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if is_metered(scope):
+        objection = _objection_to_change(scope) if changes_models(scope) else None
+        if objection:
+            await refuse(scope, send, objection)
+        elif is_metered(scope):
             await metered(self._app, scope, receive, send)
         else:
             await self._app(scope, receive, send)
@@ -65,6 +77,11 @@ class Guard:
         if path == METRICS:
             return self._access.open_metrics
         return self._access.open_worker_routes and is_worker_route(path)
+
+
+def _objection_to_change(scope: Scope) -> Failure | None:
+    client, _ = scope.get("client") or ("", 0)
+    return objection_to_change(current_tenant.get(), client, current_caller.get().headers)
 
 
 async def _refuse_key(scope: Scope, receive: Receive, send: Send) -> None:

@@ -5,7 +5,7 @@ import logging
 import socket
 import ssl
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent import futures
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, field
@@ -47,7 +47,7 @@ class Service(NamedTuple):
     app: ASGIApp
     companions: Sequence[Companion] = ()
     abort: Callable[[], None] | None = None  # fails the requests that outlast the drain
-    pin: Callable[[list[str]], Coroutine[Any, Any, None]] | None = None  # replaces the pinned prompts
+    reloads: Mapping[str, Callable[[], None]] = {}  # what SIGHUP reads again, each on a thread of its own
 
 
 class HttpServer:
@@ -82,7 +82,7 @@ class HttpServer:
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
         """On the server's loop, from another thread, which waits for it."""
-        asyncio.run_coroutine_threadsafe(work, self._loop.result()).result()
+        _wait_for(asyncio.run_coroutine_threadsafe(work, self._loop.result()))
 
     def stop(self) -> None:
         """Begin the drain, or end it if it has begun. A signal handler may call this."""
@@ -91,9 +91,7 @@ class HttpServer:
 
     def wait(self) -> None:
         """Block until the server has stopped."""
-        while not self._ended.done():
-            futures.wait([self._ended], _SIGNAL_SECONDS)
-        self._ended.result()
+        _wait_for(self._ended)
 
     def _give_up(self) -> None:
         self._loading.give_up()
@@ -113,6 +111,12 @@ class HttpServer:
     async def _serve(self) -> None:
         self._loop.set_result(asyncio.get_running_loop())
         await self._server.serve([self._listener])
+
+
+def _wait_for(outcome: futures.Future[None]) -> None:
+    while not outcome.done():
+        futures.wait([outcome], _SIGNAL_SECONDS)
+    outcome.result()
 
 
 class _Uvicorn(uvicorn.Server):

@@ -1,20 +1,20 @@
 """The engines' part of what an operator can see, which `figures.py` completes."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import logging
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from headrace.llm.async_llm import is_healthy
 from headrace.metrics.load_log import LoadLog
 from headrace.metrics.prefix_samples import newest_last
 from headrace.protocols.http import encode_json
-from headrace.registry import Registry
+from headrace.registry import Registry, Slot
 from headrace.server.overview import view_of
 from headrace.server.paths import DIAGNOSTICS, METRICS, OVERVIEW
 from headrace.tenants import current_tenant
+
+logger = logging.getLogger(__name__)
 
 METRICS_TYPE = "text/plain; version=0.0.4"
 
@@ -24,16 +24,18 @@ def routes(registry: Registry) -> list[Route]:
         # Imported late: a server that nobody scrapes need not hold the library.
         from prometheus_client import Metric
 
-        from headrace.metrics.prometheus import EngineCollector, render
+        from headrace.metrics.prometheus import EngineCollector, loaded_gauge, render
 
         families: list[Metric] = []
-        for number, llm in enumerate(registry.engines):
-            families += EngineCollector(llm.metrics, registry.name_of(llm), number).collect()
+        for slot in registry.slots:
+            if slot.metrics:  # it outlasts the engine, so that no counter falls
+                families += EngineCollector(slot.metrics, slot.name, slot.number or 0).collect()
+                families.append(loaded_gauge(slot.name, slot.llm is not None))
         return Response(render(families), media_type=METRICS_TYPE)
 
     async def diagnostics(_: Request) -> Response:
         """Only of the caller's own prompts, even for the operator."""
-        samplers = [llm.metrics.prefixes[current_tenant.get().name] for llm in registry.engines]
+        samplers = [slot.metrics.prefixes[current_tenant.get().name] for slot in registry.slots if slot.metrics]
         body = {
             "prefixes_sampled": sum(sampler.taken for sampler in samplers),
             "prefixes": newest_last([sampler.latest for sampler in samplers]),
@@ -41,7 +43,7 @@ def routes(registry: Registry) -> list[Route]:
         return Response(encode_json(body), media_type="application/json")
 
     async def overview(_: Request) -> Response:
-        views = [view_of(llm, registry.name_of(llm), current_tenant.get()) for llm in registry.engines]
+        views = [view_of(slot.llm, slot.name, current_tenant.get()) for slot in registry.slots if slot.llm]
         return Response(encode_json(views), media_type="application/json")
 
     return [
@@ -51,17 +53,22 @@ def routes(registry: Registry) -> list[Route]:
     ]
 
 
-@asynccontextmanager
-async def watch_engines(registry: Registry) -> AsyncIterator[None]:
-    """An engine is watched from its first use, and one that dies before any request must be restarted too."""
-    for llm in registry.engines:
-        await is_healthy(llm)
-    yield
-
-
 def log_load(registry: Registry) -> None:
-    """With several engines, each one's lines begin with its model's name."""
-    engines = registry.engines
-    for llm in engines:
-        heading = f"{registry.name_of(llm)}: " if len(engines) > 1 else ""
-        llm.metrics.after_step = LoadLog(llm.metrics, heading)
+    """From now on. With several models, each engine's lines begin with its model's name."""
+
+    def follow(slot: Slot) -> None:
+        assert slot.llm
+        heading = f"{slot.name}: " if len(registry.slots) > 1 else ""
+        slot.llm.metrics.after_step = LoadLog(slot.llm.metrics, heading)
+
+    def announce(slot: Slot) -> None:
+        assert slot.llm
+        logger.info(
+            "Loaded %s: %s; context of %s", slot.name, slot.llm.info.description, f"{slot.llm.info.max_model_len:,}"
+        )
+        follow(slot)
+
+    for slot in registry.slots:
+        if slot.llm:
+            follow(slot)
+    registry.loader.after_load = announce

@@ -24,9 +24,10 @@ LIVE = "/live"
 
 _HEALTH = re.compile(r"/health|/ping|/v2/health/(live|ready)|/v2/models/.+/ready")
 _WORKER = re.compile(r"/worker_\w+|/count_token|/model_details")
+_CHANGING_MODELS = ("/api/pull", "/v2/repository/models/")
 # Of the routes that take a POST, those that run no model. Any other counts against a quota.
 _FREE = re.compile(
-    r"/ping|/(de)?tokenize|/v1/messages/count_tokens|/api/show|/v2/repository/.+"
+    r"/ping|/(de)?tokenize|/v1/messages/count_tokens|/api/show|/api/pull|/v2/repository/.+"
     r"|/worker_get_(status|conv_template)|/count_token|/model_details"
 )
 
@@ -42,6 +43,10 @@ def is_health_check(scope: Scope) -> bool:
     if scope["method"] in ("GET", "HEAD"):
         return bool(_HEALTH.fullmatch(scope["path"]))
     return (scope["method"], scope["path"]) == ("POST", "/ping")
+
+
+def changes_models(scope: Scope) -> bool:
+    return scope["method"] == "POST" and scope["path"].startswith(_CHANGING_MODELS)
 
 
 def is_metered(scope: Scope) -> bool:

@@ -7,11 +7,10 @@ import grpc
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from headrace import AsyncLLM
 from headrace.limits import MAX_STREAM_BYTES, MAX_TENANT_STREAM_BYTES
 from headrace.protocols.triton.rpc.room import SharedRoom
 from headrace.protocols.triton.rpc.stream import InferStream
-from headrace.registry import Model, Registry
+from headrace.registry import Model, Registry, Slot
 from headrace.tenants.caller import Caller, current_caller
 from headrace.tenants.roster import Roster
 
@@ -53,8 +52,9 @@ class Client:
 
 @pytest.fixture(scope="module")
 def registry(_shared_script):
-    llm = AsyncLLM(_shared_script.config())
-    yield Registry([Model(llm, ["test"])])
+    slot = Slot(_shared_script.config())
+    llm = slot.load()
+    yield Registry([Model(slot, ["test"])])
     llm.shutdown()
 
 

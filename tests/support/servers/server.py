@@ -12,8 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from headrace import AsyncLLM
-from headrace.registry import Model, Registry
+from headrace.registry import Model, Registry, Slot
 from headrace.server.access import Access
 from headrace.server.app import create_app
 from headrace.server.grpc_server import serve_grpc
@@ -88,12 +87,13 @@ class Server:
 @contextmanager
 def serve_in_thread(config, api_keys=(), grpc=False, roster=None, **access):
     """Serves the model as "test"; the server's `llm` is its AsyncLLM, and with `grpc` it has a `grpc_address`."""
-    llm = AsyncLLM(config)
+    slot = Slot(config)
+    llm = slot.load()
     listener = listen("127.0.0.1", 0)
     server = Server(listener.getsockname()[1])
     server.llm = llm
     server.grpc_address = f"127.0.0.1:{free_port()}"
-    registry = server.registry = Registry([Model(llm, ["test", "alias"])])
+    registry = server.registry = Registry([Model(slot, ["test", "alias"])])
     roster = roster or Roster(members_for_keys(api_keys))
     server.roster = roster
     companions = [serve_grpc(registry, server.grpc_address, roster)] if grpc else []
@@ -103,7 +103,7 @@ def serve_in_thread(config, api_keys=(), grpc=False, roster=None, **access):
             http_server.open(Service(create_app(registry), companions))
             yield server
     finally:
-        llm.shutdown()
+        registry.loader.close()
 
 
 @contextmanager

@@ -78,6 +78,11 @@ class RepoCache:
         return self.own_folder / quote(f"{self._revision}@{purpose}.json", safe="@")
 
 
+def cached_repos(download_dir: str | None) -> list[str]:
+    folders = sorted(_cache_root(download_dir).glob("models--*"))
+    return [folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders]
+
+
 def _cache_root(chosen: str | None) -> Path:
     setting = os.environ.get
     home = setting("HF_HOME") or f"{setting('XDG_CACHE_HOME') or '~/.cache'}/huggingface"

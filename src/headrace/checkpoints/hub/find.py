@@ -40,7 +40,7 @@ def find_or_download(request: Request, download_dir: str | None, check: Check) -
 def _likely_copy(request: Request, cache: RepoCache, record: Record | None) -> Path | None:
     """What to open if the hub does not answer: the latest snapshot that is not known to lack a file."""
     commit = cache.commit()
-    latest = _open_snapshot(request, cache, commit)
+    latest = open_snapshot(request, cache, commit)
     if record is None:
         return latest
     # Weights may be cut into other shards in another commit.
@@ -50,7 +50,7 @@ def _likely_copy(request: Request, cache: RepoCache, record: Record | None) -> P
     return cache.folder / record.entry if cache.has_all_of(record) else None
 
 
-def _open_snapshot(request: Request, cache: RepoCache, commit: str) -> Path | None:
+def open_snapshot(request: Request, cache: RepoCache, commit: str) -> Path | None:
     """A snapshot's model, if it has the files without which it cannot open at all."""
     snapshot = cache.snapshot(commit)
     try:

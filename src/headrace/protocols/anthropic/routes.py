@@ -9,7 +9,7 @@ from headrace.protocols.anthropic.conversation import read_conversation
 from headrace.protocols.anthropic.message import Message
 from headrace.protocols.anthropic.requests import CountRequest, MessagesRequest
 from headrace.protocols.anthropic.stream import stream_message
-from headrace.protocols.body import hold_to_generate, model_name, read_request
+from headrace.protocols.body import hold_to_generate, read_request
 from headrace.protocols.failures import Failure
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.parsing import off_loop_if_large
@@ -71,4 +71,4 @@ def _served_name(registry: Registry, name: str | None) -> str | None:
     """None is the first model. Claude Code asks for Anthropic's in its side requests, whichever it was told to use."""
     if not name or (name.startswith("claude-") and name not in registry.names):
         return None
-    return model_name(registry, name)
+    return name

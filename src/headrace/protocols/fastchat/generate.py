@@ -13,7 +13,7 @@ from headrace.outputs import RequestOutput
 from headrace.protocols.fastchat.conversation import read_chat
 from headrace.protocols.http import Exchange, StreamFormat
 from headrace.protocols.parsing import Unsupported, convert_fields, parse_body
-from headrace.registry import Registry
+from headrace.registry import Model, Registry
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 Json = dict[str, Any]
@@ -62,9 +62,14 @@ class GenerateRequest(PromptRequest, kw_only=True):
 R = TypeVar("R", bound=PromptRequest)
 
 
+async def hold_named_or_first(registry: Registry, exchange: Exchange, name: object) -> Model:
+    """FastChat's own workers ignore the name in a question about the model, so its clients may send any."""
+    return exchange.hold(await registry.lease(str(name) if name in registry.names else None))
+
+
 async def count_tokens(registry: Registry, exchange: Exchange) -> None:
     request = await _read_request(exchange, PromptRequest, {})
-    builder = exchange.hold(await registry.lease()).llm.prompts
+    builder = (await hold_named_or_first(registry, exchange, request.model)).llm.prompts
     chat = read_chat(request.prompt)
     if chat:
         ids = await builder.encode_chat(**chat, cache_salt=request.cache_salt)

@@ -31,19 +31,20 @@ async def heartbeat(registry: Registry, controller: str, worker: str) -> AsyncIt
 
 
 async def _keep_registered(registry: Registry, controller: str, worker: str) -> None:
-    known = False
+    listed: list[str] | None = None  # the names under which the controller knows us
     complained = False
     while True:
         try:
-            await registry.find().llm.check_health()
+            await registry.check_health()
+            names = registry.names
             # An entry from before we started may list other models, so we begin by registering.
-            if not known or not await _beat(registry, controller, worker):
-                known = False
+            if listed != names or not await _beat(registry, controller, worker):
+                listed = None
                 await _register(registry, controller, worker)
-            known = True
+            listed = names
             complained = False
         except EngineDeadError:  # silence is the only way off the list; the engine may be back by the next beat
-            known = False
+            listed = None
         except (OSError, http.client.HTTPException, HeadraceError) as error:
             if not complained:
                 logger.warning("The controller at %s does not answer, and will be tried again: %s", controller, error)

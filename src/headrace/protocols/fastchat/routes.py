@@ -17,8 +17,10 @@ from headrace.protocols.fastchat.generate import (
     count_tokens,
     generate,
     generate_stream,
+    hold_named_or_first,
 )
 from headrace.protocols.http import Endpoint, Exchange
+from headrace.protocols.parsing import parse_body
 from headrace.receipt import note_failure
 from headrace.registry import Registry
 
@@ -49,9 +51,7 @@ def routes(registry: Registry) -> list[Route]:
 
 
 def status(registry: Registry) -> dict[str, Any]:
-    """A worker has one context length and one conversation template, so it offers only the first model."""
-    model = registry.find()
-    return {"model_names": list(model.names), "speed": 1, "queue_length": visible_load(model.llm)}
+    return {"model_names": registry.names, "speed": 1, "queue_length": sum(map(visible_load, registry.engines))}
 
 
 def error_body(failure: Failure) -> object:
@@ -65,11 +65,14 @@ def error_body(failure: Failure) -> object:
 
 
 async def _report_status(registry: Registry, exchange: Exchange) -> None:
+    await registry.refresh()
     await exchange.reply(status(registry))
 
 
 async def _describe_model(registry: Registry, exchange: Exchange) -> None:
-    await exchange.reply({"context_length": registry.find().llm.info.max_model_len})
+    name = await parse_body(exchange.body or b"{}", lambda fields: fields.get("model"))
+    model = await hold_named_or_first(registry, exchange, name)
+    await exchange.reply({"context_length": model.llm.info.max_model_len})
 
 
 async def _describe_conversation(registry: Registry, exchange: Exchange) -> None:

@@ -9,12 +9,14 @@ from typing import Any
 
 from headrace.chat.events import Call, End, Event, Reasoning, Text, parts_of
 from headrace.chat.reply import Reply
+from headrace.delivery.arrival import arrival_time
 from headrace.inputs.prompts import Prompt
 from headrace.outputs import CompletionOutput
 from headrace.protocols.http import Exchange, StreamFormat
 from headrace.protocols.logprobs import token_entries
-from headrace.protocols.ollama.model import OllamaModel
+from headrace.protocols.ollama.model import OllamaModel, load_or_unload
 from headrace.protocols.ollama.requests import Request
+from headrace.registry import Registry
 from headrace.sampling import SamplingParams
 from headrace.text.bounded_json import load_json
 
@@ -24,19 +26,20 @@ Form = Callable[[str, Json], Json]  # a route's own fields for some text, and fo
 LINES = StreamFormat(b"application/x-ndjson", b"", b"\n")
 
 
+async def answer_nothing(registry: Registry, exchange: Exchange, request: Request, form: Form) -> None:
+    """A request with nothing to answer loads or unloads its model."""
+    reason = await load_or_unload(registry, exchange, request)
+    head = {"model": request.model, "created_at": datetime.now(timezone.utc)}
+    await exchange.reply(head | form("", {}) | {"done": True, "done_reason": reason})
+
+
 @dataclass
 class Answer:
     exchange: Exchange
     model: OllamaModel
     request: Request
     form: Form
-    _start: float = field(default_factory=time.monotonic)
-
-    async def loaded(self) -> None:
-        """The reply to a request with nothing to answer, which asks Ollama to load or unload the model."""
-        await self.model.llm.check_health()
-        reason = "unload" if self.request.unloads else "load"
-        await self.exchange.reply(self._object() | {"done": True, "done_reason": reason})
+    _start: float = field(default_factory=lambda: arrival_time.get(time.monotonic()))
 
     async def run(self, prompt: Prompt, params: SamplingParams, closing: Callable[[list[int]], Json]) -> None:
         """`closing` gives the route's own fields of the last object, from the tokens that were generated."""
@@ -78,7 +81,7 @@ class Answer:
         beside: Json = {"tool_calls": calls} if calls else {}
         if thinking and self.request.think is not False:
             beside["thinking"] = thinking
-        head = {"model": self.request.model, "created_at": datetime.now(timezone.utc)}
+        head = {"model": self.request.model or self.model.served.names[0], "created_at": datetime.now(timezone.utc)}
         return head | self.form(text, beside) | {"done": False}
 
     def _logprobs(self, choice: CompletionOutput) -> Json:

@@ -5,6 +5,8 @@ from typing import Any, ClassVar, TypeVar
 
 import msgspec
 
+from headrace.durations import keep_alive_seconds
+from headrace.errors import InvalidRequestError
 from headrace.protocols.http import Exchange
 from headrace.protocols.parsing import Unsupported, convert_fields, parse_body
 
@@ -32,6 +34,15 @@ class Body(msgspec.Struct, kw_only=True):
     unsupported: ClassVar[Unsupported] = {}
 
     model: str = ""
+    keep_alive: float | str | None = None
+
+    @property
+    def stay_seconds(self) -> float | None:
+        """How long the model is to stay loaded after this request."""
+        try:
+            return None if self.keep_alive in (None, "") else keep_alive_seconds(self.keep_alive or 0)
+        except ValueError as error:
+            raise InvalidRequestError(f"keep_alive: {error}", "keep_alive") from None
 
 
 B = TypeVar("B", bound=Body)

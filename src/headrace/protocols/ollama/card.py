@@ -38,9 +38,12 @@ class Card:
     details: Json
     model_info: Json
 
+    def details_as(self, loaded: str) -> Json:
+        """`loaded` is the engine's description of itself, if there is one."""
+        return self.details | {"quantization_level": _loaded_level(self.details["quantization_level"], loaded)}
 
-def read_card(path: Path, loaded: str) -> Card:
-    """`loaded` is the engine's description of itself."""
+
+def read_card(path: Path) -> Card:
     if path.is_dir():
         files = sorted(path.glob("*.safetensors"))
         info, stored_level = _describe_folder(path)
@@ -55,7 +58,7 @@ def read_card(path: Path, loaded: str) -> Card:
         "family": info["general.architecture"],
         "families": [info["general.architecture"]],
         "parameter_size": _short(info["general.parameter_count"]),
-        "quantization_level": _loaded_level(stored_level, loaded),
+        "quantization_level": stored_level,
     }
     digest = hashlib.sha256(f"{path.resolve()} {sizes} {modified}".encode(errors="replace")).hexdigest()
     return Card(sum(sizes), digest, datetime.fromtimestamp(modified, timezone.utc).isoformat(), details, info)

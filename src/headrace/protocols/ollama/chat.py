@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from headrace.errors import ContextOverflowError
 from headrace.inputs.prompts import Prompt
 from headrace.protocols.http import Exchange
-from headrace.protocols.ollama.answer import Answer, Json
+from headrace.protocols.ollama.answer import Answer, Json, answer_nothing
 from headrace.protocols.ollama.body import read_request
 from headrace.protocols.ollama.messages import in_openai_form, joined
 from headrace.protocols.ollama.model import hold_model
@@ -21,11 +21,11 @@ Build = Callable[[list[Json]], Awaitable[Prompt]]
 
 async def chat(registry: Registry, exchange: Exchange) -> None:
     request = await read_request(exchange, ChatRequest)
-    model = await hold_model(registry, exchange, request.model, to_generate=bool(request.messages))
-    answer = Answer(exchange, model, request, _form)
     if not request.messages:
-        await answer.loaded()
+        await answer_nothing(registry, exchange, request, _form)
         return
+    model = await hold_model(registry, exchange, request, to_generate=True)
+    answer = Answer(exchange, model, request, _form)
     params = request.sampling_params(model)
     given = await off_loop_if_large(len(exchange.body), lambda: in_openai_form(request.messages))
     messages = model.llm.modelfile.opened(given)

@@ -7,7 +7,7 @@ from headrace.inputs.ollama_options import integer_option
 from headrace.inputs.prompts import Prompt
 from headrace.inputs.truncation import Truncation
 from headrace.protocols.http import Exchange
-from headrace.protocols.ollama.answer import Answer, Json
+from headrace.protocols.ollama.answer import Answer, Json, answer_nothing
 from headrace.protocols.ollama.body import read_request
 from headrace.protocols.ollama.messages import joined
 from headrace.protocols.ollama.model import OllamaModel, hold_model
@@ -19,11 +19,11 @@ _DEFAULT_NUM_KEEP = 4
 
 async def generate(registry: Registry, exchange: Exchange) -> None:
     request = await read_request(exchange, GenerateRequest)
-    model = await hold_model(registry, exchange, request.model, to_generate=bool(request.prompt))
-    answer = Answer(exchange, model, request, _form)
     if not request.prompt:
-        await answer.loaded()
+        await answer_nothing(registry, exchange, request, _form)
         return
+    model = await hold_model(registry, exchange, request, to_generate=True)
+    answer = Answer(exchange, model, request, _form)
     if request.raw and (request.system or request.context):
         raise InvalidRequestError("raw cannot go with system or context", "raw")
     params = request.sampling_params(model)

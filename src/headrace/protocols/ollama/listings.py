@@ -1,15 +1,25 @@
 """GET /api/tags, GET /api/ps and POST /api/show"""
 
+import asyncio
 import json
+import math
+import time
 from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from datetime import datetime, timedelta, timezone
 from typing import Any
 
+from headrace.errors import CheckpointError
+from headrace.inputs.modelfile import Modelfile
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Json
 from headrace.protocols.ollama.body import Body, read_request
-from headrace.protocols.ollama.card import Card
-from headrace.protocols.ollama.model import OllamaModel, hold_model
-from headrace.registry import Registry
+from headrace.protocols.ollama.card import Card, read_card
+from headrace.protocols.ollama.model import served_name
+from headrace.registry import Model, Registry, Slot
+from headrace.registry.description import Description, describe
+from headrace.registry.names import tagged
 
 _NEVER = "2300-01-01T00:00:00Z"
 
@@ -18,58 +28,103 @@ class ShowRequest(Body, kw_only=True):
     name: str = ""  # the older spelling of `model`
 
 
-def listed_models(registry: Registry) -> list[OllamaModel]:
-    """The highest version of each."""
-    return [model.view(OllamaModel) for model in dict.fromkeys(map(registry.find, registry.names))]
+class _CardReader:
+    """Reads on a thread, so that nobody waits who does not need the card. The files may go or change later."""
+
+    def __init__(self, model: Model) -> None:
+        self._slot = model.slot
+        self._begin()
+
+    async def card(self) -> Card:
+        has_failed = self._card.done() and self._card.exception()
+        if has_failed or self._contents != self._slot.contents:
+            self._begin()
+        return await asyncio.shield(asyncio.wrap_future(self._card))
+
+    def _begin(self) -> None:
+        self._contents = self._slot.contents
+        reader = ThreadPoolExecutor(1, "model-card")
+        self._card: Future[Card] = reader.submit(lambda: read_card(self._slot.locate()))
+        reader.shutdown(wait=False)
+
+
+def begin_reading_cards(registry: Registry) -> None:
+    for model in _listed(registry):
+        if model.slot.llm:
+            model.view(_CardReader)
 
 
 async def list_models(registry: Registry, exchange: Exchange) -> None:
+    await registry.refresh()
     entries = []
-    for model in listed_models(registry):
-        card = await model.card()
-        entries += _entries(model, card, {"modified_at": card.modified_at, "capabilities": model.capabilities})
+    for model in _listed(registry):
+        with suppress(CheckpointError, OSError):  # one damaged file hides no other model
+            card = await model.view(_CardReader).card()
+            own: Json = {"size": card.size, "modified_at": card.modified_at}
+            if model.slot.llm:
+                own["capabilities"] = Description.of(model.slot.llm).capabilities
+            entries += _entries(model, card, own)
     await exchange.reply({"models": entries})
 
 
 async def list_running(registry: Registry, exchange: Exchange) -> None:
     entries = []
-    for model in listed_models(registry):
-        card = await model.card()
+    for model in _listed(registry):
+        if not model.is_loaded:
+            continue
         info = model.llm.info
-        own = {"expires_at": _NEVER, "size_vram": card.size if info.on_gpu else 0, "context_length": info.max_model_len}
-        entries += _entries(model, card, own)
+        claim = registry.loader.claims[model.slot]
+        own: Json = {"expires_at": _expiry(model.slot), "context_length": info.max_model_len}
+        card = await model.view(_CardReader).card()
+        size = claim.size or card.size
+        entries += _entries(model, card, own | {"size": size, "size_vram": size if info.on_gpu else 0})
     await exchange.reply({"models": entries})
-
-
-def _entries(model: OllamaModel, card: Card, own: Json) -> list[Json]:
-    entry = {"size": card.size, "digest": card.digest, "details": card.details} | own
-    return [{"name": name, "model": name} | entry for name in model.names]
 
 
 async def show(registry: Registry, exchange: Exchange) -> None:
     request = await read_request(exchange, ShowRequest)
-    model = await hold_model(registry, exchange, request.model or request.name, to_generate=False)
-    card = await model.card()
-    chat = model.llm.prompts.chat
-    modelfile = model.llm.modelfile
+    model = registry.find(await served_name(registry, request.model or request.name))
+    card = await model.view(_CardReader).card()
+    modelfile, template, capabilities = await describe(model.slot)
     await exchange.reply(
         {
-            "modelfile": _modelfile_text(model),
+            "modelfile": _modelfile_text(tagged(model.names[0]), modelfile),
             "parameters": "\n".join(_parameter_lines(modelfile.options)),
-            "template": chat.source if chat else "",
+            "template": template,
             "system": modelfile.system,
             "messages": modelfile.messages,
-            "details": card.details,
+            "details": _details(model, card),
             "model_info": card.model_info,
-            "capabilities": model.capabilities,
+            "capabilities": capabilities,
             "modified_at": card.modified_at,
         }
     )
 
 
-def _modelfile_text(model: OllamaModel) -> str:
-    modelfile = model.llm.modelfile
-    lines = [f"FROM {model.names[0]}"]
+def _listed(registry: Registry) -> list[Model]:
+    """The highest version of each."""
+    return list(dict.fromkeys(map(registry.find, registry.names)))
+
+
+def _entries(model: Model, card: Card, own: Json) -> list[Json]:
+    entry = {"digest": card.digest, "details": _details(model, card)} | own
+    return [{"name": name, "model": name} | entry for name in dict.fromkeys(map(tagged, model.names))]
+
+
+def _details(model: Model, card: Card) -> Json:
+    llm = model.slot.llm
+    return card.details_as(llm.info.description if llm else "") | {"parent_model": model.parent or ""}
+
+
+def _expiry(slot: Slot) -> str:
+    if slot.keep_alive == math.inf:
+        return _NEVER
+    idle_seconds = 0 if slot.leases else time.monotonic() - slot.last_used
+    return (datetime.now(timezone.utc) + timedelta(seconds=slot.keep_alive - idle_seconds)).isoformat()
+
+
+def _modelfile_text(name: str, modelfile: Modelfile) -> str:
+    lines = [f"FROM {name}"]
     lines += [f"PARAMETER {line}" for line in _parameter_lines(modelfile.options)]
     if modelfile.system:
         lines.append(f'SYSTEM """{modelfile.system}"""')

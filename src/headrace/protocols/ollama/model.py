@@ -1,38 +1,44 @@
-"""The served model as Ollama's clients know it: its names, what it can do, and its card."""
+"""A served model as Ollama's clients know it: its names, what it can do, and how long it stays loaded."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
-
-from headrace.errors import InvalidRequestError
 from headrace.protocols.http import Exchange
-from headrace.protocols.names import served_name, tagged
-from headrace.protocols.ollama.card import Card, read_card
+from headrace.protocols.ollama.body import Body
 from headrace.registry import Model, Registry
+from headrace.registry.description import Description
 
 
 class OllamaModel:
+    """Only under a lease."""
+
     def __init__(self, served: Model) -> None:
+        self.served = served
         self.llm = served.llm
-        self.names = list(dict.fromkeys(map(tagged, served.names)))
-        self.capabilities = ["completion"]
-        chat = self.llm.prompts.chat
-        if chat:
-            self.capabilities.append("tools")
-        if chat and chat.can_think:
-            self.capabilities.append("thinking")
-
-        # Read now, since the files may go or change later, but on a thread, so that the start does not wait.
-        reader = ThreadPoolExecutor(1, "model-card")
-        self._card = reader.submit(read_card, self.llm.model_path, self.llm.info.description)
-        reader.shutdown(wait=False)
-
-    async def card(self) -> Card:
-        return await asyncio.shield(asyncio.wrap_future(self._card))
+        self.capabilities = Description.of(self.llm).capabilities
 
 
-async def hold_model(registry: Registry, exchange: Exchange, name: str, to_generate: bool) -> OllamaModel:
+async def served_name(registry: Registry, name: str) -> str:
+    """On these routes every model answers to Ollama's spellings."""
+    await registry.look_for(name)
+    return registry.spelling_of(name)
+
+
+async def hold_model(registry: Registry, exchange: Exchange, request: Body, to_generate: bool) -> OllamaModel:
     """The model that a request names, leased until its handler ends."""
-    if not name:
-        raise InvalidRequestError("model is missing", "model")
+    stay_seconds = request.stay_seconds
     lease = registry.lease_to_generate if to_generate else registry.lease
-    return exchange.hold(await lease(served_name(registry, name))).view(OllamaModel)
+    model = exchange.hold(await lease(await served_name(registry, request.model)))
+    if stay_seconds is not None:
+        registry.loader.keep_alive(model.slot, stay_seconds)
+    return OllamaModel(model)
+
+
+async def load_or_unload(registry: Registry, exchange: Exchange, request: Body) -> str:
+    """What a request with nothing to answer asks for. Gives its `done_reason`."""
+    if request.stay_seconds != 0:
+        model = await hold_model(registry, exchange, request, to_generate=False)
+        await model.llm.check_health()
+        return "load"
+    slot = registry.find(await served_name(registry, request.model)).slot
+    registry.loader.keep_alive(slot, 0)
+    if slot.on_demand and not slot.leases:
+        await registry.loader.unload(slot)
+    return "unload"

@@ -1,6 +1,5 @@
 """The bodies of /api/chat and /api/generate."""
 
-import re
 from typing import Any, ClassVar, Literal
 
 import msgspec
@@ -21,7 +20,6 @@ _OLLAMAS_DEFAULTS: dict[str, Any] = {
     "max_tokens": None,
     "penalty_window": DEFAULT_PENALTY_WINDOW,
 }
-_NO_TIME = re.compile(r"[0.]+[a-zµ]*")
 _MOST_ROOM = 1024
 
 
@@ -32,15 +30,10 @@ class Request(Body, kw_only=True):
     options: dict[str, Any] = msgspec.field(default_factory=dict)
     format: Literal["json", ""] | dict[str, Any] = ""
     think: bool | Literal["low", "medium", "high", "max"] | None = None
-    keep_alive: float | str | None = None
     truncate: bool | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     cache_salt: str | None = None
-
-    @property
-    def unloads(self) -> bool:
-        return bool(_NO_TIME.fullmatch(str(self.keep_alive)))
 
     @property
     def salt(self) -> str | None:

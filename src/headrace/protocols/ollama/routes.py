@@ -30,7 +30,7 @@ _REFUSED = {
 
 
 def routes(registry: Registry) -> list[Route]:
-    listings.listed_models(registry)  # which starts to read their cards
+    listings.begin_reading_cards(registry)
     return [
         Route("/", PlainTextResponse("Ollama is running"), methods=["GET"]),
         _route("chat", partial(chat, registry), "POST", ChatRequest),

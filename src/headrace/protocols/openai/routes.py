@@ -5,7 +5,6 @@ from functools import partial
 
 from starlette.routing import Route
 
-from headrace.protocols.body import model_name
 from headrace.protocols.engine_load import visible_load
 from headrace.protocols.failures import Failure, UnsupportedError
 from headrace.protocols.http import Endpoint, Exchange
@@ -80,23 +79,26 @@ async def report_load(registry: Registry, exchange: Exchange) -> None:
 
 
 async def list_models(registry: Registry, exchange: Exchange) -> None:
+    await registry.refresh()
     await exchange.reply({"object": "list", "data": [_card(name, registry.find(name)) for name in registry.names]})
 
 
 async def show_model(registry: Registry, exchange: Exchange) -> None:
-    name = model_name(registry, exchange.scope["path_params"]["name"])
+    name = exchange.scope["path_params"]["name"]
+    await registry.look_for(name)
     registry.versions(name)  # to `find`, an empty name would mean the first model
-    await exchange.reply(_card(name, registry.find(name)))
+    await exchange.reply(_card(registry.spelling_of(name), registry.find(name)))
 
 
 def _card(name: str, model: Model) -> object:
+    slot = model.slot
     return {
         "id": name,
         "object": "model",
         "created": model.created,
         "owned_by": "headrace",
-        "root": model.llm.config.model,
-        "parent": None,
-        "max_model_len": model.llm.info.max_model_len,
+        "root": name if slot.on_demand else slot.config.model,
+        "parent": model.parent,
+        "max_model_len": slot.metrics.info.max_model_len if slot.metrics else slot.config.max_model_len,
         "permission": [],
     }

@@ -17,7 +17,6 @@ SERVER_METADATA = {
     "extensions": ["model_repository", "model_configuration", "parameters", "statistics"],
 }
 DECOUPLED = "the model is decoupled, so it answers only generate, generate_stream and ModelStreamInfer"
-FIXED_MODELS = "models cannot be loaded or unloaded while the server runs"
 
 
 def check_named(name: str) -> str:
@@ -36,7 +35,7 @@ async def is_model_ready(registry: Registry, name: str, version: str) -> bool:
         model = registry.find(check_named(name), version)
     except UnknownModelError:
         return False
-    return await is_healthy(model.llm)
+    return model.is_loaded and await is_healthy(model.llm)
 
 
 def model_metadata(registry: Registry, name: str, version: str) -> Json:
@@ -73,12 +72,23 @@ def model_statistics(registry: Registry, name: str, version: str) -> Json:
 
 
 async def repository_index(registry: Registry, only_ready: bool) -> list[Json]:
+    await registry.refresh()
     index = []
     for name, model in _every_name(registry):
-        is_ready = await is_healthy(model.llm)
-        if is_ready or not only_ready:
-            index.append({"name": name, "version": model.version, "state": "READY" if is_ready else "UNAVAILABLE"})
+        state = await _state(model)
+        if state["state"] == "READY" or not only_ready:
+            index.append({"name": name, "version": model.version} | state)
     return index
+
+
+async def _state(model: Model) -> Json:
+    if model.is_loaded:
+        return {"state": "READY" if await is_healthy(model.llm) else "UNAVAILABLE"}
+    if model.slot.loading:
+        return {"state": "LOADING"}
+    if model.slot.unloading:
+        return {"state": "UNLOADING"}
+    return {"state": "UNAVAILABLE", "reason": "unloaded"}
 
 
 def _versions(registry: Registry, name: str, version: str) -> list[Model]:

@@ -2,8 +2,6 @@
 
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,15 +50,6 @@ def read_engine_args(file: Path, gpu: str | None) -> dict[str, Any]:
         for key, value in given.items()
         if key != "served_model_name"  # in Triton the folder names the model
     }
-
-
-@contextmanager
-def naming(file: Path) -> Iterator[None]:
-    """Say which model.json a wrong setting is in."""
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"{file}: {error}") from None
 
 
 def _read_model(folder: Path) -> list[RepositoryModel]:

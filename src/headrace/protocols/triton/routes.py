@@ -14,9 +14,9 @@ from headrace.errors import InvalidRequestError
 from headrace.protocols.failures import UnsupportedError, plain_error
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
 from headrace.protocols.parsing import parse_body
-from headrace.protocols.triton import metadata
+from headrace.protocols.triton import control, metadata
 from headrace.protocols.triton.inference import infer_and_count
-from headrace.protocols.triton.metadata import DECOUPLED, FIXED_MODELS, SERVER_METADATA
+from headrace.protocols.triton.metadata import DECOUPLED, SERVER_METADATA
 from headrace.protocols.triton.request import InferRequest, read_request
 from headrace.protocols.triton.tensors import INPUTS, Tensors
 from headrace.registry import Registry
@@ -50,7 +50,8 @@ def routes(registry: Registry) -> list[Route]:
         _route("GET", _MODEL, partial(_metadata, registry)),
         _route("GET", "/v2", lambda exchange: exchange.reply(SERVER_METADATA)),
         _route("POST", "/v2/repository/index", partial(_index, registry)),
-        _absent("/v2/repository/models/{action:path}", FIXED_MODELS),
+        _route("POST", "/v2/repository/models/{model:path}/load", partial(_load, registry)),
+        _route("POST", "/v2/repository/models/{model:path}/unload", partial(_unload, registry)),
     ]
 
 
@@ -77,6 +78,7 @@ async def _ready(registry: Registry, exchange: Exchange) -> None:
 
 
 async def _config(registry: Registry, exchange: Exchange) -> None:
+    await registry.look_for(_named(exchange)[0])
     await exchange.reply(metadata.model_config(registry, *_named(exchange)))
 
 
@@ -90,6 +92,7 @@ async def _metadata(registry: Registry, exchange: Exchange) -> None:
     if name.endswith(("/generate", "/generate_stream", "/infer")):
         await exchange.reply({"error": "this route takes POST"}, 405)
     else:
+        await registry.look_for(name)
         await exchange.reply(metadata.model_metadata(registry, name, version))
 
 
@@ -98,15 +101,26 @@ async def _index(registry: Registry, exchange: Exchange) -> None:
     await exchange.reply(await metadata.repository_index(registry, only_ready))
 
 
+async def _load(registry: Registry, exchange: Exchange) -> None:
+    has_parameters = await parse_body(exchange.body or b"{}", lambda fields: bool(fields.get("parameters")))
+    await control.load(registry, exchange.scope["path_params"]["model"], has_parameters)
+    await exchange.reply()
+
+
+async def _unload(registry: Registry, exchange: Exchange) -> None:
+    await control.unload(registry, exchange.scope["path_params"]["model"])
+    await exchange.reply()
+
+
 async def _refuse(reason: str, exchange: Exchange) -> None:
     raise UnsupportedError(reason)
 
 
 async def _generate(registry: Registry, exchange: Exchange, as_events: bool) -> None:
     name, version = _named(exchange)
-    defaults = registry.find(metadata.check_named(name), version).llm.sampling_defaults
-    request, request_id = await parse_body(exchange.body, partial(_read, defaults))
-    model = exchange.hold(await registry.lease_to_generate(name, version, request.priority))
+    model = exchange.hold(await registry.lease(metadata.check_named(name), version))
+    request, request_id = await parse_body(exchange.body, partial(_read, model.llm.sampling_defaults))
+    model.llm.check_admission(request.priority)
     head = {"model_name": name, "model_version": model.version}
     if request_id is not None:
         head = {"id": request_id} | head

@@ -10,7 +10,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 import uvloop
 
-from headrace.errors import EngineDeadError
+from headrace.errors import EngineDeadError, blaming
 from headrace.inputs.engine_args import engine_config
 from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols.failures import to_failure
@@ -19,7 +19,7 @@ from headrace.protocols.triton.backend.metrics import Metrics
 from headrace.protocols.triton.backend.responder import Responder
 from headrace.protocols.triton.backend.sender import Sender
 from headrace.protocols.triton.inference import infer
-from headrace.protocols.triton.repository import naming, read_engine_args
+from headrace.protocols.triton.repository import read_engine_args
 
 _CODES = {400: "INVALID_ARG", 503: "UNAVAILABLE"}
 
@@ -49,7 +49,7 @@ class TritonPythonModel:
         file = Path(pb_utils.get_model_dir()) / "model.json"
         gpu = args["model_instance_device_id"] if args["model_instance_kind"] == "GPU" else None
         engine_args = read_engine_args(file, gpu)
-        with naming(file):
+        with blaming(file):
             self._llm = AsyncLLM(engine_config(engine_args))
         self._metrics = None
         if "REPORT_CUSTOM_METRICS" in switched_on and not engine_args.get("disable_log_stats"):

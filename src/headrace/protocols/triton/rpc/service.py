@@ -9,8 +9,8 @@ from google.protobuf.json_format import ParseDict
 
 from headrace.errors import HeadraceError
 from headrace.protocols.failures import UnsupportedError, to_failure
-from headrace.protocols.triton import metadata
-from headrace.protocols.triton.metadata import DECOUPLED, FIXED_MODELS, SERVER_METADATA, Json
+from headrace.protocols.triton import control, metadata
+from headrace.protocols.triton.metadata import DECOUPLED, SERVER_METADATA, Json
 from headrace.protocols.triton.rpc.messages import SERVICE, ModelInferRequest, message_classes
 from headrace.protocols.triton.rpc.room import SharedRoom
 from headrace.protocols.triton.rpc.status import Context, abort
@@ -27,6 +27,7 @@ HEALTH_METHODS = {
     f"/{_HEALTH}/Check",
     *(f"/{SERVICE.full_name}/{rpc}" for rpc in ("ServerLive", "ServerReady", "ModelReady")),
 }
+CHANGING_METHODS = {f"/{SERVICE.full_name}/{rpc}" for rpc in ("RepositoryModelLoad", "RepositoryModelUnload")}
 
 
 def handlers(registry: Registry) -> list[grpc.GenericRpcHandler]:
@@ -75,4 +76,10 @@ async def _answer(registry: Registry, rpc: str, request: Any) -> Json:
             return metadata.model_statistics(registry, request.name, request.version)
         case "RepositoryIndex":
             return {"models": await metadata.repository_index(registry, request.ready)}
-    raise UnsupportedError(DECOUPLED if rpc == "ModelInfer" else FIXED_MODELS)
+        case "RepositoryModelLoad":
+            await control.load(registry, request.model_name, bool(request.parameters))
+            return {}
+        case "RepositoryModelUnload":
+            await control.unload(registry, request.model_name)
+            return {}
+    raise UnsupportedError(DECOUPLED)

@@ -1,6 +1,7 @@
 """What an error means over gRPC."""
 
 from typing import Any, NoReturn, TypeAlias
+from urllib.parse import unquote
 
 import grpc
 
@@ -11,6 +12,7 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     501: grpc.StatusCode.UNIMPLEMENTED,
@@ -23,3 +25,9 @@ async def abort(context: Context, failure: Failure) -> NoReturn:
     await context.abort(
         _CODES.get(failure.status, grpc.StatusCode.INTERNAL), failure.message, (*pushback, *failure.rate_limits)
     )
+
+
+def address_of(context: Context) -> str:
+    """The client's. gRPC writes a peer as ipv4:127.0.0.1:5000, or ipv6:%5B::1%5D:5000."""
+    _, _, address = unquote(context.peer()).partition(":")
+    return address.rpartition(":")[0].strip("[]")

@@ -2,9 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
 
 import grpc
 
@@ -16,10 +16,10 @@ from headrace.protocols.triton.metadata import check_named
 from headrace.protocols.triton.request import InferRequest
 from headrace.protocols.triton.rpc.codec import ResponseEncoder, decode_request
 from headrace.protocols.triton.rpc.room import SharedRoom, StreamRoom, answer_bytes, message_bytes
-from headrace.protocols.triton.rpc.status import Context, abort
+from headrace.protocols.triton.rpc.status import Context, abort, address_of
 from headrace.protocols.triton.tensors import Tensors
-from headrace.receipt import note_failure
-from headrace.registry import Registry
+from headrace.receipt import note_failure, note_model
+from headrace.registry import Model, Registry
 from headrace.tenants import current_tenant
 from headrace.tenants.caller import current_caller
 
@@ -32,7 +32,7 @@ class InferStream:
     def __init__(self, registry: Registry, context: Context, shared: SharedRoom) -> None:
         self._registry = registry
         self._context = context
-        self._client = _address_of(context.peer())
+        self._client = address_of(context)
         self._errors_end_it = dict(context.invocation_metadata() or ()).get("triton_grpc_error") == "true"
         self._running: set[asyncio.Task[None]] = set()
         self._room = StreamRoom(shared)
@@ -71,7 +71,8 @@ class InferStream:
             self._is_withdrawn = True  # what it sent before is still answered
             return False
         current_tenant.set(tenant)  # its terms may have changed
-        work, size = self._prepare(message)
+        held = ExitStack()
+        work, size = await self._prepare(message, held)
         try:
             self._room.check(size)
         except OverloadedError as error:
@@ -79,21 +80,21 @@ class InferStream:
             encoder = ResponseEncoder(*(name[:_REFUSED_TEXT_CHARACTERS] for name in names))
             work = partial(self._fail, encoder, to_failure(error))
             size = 0
-        self._start(self._as_visit(work, message.id), size)
+        self._start(self._as_visit(work, message.id), size, held)
         return True
 
-    def _prepare(self, message: Any) -> tuple[Callable[[], Coroutine[None, None, None]], int]:
-        """What answers the message, and how much memory that may hold."""
+    async def _prepare(self, message: Any, held: ExitStack) -> tuple[Callable[[], Coroutine[None, None, None]], int]:
+        """What answers the message, and how much memory that may hold. Its model's lease goes into `held`."""
         name = message.model_name
         size = message_bytes(message)
         try:
-            model = self._registry.find(check_named(name), message.model_version)
+            model = held.enter_context(await self._registry.lease(check_named(name), message.model_version))
             request = decode_request(message, model.llm.sampling_defaults)
         except Exception as error:
             encoder = ResponseEncoder(name, message.model_version, message.id)
             return partial(self._fail, encoder, to_failure(error)), size
         encoder = ResponseEncoder(name, model.version, message.id)
-        answer = partial(self._answer, encoder, name, model.version, request, message.ByteSize())
+        answer = partial(self._answer, encoder, name, model, request, message.ByteSize())
         return answer, size + answer_bytes(request, model.llm.info.max_model_len)
 
     async def _as_visit(self, work: Callable[[], Coroutine[None, None, None]], request_id: str) -> None:
@@ -103,8 +104,9 @@ class InferStream:
             await work()
             visit.status = 200
 
-    def _start(self, work: Coroutine[None, None, None], size: int) -> None:
+    def _start(self, work: Coroutine[None, None, None], size: int, held: ExitStack) -> None:
         def finish(task: "asyncio.Task[None]") -> None:
+            held.close()
             self._running.remove(task)
             self._room.give_back(size)
 
@@ -114,16 +116,15 @@ class InferStream:
         task.add_done_callback(finish)
 
     async def _answer(
-        self, encoder: ResponseEncoder, name: str, version: str, request: InferRequest, size: int
+        self, encoder: ResponseEncoder, name: str, model: Model, request: InferRequest, size: int
     ) -> None:
         async def send(tensors: Tensors, final: bool) -> None:
             await self._write(partial(encoder.response, tensors, final))
 
+        note_model(model.names[0])
         try:
-            with (
-                current_caller.get().metered(size),
-                await self._registry.lease_to_generate(name, version, request.priority) as model,
-            ):
+            with current_caller.get().metered(size):
+                model.llm.check_admission(request.priority)
                 await infer_and_count(model, name, request, send)
         except Exception as error:
             await self._fail(encoder, to_failure(error))
@@ -142,9 +143,3 @@ class InferStream:
                 await self._context.write(encode())
             except (grpc.aio.BaseError, asyncio.InvalidStateError):  # the client has gone
                 raise asyncio.CancelledError from None
-
-
-def _address_of(peer: str) -> str:
-    """gRPC writes a peer as ipv4:127.0.0.1:5000, or ipv6:%5B::1%5D:5000."""
-    _, _, address = unquote(peer).partition(":")
-    return address.rpartition(":")[0].strip("[]")

@@ -1,0 +1,28 @@
+"""Triton's explicit load and unload, the same over HTTP and gRPC. The server lets only an operator get here."""
+
+import math
+
+from headrace.errors import InvalidRequestError
+from headrace.protocols.control import refuse_with_replicas
+from headrace.protocols.triton.metadata import check_named
+from headrace.registry import Registry
+from headrace.registry.reload import renew
+
+
+async def load(registry: Registry, name: str, has_parameters: bool) -> None:
+    """It stays until it is unloaded, or its room is needed. One whose files have changed is reloaded with no gap."""
+    refuse_with_replicas(registry, "loading a model")
+    if has_parameters:
+        raise InvalidRequestError("a load takes no parameters: a model's settings and files come from the server's own")
+    await registry.refresh()
+    for model in reversed(registry.versions(check_named(name))):  # the highest last, so that it is the one to stay
+        with await registry.loader.lease(await renew(registry, model)) as loaded:
+            registry.loader.keep_alive(loaded.slot, math.inf)
+
+
+async def unload(registry: Registry, name: str) -> None:
+    """Returns once its requests have ended and its memory is free."""
+    refuse_with_replicas(registry, "unloading a model")
+    await registry.look_for(check_named(name))
+    for model in registry.versions(name):
+        await registry.loader.unload(model.slot)

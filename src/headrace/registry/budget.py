@@ -1,0 +1,93 @@
+"""One budget for all engines' weights and caches, and each engine's share of it."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from headrace.backends.cpu.memory_plan import size_text
+from headrace.config import EngineConfig
+from headrace.errors import ConfigError, blaming
+from headrace.registry.needs import Needs, Place, capacity_of, measure, with_share
+from headrace.registry.slot import Slot
+
+_MODELS_AT_ONCE = 3  # how many of those that load on demand should fit together
+_GRAIN_BYTES = 1 << 20
+
+
+class Claim(NamedTuple):
+    config: EngineConfig  # it holds the engine to its share
+    size: int = 0  # in each of its places
+    places: tuple[Place, ...] = ()
+
+    def competes_with(self, other: "Claim") -> bool:
+        return any(place in other.places for place in self.places)
+
+
+class Budget:
+    """A share does not depend on what else is loaded just then, so a model has the same context each time."""
+
+    def __init__(self, size: int | None = None) -> None:
+        """`size` is of the host's memory, or of each GPU's. None is most of what is free at the first load."""
+        self._size = size
+        self._capacities: dict[Place, int] = {}
+        self._extras: dict[Place, int] = {}  # what each named model gets beyond a modest cache
+        self.is_in_force = size is not None  # if not, an engine plans its own memory, and need not be measured
+
+    def plan(self, named: Sequence[Slot]) -> None:
+        """Blocks. Divides the budget among the models that are loaded at the start."""
+        if not self.is_in_force:
+            return
+        all_needs = [self._needs_of(slot) for slot in named]
+        for place in {place for needs in all_needs for place in needs.places}:
+            self._extras[place] = self._level(place, [needs for needs in all_needs if place in needs.places])
+
+    def claim_for(self, slot: Slot) -> Claim:
+        """Blocks. Raises ConfigError for a model that cannot fit even alone."""
+        if not self.is_in_force:
+            return Claim(slot.config)
+        needs = self._needs_of(slot)
+        capacity = min(map(self._capacity, needs.places))
+        if slot.on_demand:
+            extra = max(capacity // _MODELS_AT_ONCE - needs.modest, 0)
+        else:
+            extra = min(self._extras.get(place, 0) for place in needs.places)
+        size = min(needs.with_extra(extra), capacity)
+        return Claim(with_share(slot.config, size, needs.places), size, needs.places)
+
+    def fits(self, claim: Claim, others: Iterable[Claim]) -> bool:
+        held = list(others)
+        return all(claim.size + _held_in(place, held) <= self._capacity(place) for place in claim.places)
+
+    def too_small_for(self, claim: Claim, what: str, others: Iterable[Claim] = ()) -> ConfigError:
+        held = list(others)
+        needed = claim.size + max(_held_in(place, held) for place in claim.places)
+        capacity = min(map(self._capacity, claim.places))
+        source = "--memory-budget is" if self._size else "the free memory leaves a budget of"
+        return ConfigError(
+            f"{what} would take {size_text(needed)} of memory, but {source} {size_text(capacity)}: "
+            "raise --memory-budget, or use a smaller checkpoint or a shorter --max-model-len"
+        )
+
+    def _needs_of(self, slot: Slot) -> Needs:
+        with blaming(slot.origin):
+            needs = measure(slot.config)
+        least = Claim(slot.config, needs.least, needs.places)
+        if not self.fits(least, ()):
+            raise self.too_small_for(least, slot.name)
+        return needs
+
+    def _level(self, place: Place, all_needs: list[Needs]) -> int:
+        """The most that each can have beyond a modest cache, with all of them loaded."""
+        capacity = self._capacity(place)
+        extras = range(0, capacity, _GRAIN_BYTES)
+        fitting = bisect_right(extras, capacity, key=lambda extra: sum(needs.with_extra(extra) for needs in all_needs))
+        return extras[max(fitting - 1, 0)]
+
+    def _capacity(self, place: Place) -> int:
+        if place not in self._capacities:
+            self._capacities[place] = self._size or capacity_of(place)
+        return self._capacities[place]
+
+
+def _held_in(place: Place, claims: Iterable[Claim]) -> int:
+    return sum(claim.size for claim in claims if place in claim.places)

@@ -1,0 +1,44 @@
+"""What a model's text files say of it. Telling it takes no engine."""
+
+from typing import NamedTuple
+
+from headrace.inputs.model_text import load_model_text
+from headrace.inputs.modelfile import Modelfile
+from headrace.llm.async_llm import AsyncLLM
+from headrace.registry.slot import Slot
+from headrace.registry.tasks import on_own_thread
+from headrace.text.chat_format import ChatFormat
+from headrace.text.markers import AddedTokens
+
+
+class Description(NamedTuple):
+    modelfile: Modelfile
+    template: str
+    capabilities: list[str]  # in Ollama's words
+
+    @classmethod
+    def of(cls, llm: AsyncLLM) -> "Description":
+        return _described(llm.modelfile, llm.prompts.chat)
+
+
+async def describe(slot: Slot) -> Description:
+    return Description.of(slot.llm) if slot.llm else await on_own_thread(lambda: _read(slot))
+
+
+def _read(slot: Slot) -> Description:
+    path = slot.locate()
+    assets = load_model_text(path, slot.config, slot.chat_template)
+    chat = None
+    if assets.chat_templates.get("default"):
+        tokens = AddedTokens.of(assets.tokenizer, assets.eos_token_ids)
+        chat = ChatFormat(assets.chat_templates, assets.special_tokens, slot.config, tokens)
+    return _described(Modelfile(slot.config, path), chat)
+
+
+def _described(modelfile: Modelfile, chat: ChatFormat | None) -> Description:
+    capabilities = ["completion"]
+    if chat:
+        capabilities.append("tools")
+    if chat and chat.can_think:
+        capabilities.append("thinking")
+    return Description(modelfile, chat.source if chat else "", capabilities)

@@ -1,0 +1,84 @@
+"""How much memory an engine needs, and where, from its model's shapes. What loads NumPy is imported late."""
+
+import sys
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from headrace.backends.cpu.resources import free_memory
+from headrace.backends.load import gpu_numbers, settle_backend, visible_gpus
+from headrace.config import EngineConfig
+from headrace.inputs.model_path import locate_model
+
+Place = int | Literal["host"]  # or a GPU's number
+
+_USABLE_SHARE = 0.9  # the rest is for the front, and for other programs
+_LEAST_TOKENS = 512
+_MODEST_TOKENS = 8192
+
+
+class Needs(NamedTuple):
+    """Bytes in each of its places."""
+
+    places: tuple[Place, ...]
+    least: int  # below this it is refused
+    modest: int  # other models are unloaded to give it this much
+    most: int  # more would be of no use
+
+    def with_extra(self, extra: int) -> int:
+        return min(self.modest + extra, self.most)
+
+
+def measure(config: EngineConfig) -> Needs:
+    """Blocks, for a download too."""
+    from headrace.backends.cpu.memory_plan import DEFAULT_KV_BYTES, WORKING_BYTES
+    from headrace.backends.fit import engine_bytes, gpu_bytes
+    from headrace.models.load import outline_model
+
+    path = locate_model(config)
+    if ":" in config.backend:  # a back end from elsewhere tells nothing of itself
+        return _exactly(("host",), config.engine_memory_bytes or _stored_bytes(path) + WORKING_BYTES)
+    config = settle_backend(config)
+    gpus = [] if config.device == "cpu" else gpu_numbers(config.device, config.tensor_parallel_size, visible_gpus())
+    places: tuple[Place, ...] = tuple(gpus) or ("host",)
+    model = outline_model(path)
+    if config.engine_memory_bytes:
+        return _exactly(places, config.engine_memory_bytes)
+    if gpus and config.gpu_memory_utilization:
+        return _exactly(places, int(config.gpu_memory_utilization * gpu_bytes(gpus[0])))
+
+    longest = config.max_model_len or model.context_length
+    least = engine_bytes(config, model, config.max_model_len or min(longest, _LEAST_TOKENS))
+    modest = engine_bytes(config, model, config.max_model_len or min(longest, _MODEST_TOKENS))
+    if config.kv_cache_memory_bytes or not model.is_causal:
+        return Needs(places, least, modest, modest)
+    if gpus:
+        return Needs(places, least, modest, sys.maxsize)
+    with_default_cache = engine_bytes(config, model, 1) + DEFAULT_KV_BYTES
+    return Needs(places, least, modest, max(with_default_cache, engine_bytes(config, model, longest)))
+
+
+def capacity_of(place: Place) -> int:
+    from headrace.backends.fit import gpu_bytes
+
+    return int(_USABLE_SHARE * (free_memory() if place == "host" else gpu_bytes(place)))
+
+
+def with_share(config: EngineConfig, size: int, places: tuple[Place, ...]) -> EngineConfig:
+    """The settings that hold an engine to `size` bytes."""
+    from headrace.backends.fit import gpu_bytes
+
+    place = places[0]
+    if place == "host":
+        return replace(config, engine_memory_bytes=size)
+    return replace(config, gpu_memory_utilization=min(size / gpu_bytes(place), 1.0))
+
+
+def _exactly(places: tuple[Place, ...], size: int) -> Needs:
+    return Needs(places, size, size, size)
+
+
+def _stored_bytes(path: Path) -> int:
+    files = path.iterdir() if path.is_dir() else [path]
+    return sum(file.stat().st_size for file in files if file.is_file())

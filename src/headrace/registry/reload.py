@@ -1,0 +1,90 @@
+"""Moves names to new weights or settings while the server runs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from headrace.errors import ConfigError, HeadraceError
+from headrace.registry.model import Model
+from headrace.registry.registry import Registry
+from headrace.registry.slot import Slot
+from headrace.registry.tasks import on_own_thread
+
+
+async def serve_instead(registry: Registry, wanted: Sequence[Model]) -> None:
+    """Make these the given models. One that cannot load keeps what it had, and the error says so."""
+    async with registry.changing:
+        if len({model.slot for model in wanted}) > 1:
+            registry.loader.expect_several()
+        faults = []
+        chosen: list[Model] = []
+        for model in wanted:
+            try:
+                chosen.append(await _move(registry, model))
+            except HeadraceError as error:
+                faults.append(f"{model.names[0]}: {error}")
+                chosen += filter(None, [_predecessor(registry, model)])
+        names = {name for model in chosen for name in model.names}
+        adapters = [model for model in registry.given if model.parent in names and names.isdisjoint(model.names)]
+        registry.give([*chosen, *adapters])
+    if faults:
+        raise ConfigError("; ".join(faults))
+
+
+async def renew(registry: Registry, model: Model) -> Model:
+    """Move one model to its files as they are now, if they have changed."""
+    async with registry.changing:
+        if model not in registry.given:  # a scan of the machine renews those that it finds
+            return model
+        return await _move(registry, replace(model, slot=model.slot.empty_copy()))
+
+
+async def _move(registry: Registry, model: Model) -> Model:
+    """The new engine loads beside the old, which then ends with its last request. Gives the model that now serves."""
+    old = _predecessor(registry, model)
+    if slot := await _reusable_slot(registry, model.slot):
+        slot.pin_files = model.slot.pin_files
+        model.slot = slot
+    if old and old.slot is model.slot and old.attachment == model.attachment:
+        old.names = model.names
+        return old
+
+    model.slot.name = model.names[0]
+    if old and old.slot is not model.slot:
+        model.slot.succeed(old.slot)
+    await _prepare(registry, model, old)
+    if old is None:
+        registry.give([*registry.given, model])
+    else:
+        registry.give(_successor(each, old, model) for each in registry.given)
+    return model
+
+
+async def _prepare(registry: Registry, model: Model, old: Model | None) -> None:
+    loader = registry.loader
+    is_in_use = old is not None and old.slot in loader.claims
+    if is_in_use or (not model.slot.on_demand and await loader.has_room_for(model.slot)):
+        try:
+            await loader.lease(model, beside=old.slot if old else None)
+        except HeadraceError:
+            if model.slot not in registry.slots:  # it may have loaded, and only its attachment failed
+                loader.retire(model.slot)
+            raise
+
+
+def _successor(each: Model, old: Model, new: Model) -> Model:
+    if each is old:
+        return new
+    return replace(each, slot=new.slot) if each.parent in old.names and each.slot is not new.slot else each
+
+
+def _predecessor(registry: Registry, model: Model) -> Model | None:
+    rivals = (each for each in registry.given if each.version == model.version)
+    return next((each for each in rivals if not set(each.names).isdisjoint(model.names)), None)
+
+
+async def _reusable_slot(registry: Registry, wanted: Slot) -> Slot | None:
+    for slot in dict.fromkeys(model.slot for model in registry.given):
+        is_alike = slot.has_settings_of(wanted) and slot.on_demand == wanted.on_demand
+        if is_alike and not (slot.llm and await on_own_thread(slot.is_out_of_date)):
+            return slot
+    return None

@@ -1,0 +1,104 @@
+"""The place of one engine, which may be loaded into it and unloaded many times."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from headrace.checkpoints.ollama import find_in_ollama, read_modelfile
+from headrace.config import EngineConfig
+from headrace.errors import blaming
+from headrace.inputs.model_path import locate_model
+from headrace.llm.async_llm import AsyncLLM
+from headrace.metrics.recorder import Recorder
+from headrace.process.model_files import ModelFiles
+from headrace.process.supervisor import Supervisor
+
+
+class Slot:
+    def __init__(
+        self,
+        config: EngineConfig,
+        chat_template: str | None = None,
+        *,
+        on_demand: bool = False,
+        origin: str = "",
+        pin_files: Sequence[str] = (),
+    ) -> None:
+        """One that is not `on_demand` loads at the start, and ignores `keep_alive`. Errors name the file `origin`."""
+        self.config = config
+        self.chat_template = chat_template
+        self.on_demand = on_demand
+        self.origin = origin
+        self.pin_files = pin_files  # where `config.pin_prompt` was read from
+        self.name = config.model  # for logs and metrics: the first of the names that rest on it
+
+        self.llm: AsyncLLM | None = None
+        self.path: Path | None = None  # where the model was last found
+        self.metrics: Recorder | None = None  # of all its engines so far
+        self.attaching: dict[object, asyncio.Task[Any]] = {}  # to the present engine, by model
+        self._supervisor: Supervisor | None = None
+        self.contents: object = None  # differs once other files have been loaded
+
+        # The loader's bookkeeping.
+        self.number: int | None = None  # in the order of first loads
+        self.leases = 0  # with the requests that wait for it to load
+        self.waiting = 0
+        self.closers = 0  # while any wait for it to fall idle, it gives no new lease
+        self.last_used = 0.0
+        self.keep_alive = math.inf  # the seconds for which it stays once it is idle
+        self.is_retired = False  # no name rests on it any more
+        self.expiry: asyncio.TimerHandle | None = None
+        self.loading: asyncio.Task[None] | None = None
+        self.unloading: asyncio.Task[None] | None = None
+
+    @property
+    def is_from_ollama(self) -> bool:
+        return self.llm.modelfile.is_stored if self.llm else find_in_ollama(self.config.model) is not None
+
+    def empty_copy(self) -> "Slot":
+        return Slot(
+            self.config, self.chat_template, on_demand=self.on_demand, origin=self.origin, pin_files=self.pin_files
+        )
+
+    def succeed(self, old: "Slot") -> None:
+        """Go on counting where another engine of the same name leaves off."""
+        self.number = old.number
+        self.metrics = old.metrics
+
+    def locate(self) -> Path:
+        """Blocks."""
+        return self.path or locate_model(self.config)
+
+    def has_settings_of(self, other: "Slot") -> bool:
+        """But for pinned prompts, which can change while an engine runs."""
+        is_same_model = replace(self.config, pin_prompt=None) == replace(other.config, pin_prompt=None)
+        return is_same_model and self.chat_template == other.chat_template
+
+    def load(self, config: EngineConfig | None = None, turns: int | None = None) -> AsyncLLM:
+        """Blocks. `config` is the slot's own with its share of memory, and `turns` is as for `Supervisor`."""
+        self._supervisor = Supervisor(turns)
+        with blaming(self.origin):
+            llm = AsyncLLM(config or self.config, chat_template=self.chat_template, supervisor=self._supervisor)
+        self.path = llm.model_path
+        self.contents = self._contents_at(llm.model_path)
+        if self.metrics:
+            llm.metrics.carry_on(self.metrics)
+        self.metrics = llm.metrics
+        self.llm = llm
+        return llm
+
+    def is_out_of_date(self) -> bool:
+        """Blocks. Whether its settings now lead to other files than those that it loaded last."""
+        return self.contents != self._contents_at(locate_model(self.config))
+
+    def end_process(self) -> None:
+        """Blocks until the engine's memory is free. Safe from any thread, and while it loads."""
+        if self._supervisor:
+            self._supervisor.stop()
+
+    def _contents_at(self, path: Path) -> object:
+        return ModelFiles(path).stamps, read_modelfile(self.config.model, path)
