@@ -11,7 +11,9 @@ ONLY_THIS_MACHINE = "Only this machine can connect; --host 0.0.0.0 lets other ma
 
 def start_line(name: str, url: str, info: "Ready", replicas: int | None = None) -> str:
     engine = f"replicas: {replicas}, each with {info.description}" if replicas else info.description
-    sizes = f"KV cache for {info.kv_capacity_tokens:,} tokens, context of {info.max_model_len:,}"
+    sizes = f"context of {info.max_model_len:,}"
+    if info.kv_capacity_tokens:  # an encoder has no cache
+        sizes = f"KV cache for {info.kv_capacity_tokens:,} tokens, {sizes}"
     return f"Serving {name} at {url}: {engine}; {sizes}"
 
 

@@ -1,7 +1,9 @@
 """What a model's text files say of it. Telling it takes no engine."""
 
+from pathlib import Path
 from typing import NamedTuple
 
+from headrace.config import EngineConfig
 from headrace.inputs.model_text import load_model_text
 from headrace.inputs.modelfile import Modelfile
 from headrace.llm.async_llm import AsyncLLM
@@ -18,7 +20,7 @@ class Description(NamedTuple):
 
     @classmethod
     def of(cls, llm: AsyncLLM) -> "Description":
-        return _described(llm.modelfile, llm.prompts.chat)
+        return _described(llm.modelfile, llm.prompts.chat, llm.generates)
 
 
 async def describe(slot: Slot) -> Description:
@@ -32,10 +34,18 @@ def _read(slot: Slot) -> Description:
     if assets.chat_templates.get("default"):
         tokens = AddedTokens.of(assets.tokenizer, assets.eos_token_ids)
         chat = ChatFormat(assets.chat_templates, assets.special_tokens, slot.config, tokens)
-    return _described(Modelfile(slot.config, path), chat)
+    return _described(Modelfile(slot.config, path), chat, _generates(slot.config, path))
 
 
-def _described(modelfile: Modelfile, chat: ChatFormat | None) -> Description:
+def _generates(config: EngineConfig, path: Path) -> bool:
+    from headrace.models.load import outline_model  # late, as it loads NumPy
+
+    return ":" in config.backend or outline_model(path).head is not None  # a back end from elsewhere has no outline
+
+
+def _described(modelfile: Modelfile, chat: ChatFormat | None, generates: bool) -> Description:
+    if not generates:
+        return Description(modelfile, "", ["embedding"])
     capabilities = ["completion"]
     if chat:
         capabilities.append("tools")

@@ -49,6 +49,12 @@ class Model:
         attaching = self.slot.attaching.get(self)
         return attaching is not None and attaching.done()
 
+    def check_can_generate(self, priority: int) -> None:
+        """Only under a lease. Raises OverloadedError while the engine is refusing such requests."""
+        if self.attachment is None:  # or that answers for itself
+            self.llm.check_generates()
+        self.llm.check_admission(priority)
+
     def view(self, make: Callable[["Model"], View]) -> View:
         """What a protocol keeps about this model. It is made at the first call, and outlasts the model's engines."""
         if make not in self._views:

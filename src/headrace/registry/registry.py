@@ -107,9 +107,9 @@ class Registry:
         return await self.loader.lease(model)
 
     async def lease_to_generate(self, name: str | None = None, version: str = "", priority: int = 0) -> Lease:
-        """Raises OverloadedError while the engine is refusing such requests, which saves tokenising one in vain."""
+        """A refusal here saves tokenising a request in vain."""
         lease = await self.lease(name, version)
-        lease.model.llm.check_admission(priority)
+        lease.model.check_can_generate(priority)
         return lease
 
     async def start(self) -> None:

@@ -71,6 +71,8 @@ def error_form(path: str) -> ErrorForm:
         return ErrorForm(anthropic.error_body, NAMED_EVENTS)
     if path.startswith(responses.PATH):
         return ErrorForm(responses.error_body, NAMED_EVENTS)
+    if path == "/v2/rerank":  # Cohere's version 2, and not Triton's
+        return ErrorForm(openai.error_body, EVENTS)
     if is_worker_route(path):
         return ErrorForm(fastchat.error_body, fastchat.FRAMES)
     if path == "/v2/rerank":  # Cohere's, among Triton's
