@@ -67,7 +67,7 @@ def test_a_file_takes_any_of_vllms_flags_and_a_few_aliases(tmp_path):
         headless: false
         hf-token: false
         enable-prefix-caching: "false"
-        speculative-config: {method: ngram}
+        compilation-config: {mode: 3}
         """
     )
     args = parse_arguments(["serve", f"--config={tmp_path}/a.yaml", "-tp", "2"])
