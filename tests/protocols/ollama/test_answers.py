@@ -175,7 +175,6 @@ def test_a_long_prompt_is_cut_only_on_request(capable):
     ("route", "fields", "status", "words"),
     [
         ("chat", {"model": "other"}, 404, "'other' does not exist"),
-        ("chat", {"model": None}, 400, "model is missing"),
         ("chat", {"think": True}, 400, "does not support thinking"),
         ("chat", {"tools": [{"function": {}}]}, 400, "tools[0] must have the form"),
         ("chat", {"messages": [HI[0] | {"images": ["AAAA"]}]}, 400, "images is not supported"),

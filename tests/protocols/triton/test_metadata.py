@@ -79,7 +79,7 @@ def test_statistics_count_successes_and_failures(server, script, ask):
 
 @pytest.mark.parametrize(
     ("method", "name", "words"),
-    [("get_model_metadata", "other", "'other' does not exist"), ("unload_model", "test", "cannot be loaded")],
+    [("get_model_metadata", "other", "'other' does not exist"), ("load_model", "other", "does not exist")],
 )
 def test_what_cannot_be_answered_says_why(server, ask, method, name, words):
     with pytest.raises(InferenceServerException, match=words):
