@@ -38,7 +38,7 @@ async def embed(registry: Registry, exchange: Exchange) -> None:
     began = time.monotonic_ns()
     request = await read_request(exchange, EmbedRequest)
     check_integer("dimensions", request.dimensions, 0)
-    llm = (await hold_model(registry, exchange, request.model, to_generate=False)).llm
+    llm = (await hold_model(registry, exchange, request, to_generate=False)).llm
     loaded = time.monotonic_ns()
     if not request.input:
         await exchange.reply({"model": request.model, "embeddings": []})
@@ -64,7 +64,7 @@ async def embed(registry: Registry, exchange: Exchange) -> None:
 
 async def embeddings(registry: Registry, exchange: Exchange) -> None:
     request = await read_request(exchange, EmbeddingsRequest)
-    llm = (await hold_model(registry, exchange, request.model, to_generate=False)).llm
+    llm = (await hold_model(registry, exchange, request, to_generate=False)).llm
     if not request.prompt:
         await exchange.reply({"embedding": []})
         return
