@@ -132,7 +132,7 @@ def test_what_changes_answers_or_security_stops_the_start(flags):
         "--structured-outputs-config.backend xgrammar --structured-outputs-config.disable_additional_properties true",
         "--max-lora-rank 64 --disable-lora --cpu-offload-gb 4 --enable-chunked-prefill False --enable-log-stats",
         "--quantization None --max-model-len None --reasoning-parser= --rope-scaling None --enforce-eager=true",
-        "-O 2 -O.level=3 -sc.method ngram -cc.custom_ops+ a,b -dpl 1 -pp 2 -ep --cudagraph-capture-sizes 1 2 4",
+        "-O 2 -O.level=3 -ac.backend FLASH_ATTN -cc.custom_ops+ a,b -dpl 1 -pp 2 -ep --cudagraph-capture-sizes 1 2 4",
     ],
 )
 def test_a_default_or_harmless_value_changes_nothing(flags):

@@ -5,7 +5,7 @@ from headrace.cli.main import parse_arguments
 from headrace.cli.model_flags import read_config
 from headrace.engine.messages import Speculation
 from headrace.inputs.speculation import plan_speculation
-from tests.support.models.toy_tokenizers import byte_level_tokenizer
+from tests.support.models.toy_tokenizers import byte_level
 
 
 @pytest.fixture(scope="module")
@@ -56,5 +56,5 @@ def test_what_cannot_be_used_is_dropped_with_one_line(tokenizer, caplog, flags, 
 
 
 def test_a_draft_model_with_another_vocabulary_is_dropped(real_folder, caplog):
-    assert plan(byte_level_tokenizer(), "--spec-model", real_folder).draft is None
+    assert plan(byte_level(), "--spec-model", real_folder).draft is None
     assert "another vocabulary" in caplog.text

@@ -9,7 +9,7 @@ from headrace.cli.foreign_flags import add_foreign_flags, json_or_text
 from headrace.cli.serve_dialect import SERVE_DIALECT
 from headrace.config import Dtype, EngineConfig
 from headrace.errors import ConfigError
-from headrace.inputs.engine_args import engine_config, size
+from headrace.inputs.engine_args import SPECULATION_KEYS, engine_config, size
 from headrace.inputs.foreign import as_flag
 from headrace.inputs.vllm_settings import VLLM_FLAGS
 
@@ -80,7 +80,12 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
         action=argparse.BooleanOptionalAction,
         help="guess tokens from the request's own text (default: on a CPU)",
     )
-    add("--speculative-config", action=_Merge, metavar="JSON", help="vLLM's; --spec-model MODEL names a draft model")
+    add("--speculative-config", action=_Merge, metavar="JSON", help="vLLM's settings, of which these are short")
+    add("--spec-model", metavar="MODEL", help="a small model with the same vocabulary, which guesses instead")
+    add("--spec-method", metavar="NAME", help="ngram or draft_model")
+    add("--spec-tokens", metavar="N", help="the longest draft (default: 7)")
+    for older_name in (name for name in SPECULATION_KEYS if not name.startswith("spec_")):
+        add(as_flag(older_name), help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("overload and faults").add_argument
     add("--max-num-queued-reqs", type=int, metavar="N", help="most requests that wait or run (default: 4096)")
@@ -96,7 +101,8 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
 
 def read_config(args: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> EngineConfig:
     """`defaults` are vLLM's engine arguments, which the flags override."""
-    flags = {as_flag(name): getattr(args, name, None) for name in EngineConfig.__struct_fields__} | args.foreign
+    names = (*EngineConfig.__struct_fields__, *SPECULATION_KEYS)
+    flags = {as_flag(name): getattr(args, name, None) for name in names} | args.foreign
     flags = {flag: value for flag, value in flags.items() if value is not None and flag != "--model"}
     given = {name: value for name, value in (defaults or {}).items() if as_flag(name) not in flags} | flags
     if args.pin_prompt:

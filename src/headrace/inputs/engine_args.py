@@ -29,7 +29,7 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G"
 # vLLM's other ways to read the same weights.
 _LOADERS = ("fastsafetensors", "hf", "instanttensor", "npcache", "pt", "runai_streamer")
 # The short forms of the keys of `speculative_config`, and their flags in older releases of vLLM.
-_SPECULATION_KEYS = {
+SPECULATION_KEYS = {
     "spec_method": "method",
     "spec_model": "model",
     "spec_tokens": "num_speculative_tokens",
@@ -53,17 +53,22 @@ _POOLER_OVERRIDES = ("classifier_from_token", "is_matryoshka", "matryoshka_dimen
 def engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
     """From names or flags, and the environment. Raises ConfigError for one that is refused or unknown."""
     settings = {}
+    speculation = {}
     others = {}
     for key, value in arguments.items():
         if value is None:
             continue
         if plain_name(key) in EngineConfig.__struct_fields__:
             settings[plain_name(key)] = value
+        elif plain_name(key) in SPECULATION_KEYS:
+            speculation[SPECULATION_KEYS[plain_name(key)]] = value
         else:
             others[key] = value
     others = {key: _take_what_is_honoured(plain_name(key), value, settings) for key, value in others.items()}
     ignored = pass_over(VLLM_SETTINGS, others) + ignored_variables()
     config = with_environment(_convert(settings))
+    if speculation:
+        config = msgspec.structs.replace(config, speculative_config=(config.speculative_config or {}) | speculation)
     if ignored:
         logger.warning("Ignoring what only tunes vLLM's speed, loading or logging: %s", ", ".join(ignored))
     return config
@@ -90,10 +95,6 @@ def _take_what_is_honoured(name: str, value: Any, settings: dict[str, Any]) -> A
         return None
     if name == "hf_overrides" and isinstance(value, dict):
         return _take_pooler_overrides(value, settings)
-    if name in _SPECULATION_KEYS:
-        given = settings.get("speculative_config")
-        settings["speculative_config"] = (given if isinstance(given, dict) else {}) | {_SPECULATION_KEYS[name]: value}
-        return None
     if name == "tokenizer_revision":
         is_the_models = settings.get("tokenizer") in (None, settings.get("model"))
         revision = settings.get("revision", "main") if is_the_models else "main"

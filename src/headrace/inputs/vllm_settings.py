@@ -96,10 +96,8 @@ _PARALLELISM = {
 _SPECULATION = {
     **ignored(NOTHING, "disable_logprobs_during_spec_decoding speculative_disable_mqa_scorer"),
     **ignored(ONE, """
-        ngram_prompt_lookup_max ngram_prompt_lookup_min num_speculative_tokens spec_decoding_acceptance_method
-        spec_method spec_model spec_tokens speculative_disable_by_batch_size
-        speculative_draft_tensor_parallel_size speculative_max_model_len speculative_model
-        speculative_model_quantization typical_acceptance_sampler_posterior_alpha
+        spec_decoding_acceptance_method speculative_disable_by_batch_size speculative_draft_tensor_parallel_size
+        speculative_max_model_len typical_acceptance_sampler_posterior_alpha
         typical_acceptance_sampler_posterior_threshold
     """),
 }  # fmt: skip

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _SMOOTHING = 0.2
 _MEMORY = 0.998  # for each step, so that a price that stopped all drafts is put to the test again
-_PRIOR_WEIGHT = 4.0  # as much as one step with two more rows
+_PRIOR_WEIGHT = 1.0  # as much as one step with one more row
 _PRIOR_ROWS = 3.0  # a row is first taken to cost this many over the least work of a step
 _LEAST_ROW_COST = 0.1  # a longer shot is not worth the error in these estimates
 
@@ -26,12 +26,19 @@ class Prices:
         self._round_seconds = 0.0
         self._tokens_per_stream = 1.0  # in a step
         self._last: _Step | None = None
+        self._equal_drafts = 0  # how many steps in a row have drafted, and had as many rows as the one before
         self._covariance = 0.0  # of the changes in rows and in seconds
         self._variance = 0.0
 
     @property
     def are_known(self) -> bool:
         return self._step_seconds > 0
+
+    @property
+    def longest_trial(self) -> int:
+        """Only a change shows a row's price. While little is known, drafts stay short, and now and then stop."""
+        patience = 2 + int(self._variance)
+        return 0 if self._equal_drafts >= patience else patience
 
     def of_row(self, streams: int) -> float:
         prior = self._prior_share * self._step_seconds
@@ -50,8 +57,12 @@ class Prices:
         if self._last and rows != self._last.rows:
             self._forget_a_little()
             self._compare(self._last, rows, seconds)
-        elif not drafted:
+            self._equal_drafts = 0
+        elif drafted:
+            self._equal_drafts += 1
+        else:
             self._forget_a_little()
+            self._equal_drafts = 0
         self._last = _Step(rows, seconds)
         if not guess_seconds:
             self._round_seconds *= _MEMORY

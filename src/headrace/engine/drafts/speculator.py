@@ -50,7 +50,7 @@ class Speculator:
             return
         for stream in batch.chunks:
             if isinstance(stream, Generation):
-                room = min(self._longest, stream.draft_room)
+                room = min(self._longest, self._prices.longest_trial, stream.draft_room)
                 self._drafts[stream] = _Draft(len(stream.tokens), self._acceptance(stream), room)
         if self._prices.are_known:
             self._guess(len(batch.chunks), batch.max_tokens - batch.tokens)
