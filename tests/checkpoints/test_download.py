@@ -263,6 +263,16 @@ def test_a_tag_picks_one_gguf_model(hub, name, files):
     assert locate(name) == hub.snapshot / files[0] and not hub.requests
 
 
+def test_a_draft_model_is_not_taken_for_the_model(hub):
+    hub.files = stand_ins(["eagle3-m-Q8_0.gguf", "m-MXFP4.gguf", "m-Q2_K.gguf"])
+    assert locate(REPO).name == "m-MXFP4.gguf"
+
+
+def test_a_quantiser_s_settings_and_a_processor_s_template_are_downloaded(hub):
+    hub.files = stand_ins([*SMALL, WEIGHTS, "hf_quant_config.json", "chat_template.json"])
+    assert contents(locate(REPO)) == hub.files
+
+
 def test_a_repository_of_one_gguf_model_needs_no_tag(hub):
     hub.files = stand_ins(["config.json", "imatrix.gguf", "model.gguf"])
     assert locate(REPO) == hub.snapshot / "model.gguf"
@@ -293,10 +303,10 @@ def test_a_repository_that_cannot_be_served_is_refused_before_downloading(hub, n
 @pytest.mark.parametrize(
     ("changes", "settings", "message"),
     [
-        ({"model_type": "phi3"}, {}, "^owner/model/config.json: architecture 'phi3' is not supported"),
+        ({"model_type": "mamba"}, {}, "^owner/model/config.json: architecture 'mamba' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, {}, "'LlamaForSequenceClassification'"),
-        ({"hidden_act": "gelu"}, {}, "'gelu'"),
-        ({"rope_scaling": {"type": "longrope"}}, {}, "'longrope' is not supported"),
+        ({"hidden_act": "mish"}, {}, "'mish'"),
+        ({"rope_scaling": {"type": "unheard-of"}}, {}, "'unheard-of'"),
         ({"quantization_config": {"quant_method": "hqq"}}, {}, "'hqq' is not supported"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, {}, "bits"),
         ({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}}, {}, "'mlx' is not supported"),
@@ -317,8 +327,8 @@ def test_a_model_that_cannot_run_is_refused_from_its_settings(model_hub, monkeyp
 
 
 def test_the_engine_s_door_refuses_before_the_weights(model_hub):
-    change_config(model_hub, model_type="phi3")
-    with pytest.raises(CheckpointError, match="'phi3' is not supported"):
+    change_config(model_hub, model_type="mamba")
+    with pytest.raises(CheckpointError, match="'mamba' is not supported"):
         LLM(REPO)
     assert not model_hub.weight_bytes_sent
 
@@ -358,8 +368,8 @@ def test_weights_that_the_disk_cannot_hold_are_not_begun(model_hub, monkeypatch)
 @pytest.mark.parametrize(
     ("kind", "metadata", "free", "message"),
     [
-        ("F32", {"general.architecture": "gemma3"}, GIB, "^owner/model/m.gguf: architecture 'gemma3'"),
-        ("F32", {"llama.expert_count": 8}, GIB, "mixture of experts"),
+        ("F32", {"general.architecture": "mamba"}, GIB, "^owner/model/m.gguf: architecture 'mamba'"),
+        ("F32", {"llama.expert_count": 8}, GIB, "ffn_gate_inp.weight is missing"),
         ("F32", {"tokenizer.ggml.pre": "unheard-of"}, GIB, "'unheard-of' is not supported"),
         ("TQ2_0", {}, GIB, "is of type TQ2_0"),
         ("F32", {}, 0, "of memory, but 0 MiB is free"),

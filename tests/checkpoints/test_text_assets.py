@@ -142,7 +142,7 @@ WORDS = [
 
 
 @pytest.mark.parametrize("settings", [{}, {"do_lower_case": False}, {"strip_accents": False}])
-@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", " \n"])
 def test_a_list_of_words_is_read_as_transformers_reads_it(tmp_path, settings, line_end):
     (tmp_path / "vocab.txt").write_bytes("".join(word + line_end for word in WORDS).encode())
     edit_json(tmp_path / "tokenizer_config.json", **settings)

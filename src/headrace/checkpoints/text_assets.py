@@ -163,7 +163,7 @@ def _read_word_list(path: Path, settings: dict[str, Any], special_tokens: dict[s
     if bert.tokenizer_class and bert.tokenizer_class.removesuffix("Fast") not in _BERT_TOKENIZERS:
         raise CheckpointError(f"{path.with_name(TOKENIZER)} is missing, which a {bert.tokenizer_class} needs")
     named = _BERT_TOKENS | special_tokens
-    tokens = read_text(path).removesuffix("\n").split("\n")
+    tokens = [line.rstrip(" \t") for line in read_text(path).removesuffix("\n").split("\n")]
     try:
         tokenizer = wordpiece_tokenizer(
             tokens,

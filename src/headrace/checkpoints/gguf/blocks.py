@@ -132,7 +132,8 @@ def _unpack_ollama_mxfp4(blocks: _Blocks) -> QuantizedRows:
 
 
 def _unpack_nvfp4(blocks: _Blocks) -> QuantizedRows:
-    scale_bytes = _field(blocks, "scales") & 0x7F
+    scale_bytes = _field(blocks, "scales")
+    scale_bytes &= 0x7F
     scale_bytes[scale_bytes == 0x7F] = 0  # llama.cpp reads NaN as 0
     return float4_rows(_split_bytes(_field(blocks, "nibbles"), bits=4, run=8), scale_bytes)
 
