@@ -85,6 +85,7 @@ void AttendBothWays::attend(const Span& span, int head, Scratch& scratch) const 
       keys_.read(span.first_row + first_key + key, kv_head, work.keys + key * work.width);
       values_.read(span.first_row + first_key + key, kv_head, work.values + key * work.width);
     }
+    fetch_block(span, kv_head, first_key + kKeyBlock);
     if (!distance_bias_.empty()) read_biases(span, head, first_key, work);
     for (int query = 0; query < count; query += kStrip) {
       const float* biases = distance_bias_.empty() ? nullptr : work.biases + kKeyBlock + query;
@@ -93,6 +94,16 @@ void AttendBothWays::attend(const Span& span, int head, Scratch& scratch) const 
     }
   }
   write_outputs(span, head, work);
+}
+
+// A head is a few cache lines of each row, which the CPU does not foresee.
+void AttendBothWays::fetch_block(const Span& span, int kv_head, int first_key) const {
+  for (int key = first_key; key < std::min(first_key + kKeyBlock, span.length); ++key) {
+    for (int i = 0; i < keys_.size(); i += kCacheLine / sizeof(float)) {
+      prefetch(keys_.raw(span.first_row + key, kv_head) + i);
+      prefetch(values_.raw(span.first_row + key, kv_head) + i);
+    }
+  }
 }
 
 // Also empties their softmaxes.

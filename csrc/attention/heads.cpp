@@ -35,7 +35,7 @@ Heads::Heads(BufferPtr source, int size, BufferPtr angles, std::vector<float> no
 }
 
 void Heads::read(int row, int head, float* out) const {
-  copy_padded(source_->row(row) + head * size_, size_, width(), out);
+  copy_padded(raw(row, head), size_, width(), out);
   if (!norm_weight_.empty()) rms_norm(out, norm_weight_.data(), norm_eps_, size_, width(), out);
   if (angles_) turn(row, out);
 }

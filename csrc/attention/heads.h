@@ -32,6 +32,8 @@ class Heads {
   int count() const { return source_->width() / size_; }
   int rows() const { return angles_ ? std::min(source_->rows(), angles_->rows()) : source_->rows(); }
 
+  const float* raw(int row, int head) const { return source_->row(row) + head * size_; }
+
   // Writes one head as width() floats.
   void read(int row, int head, float* out) const;
 
