@@ -30,8 +30,8 @@ Convolve::Convolve(Convolution convolution, int slots, int max_draft)
 }
 
 size_t Convolve::slot_floats(int channels, int taps, int max_draft) {
-  require(channels > 0 && taps >= 2 && taps <= kMaxTaps && max_draft >= 0, "a convolution's shape is out of range");
-  return size_t(taps - 1 + max_draft) * round_up(channels, Buffer::kPadding);
+  require(channels > 0 && taps > 0 && taps <= kMaxTaps && max_draft >= 0, "a convolution's shape is out of range");
+  return size_t(std::max(taps - 1 + max_draft, 1)) * round_up(channels, Buffer::kPadding);
 }
 
 void Convolve::run(ThreadPool& pool, Batch& batch) {

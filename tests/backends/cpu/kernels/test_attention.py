@@ -188,7 +188,7 @@ def test_a_long_context_gives_the_same_bits_whole_and_spread_over_threads(option
     whole = layer.run((tokens, 0, pages))
     assert_close(whole, layer.reference(tokens), 4e-3)
 
-    for threads in (1, 2, 7):
+    for threads in (1, 2, 7, 64):
         layer.pool = kernels.ThreadPool(threads)
         for start, end in [(1599, 1600), (1535, 1537), (1108, 1114), (1023, 1025), (512, 513), (500, 530)]:
             np.testing.assert_array_equal(layer.run((tokens[start:end], start, pages)), whole[start:end])

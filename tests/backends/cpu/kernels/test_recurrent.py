@@ -111,6 +111,7 @@ def convolve(inputs, taps):
 LAYERS = {
     "convolution": partial(GatedConvolution, 600, 3),
     "narrow convolution": partial(GatedConvolution, 7, 5),
+    "one tap": partial(GatedConvolution, 64, 1),
     "delta net": partial(DeltaNet, (0, 1), 128, 128),
     "grouped delta net": partial(DeltaNet, (0, 1, 0, 1), 10, 36),
 }
