@@ -1,18 +1,31 @@
-"""Arguments for each kernel, in the shapes of one model's layer, with the least work that each call must do."""
+"""Arguments for each kernel, in the shapes of real models' layers, with the least work that each call must do."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from benchmarks.gpu.setting import GPTQ_INT4, Setting
 from benchmarks.gpu.step_shapes import StepShape, dummy_model
-from headrace.backends.torch.batch import PAGE_SIZE, Batch, Tiling, plan_step
+from headrace.backends.torch.backend import MAX_DRAFT
+from headrace.backends.torch.batch import Layout, Move, Tiles, plan_step
+from headrace.backends.torch.caches import DeltaStates
 from headrace.backends.torch.device import multiprocessors
-from headrace.backends.torch.kernels import Norm
-from headrace.backends.torch.weights import PackedWeight, Weights
-from headrace.models.blocks import Linear
+from headrace.backends.torch.kernels import DeltaRule, HeadNorms, Heads, Joint, Norm, Scoring
+from headrace.backends.torch.layers.experts import Grouping
+from headrace.backends.torch.packing import plan_packing
+from headrace.backends.torch.tiles import PAGE_SIZE, Sight, Tiling
+from headrace.backends.torch.weights import DenseWeight, PackedWeight, Weights
+from headrace.checkpoints.float4 import float4_form
+from headrace.models.blocks import ClampedGate, Linear
+
+
+class HeadShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    size: int
 
 
 class Case(NamedTuple):
@@ -20,18 +33,19 @@ class Case(NamedTuple):
     arguments: tuple[Any, ...]
     least_bytes: float
     operations: float = 0
-    writes: int | None = None  # the argument that it changes
+    writes: int | None = None  # the argument that it changes: a tensor, or `DeltaStates`
 
 
 class Layer:
-    """Of Qwen2-7B in 4 bits."""
+    """Of Qwen2-7B in 4 bits, with the parts that it lacks from other models."""
 
     def __init__(self, setting: Setting, dtype: torch.dtype) -> None:
         torch.manual_seed(0)
         self._dtype = dtype
         self._device = torch.device(setting.device)
         attention, mlp = dummy_model(setting.qwen2_7b | GPTQ_INT4 | {"num_hidden_layers": 1}).bodies
-        self._attention = attention
+        self._heads = HeadShape(attention.heads, attention.key_values.heads, attention.head_size)
+        self._setting = setting
         self._width, self._inner = mlp.down.weight.shape
         self.weights = {
             "qkv": self._weight(attention.query, *attention.key_values.linears),
@@ -48,46 +62,104 @@ class Layer:
         return Case("packed_product", (x, weight), least_bytes, 2 * rows * inputs * outputs)
 
     def attention(self, shape: StepShape) -> Case:
-        attention = self._attention
-        batch, cache = self._batch(shape)
-        queries = self._random(shape.rows, attention.heads, attention.head_size)
-        position_bytes = 2 * attention.key_values.heads * attention.head_size * cache.element_size()
-        least_bytes = 2 * queries.nbytes + shape.positions * position_bytes
-        return Case("attend", (queries, cache, batch, None), least_bytes, 4 * queries.numel() * shape.mean_seen)
+        return self._attention(shape, self._heads, Scoring(self._heads.size**-0.5))
 
     def small_kernels(self, rows: int) -> Iterator[Case]:
-        attention = self._attention
         delta = self._random(rows, self._width)
         residual = torch.randn_like(delta, dtype=torch.float32)
-        norm = Norm(self._random(self._width).float(), 1e-6)
-        yield Case("add_norm", (residual, delta, norm), 2 * (residual.nbytes + delta.nbytes), writes=0)
+        arguments = (residual, delta, Joint(), Norm(self._floats(self._width), 1e-6), self._dtype)
+        yield Case("add_norm", arguments, 2 * (residual.nbytes + delta.nbytes), writes=0)
 
         gate_up = self._random(rows, 2 * self._inner)
-        yield Case("gated_silu", (gate_up,), 1.5 * gate_up.nbytes)
+        yield Case("activate", (*gate_up.chunk(2, dim=1), "silu"), 1.5 * gate_up.nbytes)
 
-        batch, cache = self._batch(StepShape(1, 0, 5, rows))
-        qkv = self._random(rows, (attention.heads + 2 * attention.key_values.heads) * attention.head_size)
-        turns = self._random(rows, attention.head_size).float()
-        yield Case("rotate_and_store", (qkv, turns, None, None, cache, batch), 2 * qkv.nbytes + turns.nbytes, writes=4)
+        heads, kv_heads, size = self._heads
+        tiles, cache = self._tiles(StepShape(1, 0, 5, rows), self._heads)
+        widths = [heads * size, kv_heads * size, kv_heads * size]
+        qkv = self._random(rows, sum(widths))
+        turns = self._floats(rows, size)
+        arguments = (Heads(*qkv.split(widths, dim=1)), HeadNorms(), turns, None, cache, tiles)
+        yield Case("rotate_and_store", arguments, 2 * qkv.nbytes + turns.nbytes, writes=4)
 
     def page_copies(self, layers: int, count: int) -> Case:
         """Each copy reads what the one before it wrote."""
-        cache = self._random(
-            layers, 2, count + 1, self._attention.key_values.heads, PAGE_SIZE, self._attention.head_size
-        )
-        copies = torch.tensor([(page, page + 1) for page in range(count)], dtype=torch.int32, device=self._device)
+        cache = self._random(layers, 2, count + 1, self._heads.kv_heads, PAGE_SIZE, self._heads.size)
+        copies = self._integers([(page, page + 1) for page in range(count)])
         return Case("copy_pages", (cache, copies), cache.nbytes, writes=0)
 
-    def _batch(self, shape: StepShape) -> tuple[Batch, Tensor]:
+    def other_bodies(self, shape: StepShape) -> Iterator[tuple[str, Case]]:
+        """What Gemma, gpt-oss and Qwen3.5 have, and Llama has not."""
+        choose = self._setting.choose
+        capped = Scoring(1 / 16, window=1024, cap=50.0)
+        yield "heads of 256, capped", self._attention(shape, HeadShape(*choose((16, 8), (2, 1)), 256), capped)
+        yield "heads of 512", self._attention(shape, HeadShape(*choose((16, 2), (2, 1)), 512), Scoring(1 / 22))
+        heads = HeadShape(*choose((64, 8), (2, 1)), 64)
+        yield "sinks", self._attention(shape, heads, Scoring(1 / 8, sinks=self._floats(heads.heads)))
+
+        x = self._random(shape.rows, self._width)
+        layer_norm = Norm(self._floats(self._width), 1e-5, self._floats(self._width))
+        yield "LayerNorm", Case("normalize", (x, layer_norm, self._dtype), 2 * x.nbytes)
+        yield "a clamped gate", Case("activate", (x, x.flip(1), ClampedGate(1.0, 1.702)), 3 * x.nbytes)
+        yield from self._experts(shape.rows)
+        yield from self._delta_net(shape)
+
+    def _experts(self, rows: int) -> Iterator[tuple[str, Case]]:
+        experts, top_k, inputs, outputs = self._setting.choose((32, 4, 2880, 5760), (3, 2, 64, 32))
+        chosen = self._floats(rows, experts).topk(top_k).indices
+        grouping = Grouping.of(chosen, experts)
+        used = len(chosen.unique())
+        x = self._random(rows * top_k, inputs)
+        packing = plan_packing(float4_form("MXFP4", inputs), np.arange(inputs) // 32)
+        stacks = {
+            "float experts": DenseWeight((experts * outputs, inputs), None, self._dtype, self._device),
+            "MXFP4 experts": PackedWeight(experts * outputs, [packing], None, self._device),
+        }
+        for name, weight in stacks.items():
+            weight.randomize()
+            if isinstance(weight, PackedWeight):
+                weight.scale.random_(125, 129)  # or reading the wrong one would not show
+            least_bytes = weight.bytes * used / experts + len(x) * (inputs + outputs) * x.element_size()
+            yield name, Case("grouped_product", (x, weight, grouping.ends), least_bytes, 2 * x.numel() * outputs)
+        yield "experts", Case("mix_rows", (x, grouping.places, self._floats(rows, top_k)), x.nbytes * (1 + 1 / top_k))
+
+    def _delta_net(self, shape: StepShape) -> Iterator[tuple[str, Case]]:
+        """Each sequence stays in its slot, and takes up one drafted token."""
+        heads, key_heads, size = self._setting.choose((32, 16, 128), (1, 1, 16))
+        channels = (2 * key_heads + heads) * size
+        slots = shape.sequences
+        drafted = min(shape.new - 1, MAX_DRAFT)
+        moves = self._integers([Move(slot * shape.new, shape.new, drafted, slot, slot, 1) for slot in range(slots)])
+        x = self._random(shape.rows, channels)
+        arguments = (x, self._floats(channels, 4), self._floats(slots, 3 + MAX_DRAFT, channels), moves, "silu")
+        yield "delta net", Case("convolve", arguments, 3 * x.nbytes, writes=2)
+
+        inputs = self._floats(shape.rows, channels + 2 * heads)
+        key_head_of = self._integers([head * key_heads // heads for head in range(heads)])
+        rule = DeltaRule(self._floats(heads).abs() / 100, key_head_of, key_heads)
+        states = DeltaStates(self._floats(slots, heads, size, size), self._floats(slots, MAX_DRAFT, inputs.shape[1]))
+        least_bytes = 2 * states.matrices.nbytes + inputs.nbytes
+        yield "delta net", Case("delta_rule", (inputs, rule, states, moves), least_bytes, writes=2)
+
+    def _attention(self, shape: StepShape, heads: HeadShape, scoring: Scoring) -> Case:
+        tiles, cache = self._tiles(shape, heads, scoring.window)
+        queries = self._random(shape.rows, heads.heads, heads.size)
+        position_bytes = 2 * heads.kv_heads * heads.size * cache.element_size()
+        seen_share = min((scoring.window or shape.mean_seen) / shape.mean_seen, 1)
+        least_bytes = 2 * queries.nbytes + seen_share * shape.positions * position_bytes
+        operations = 4 * queries.numel() * seen_share * shape.mean_seen
+        return Case("attend", (queries, cache, tiles, scoring), least_bytes, operations)
+
+    def _tiles(self, shape: StepShape, heads: HeadShape, window: int | None = None) -> tuple[Tiles, Tensor]:
         """With a layer's cache."""
-        attention = self._attention
         chunks = shape.chunks(vocabulary=1)
-        plan = plan_step(chunks, Tiling.of(attention.heads, attention.key_values.heads, multiprocessors(self._device)))
-        cache = self._random(2, chunks[-1].pages[-1] + 1, attention.key_values.heads, PAGE_SIZE, attention.head_size)
-        return plan.batch(torch.from_numpy(plan.indices).to(self._device)), cache
+        head_bytes = heads.size * self._dtype.itemsize
+        sight = Sight(Tiling.of(heads.heads, heads.kv_heads, head_bytes, multiprocessors(self._device)), window)
+        plan = plan_step(chunks, Layout((sight,)))
+        cache = self._random(2, chunks[-1].pages[-1] + 1, heads.kv_heads, PAGE_SIZE, heads.size)
+        return plan.batch(torch.from_numpy(plan.indices).to(self._device)).tiles[sight], cache
 
     def _weight(self, *linears: Linear) -> PackedWeight:
-        (weight,) = Weights(self._dtype, self._device).allocate(*linears)
+        (weight,) = Weights(self._dtype, self._device).allocate([linears], self._dtype)
         weight.randomize()
         weight.scale *= torch.empty_like(weight.scale).uniform_(0.5, 1.5)  # or reading the wrong one would not show
         if weight.bias is not None:
@@ -96,3 +168,9 @@ class Layer:
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self._dtype, device=self._device)
+
+    def _floats(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=torch.float32, device=self._device)
+
+    def _integers(self, values: list[Any]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._device)

@@ -7,9 +7,9 @@ import numpy as np
 from benchmarks.gpu.setting import Setting
 from headrace.backends.interface import Chunk, Draw
 from headrace.backends.torch.backend import TorchBackend
-from headrace.backends.torch.batch import PAGE_SIZE, pages_for
 from headrace.backends.torch.device import claim_device
 from headrace.backends.torch.sharding import Rank
+from headrace.backends.torch.tiles import PAGE_SIZE, pages_for
 from headrace.checkpoints.dummy import DummyCheckpoint
 from headrace.config import EngineConfig
 from headrace.models.blocks import Model
@@ -68,6 +68,11 @@ def step_shapes(setting: Setting) -> dict[str, StepShape]:
         "1 prompt": StepShape(1, 0, 0, 2048),
     }
     return setting.choose(real, {"streams": StepShape(2, 32, 5, 1), "prompt": StepShape(1, 0, 0, 8)})
+
+
+def other_body_shapes(setting: Setting) -> dict[str, StepShape]:
+    real = {"32 streams": StepShape(32, 0, 1500, 1), "1 prompt": StepShape(1, 0, 0, 512)}
+    return setting.choose(real, {"streams": StepShape(2, 0, 5, 1)})
 
 
 def dummy_model(shape: dict[str, Any]) -> Model:

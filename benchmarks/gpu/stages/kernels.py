@@ -1,6 +1,7 @@
-"""Each kernel against plain PyTorch, in the shapes of Qwen2-7B."""
+"""Each kernel against plain PyTorch, in the shapes of real models."""
 
 from collections.abc import Iterator
+from copy import deepcopy
 from functools import partial
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from benchmarks.gpu.kernel_cases import Case, Layer
 from benchmarks.gpu.measuring import attempt, relative_error
 from benchmarks.gpu.setting import Row, Setting
-from benchmarks.gpu.step_shapes import step_shapes
+from benchmarks.gpu.step_shapes import other_body_shapes, step_shapes
 from headrace.backends.torch.kernels import fused, plain
 
 TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2}  # relative: two roundings of each type
@@ -29,6 +30,9 @@ def _cases(setting: Setting, layer: Layer) -> Iterator[tuple[str, Case]]:
     for matrix in setting.choose(list(layer.weights), ["down"]):
         for rows in setting.choose((1, 48, 148, 300), (1, 148, 200)):
             yield f"{matrix}, {rows} rows", layer.product(matrix, rows)
+    for name, shape in other_body_shapes(setting).items():
+        for body, case in layer.other_bodies(shape):
+            yield f"{body}, {name}", case
 
 
 def _compare(case: Case, tolerance: float) -> Row:
@@ -37,8 +41,9 @@ def _compare(case: Case, tolerance: float) -> Row:
         arguments = list(case.arguments)
         written = []
         if case.writes is not None:
-            arguments[case.writes] = arguments[case.writes].clone()
-            written.append(arguments[case.writes])
+            target = deepcopy(arguments[case.writes])
+            arguments[case.writes] = target
+            written = [target] if torch.is_tensor(target) else list(target)
         returned = getattr(kernels, case.kernel)(*arguments)
         results.append(written if returned is None else [returned, *written])
     errors = [relative_error(actual, expected) for actual, expected in zip(*results, strict=True)]

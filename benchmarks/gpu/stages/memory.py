@@ -12,9 +12,9 @@ from torch import distributed
 
 from benchmarks.gpu.setting import Row, Setting
 from benchmarks.gpu.step_shapes import MAX_MODEL_LEN, dummy_backend, dummy_model
-from headrace.backends.torch.batch import PAGE_SIZE
 from headrace.backends.torch.memory_plan import worst_step
 from headrace.backends.torch.sharding import Rank
+from headrace.backends.torch.tiles import PAGE_SIZE
 
 GIB = 1 << 30
 CARD_BYTES = 23.5 * GIB
@@ -37,7 +37,7 @@ def run(setting: Setting) -> Iterator[Row]:
             "name": "plan",
             "weights_gib": backend.transformer.weights.bytes / GIB,
             "step_gib": backend.step_bytes / GIB,
-            "kv_cache_gib": backend.info.page_count * backend.transformer.page_bytes / GIB,
+            "kv_cache_gib": backend.info.page_count * backend.transformer.sizes.pages / GIB,
             "kv_cache_tokens": tokens,
             "passed": tokens >= MAX_MODEL_LEN,
         }

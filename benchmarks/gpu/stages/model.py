@@ -13,8 +13,8 @@ from benchmarks.gpu.setting import TINY, Row, Setting
 from benchmarks.gpu.step_shapes import GREEDY
 from headrace.backends.interface import Backend, Chunk, Draw
 from headrace.backends.load import load_backend
-from headrace.backends.torch.batch import pages_for
 from headrace.backends.torch.runner import GRAPH_ROWS
+from headrace.backends.torch.tiles import pages_for
 from headrace.config import EngineConfig
 
 TOLERANCE = {"float16": 5e-3, "bfloat16": 4e-2}  # relative, in the logits

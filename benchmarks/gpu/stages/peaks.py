@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 from benchmarks.gpu.kernel_cases import Case, Layer
 from benchmarks.gpu.measuring import Peaks, attempt, kernel_seconds
 from benchmarks.gpu.setting import Row, Setting
-from benchmarks.gpu.step_shapes import StepShape, step_shapes
+from benchmarks.gpu.step_shapes import StepShape, other_body_shapes, step_shapes
 from headrace.backends.torch.kernels import attention, fused, product
 from headrace.backends.torch.kernels.product import FEW_ROWS, MANY_ROWS
 
@@ -64,6 +64,9 @@ def run(setting: Setting) -> Iterator[Row]:
         for case in layer.small_kernels(rows):
             yield ours(f"{rows} rows", case)
     yield ours("8 pages", layer.page_copies(setting.qwen2_7b["num_hidden_layers"], count=8))
+    for name, shape in other_body_shapes(setting).items():
+        for body, case in layer.other_bodies(shape):
+            yield ours(f"{body}, {name}", case)
 
     for rows, blocks in setting.choose(PRODUCT_SWEEP, [(1, MANY_ROWS)]):
         for matrix in matrices:

@@ -10,7 +10,7 @@ from benchmarks.gpu.step_shapes import StepShape, dummy_backend, dummy_model, fi
 from benchmarks.gpu.workloads import QWEN_DEFAULTS
 from headrace.backends.interface import NO_TOKEN
 from headrace.backends.torch.backend import TorchBackend
-from headrace.backends.torch.batch import PAGE_SIZE
+from headrace.backends.torch.tiles import PAGE_SIZE
 from headrace.models.blocks import Model
 from headrace.sampling import SamplingParams
 
@@ -39,7 +39,7 @@ def _time_steps(setting: Setting, weights: str, model: Model, peaks: Peaks) -> I
 def _least_bytes(backend: TorchBackend, model: Model, shape: StepShape) -> float:
     transformer = backend.transformer
     embedding = math.prod(model.embedding.tokens.shape) * transformer.weights.dtype.itemsize  # only looked up in
-    return transformer.weights.bytes - embedding + shape.positions * transformer.page_bytes / PAGE_SIZE
+    return transformer.weights.bytes - embedding + shape.positions * transformer.sizes.pages / PAGE_SIZE
 
 
 def _operations(model: Model, shape: StepShape) -> float:

@@ -8,7 +8,6 @@ from torch import distributed
 
 from headrace.backends.interface import Chunk, Draw, PageCopy
 from headrace.backends.torch import rank_process
-from headrace.backends.torch.backend import LOGIT_ROWS
 from headrace.backends.torch.sharding import Rank
 from headrace.errors import ConfigError
 from headrace.sampling import SamplingParams
@@ -21,13 +20,6 @@ PENALTY = SamplingParams(temperature=0, repetition_penalty=1.001)
 
 def drawing(params=GREEDY, history=TOKENS, position=3, **fields):
     return Chunk(TOKENS, 0, [0], [Draw(params, 0, history, position, 3, **fields)])
-
-
-def scoring_many(given):
-    """More draws than one gathering of logits holds, so that gatherings remain after the first has failed."""
-    count = LOGIT_ROWS + 1
-    draws = [Draw(GREEDY, 0, [], position, count, given=given) for position in range(1, count + 1)]
-    return Chunk([5] * count, 0, list(range(9)), draws)
 
 
 BAD_STEPS = {
@@ -43,7 +35,11 @@ BAD_STEPS = {
     "bias": ([], drawing(SamplingParams(logit_bias={VOCAB_SIZE: 1.0}))),
     "history": ([], drawing(PENALTY, history=[5, VOCAB_SIZE, 7])),
     "candidate": ([], drawing(logprobs=0, candidates=[VOCAB_SIZE])),
-    "given token": ([], scoring_many(VOCAB_SIZE)),
+    "given token": ([], drawing(given=VOCAB_SIZE)),
+    "negative logprobs": ([], drawing(logprobs=-1)),
+    "only drafted tokens": ([], Chunk(TOKENS, 0, [0], [], drafted=3)),
+    "too many hidden states": ([], Chunk(TOKENS, 0, [0], [], hidden_rows=4)),
+    "copy in a pool that is not there": ([PageCopy(0, 1, of_window=True)], drawing()),
 }
 
 

@@ -43,8 +43,8 @@ def test_the_host_makes_matrices_that_keep_the_scale_of_their_input(tmp_path, na
 
 
 def test_what_cannot_be_made_is_refused(tmp_path):
-    with pytest.raises(CheckpointError, match="'fp8' is not supported"):
-        load_model(write_config(tmp_path, {"quantization_config": {"quant_method": "fp8"}}), "dummy")
+    with pytest.raises(CheckpointError, match="'bitsandbytes' is not supported"):
+        load_model(write_config(tmp_path, {"quantization_config": {"quant_method": "bitsandbytes"}}), "dummy")
     with pytest.raises(CheckpointError, match="needs a folder"):
         load_model(tmp_path / "config.json", "dummy")
     with pytest.raises(ConfigError, match="load_format must be one of"):

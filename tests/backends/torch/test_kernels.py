@@ -12,16 +12,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from headrace.backends.memory import Pools
 from headrace.backends.torch import transformer
 from headrace.backends.torch.batch import plan_step
 from headrace.backends.torch.kernels import fused
 from headrace.backends.torch.memory_plan import worst_step
 from headrace.backends.torch.sharding import Rank
+from headrace.checkpoints.float4 import float4_form
 from headrace.checkpoints.weights import FactorForm, QuantizedForm
 from tests.support.backends.qwen_shapes import QWEN2_7B, dummy_model
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one block can have
-KERNELS = {"_add_norm", "_gated_silu", "_rotate_and_store", "_attend_tile", "_merge_parts", "_copy_pages"}
+KERNELS = {"_add_norm", "_activate", "_rotate_and_store", "_attend_tile", "_merge_parts", "_copy_pages"}
 PRODUCT_KERNELS = {"_packed_product", "_sum_splits", "_unpack_slab"}
 
 QWEN2 = QWEN2_7B | {"num_hidden_layers": 1}
@@ -30,6 +32,37 @@ GPTQ_INT4 = QuantizedForm(4, 8, 128, FactorForm("float16"))
 Q4_K = QuantizedForm(4, 0, 32, FactorForm("float16", 8, True), FactorForm("float16", 8, True))
 Q6_K = QuantizedForm(8, 32, 16, FactorForm("float16", 16, True))
 FULL = pytest.mark.full
+
+# A layer of each kind, in the shapes of real models, and the kernels that only they launch.
+GEMMA_4 = QWEN2_7B | {
+    "model_type": "gemma4_text",
+    "hidden_size": 2816,
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+GEMMA_2 = QWEN2 | {"model_type": "gemma2", "num_attention_heads": 16, "num_key_value_heads": 8}
+GPT_OSS = QWEN2 | {
+    "model_type": "gpt_oss",
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+}
+HYBRID = QWEN2_7B | {"num_hidden_layers": 2, "hidden_size": 4096, "num_attention_heads": 16}
+QWEN3_5 = HYBRID | {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"]}
+LFM2 = HYBRID | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}
+GPT2 = {"model_type": "gpt2", "n_layer": 1}
+EXPERT_KERNELS = {"_grouped_product", "_mix_rows", "_normalize"}
+DELTA_KERNELS = {"_convolve", "_delta_rule", "_keep_drafts", "_normalize"}
 
 
 def test_kernels_match_plain_pytorch(device):
@@ -67,19 +100,48 @@ def compile_launches(monkeypatch, capability):
     ],
 )
 def test_every_launch_of_a_7b_layer_compiles_and_fits(monkeypatch, capability, config, form, dtype, row_counts):
+    compiled = compile_model(monkeypatch, capability, dummy_model(config, form), dtype, row_counts)
+    assert {kernel.name for kernel in compiled} == KERNELS | PRODUCT_KERNELS
+    for kernel in compiled:
+        if kernel.name == "_packed_product" and form is GPTQ_INT4:
+            assert re.search(r"mul(\.rn)?\.f16x2", kernel.asm["ptx"]), "weights are not unpacked in pairs"
+
+
+@FULL
+@pytest.mark.parametrize("capability", SHARED_MEMORY, ids="sm_{}".format)
+@pytest.mark.parametrize(
+    ("config", "form", "dtype", "own_kernels"),
+    [
+        pytest.param(GEMMA_4, None, torch.bfloat16, EXPERT_KERNELS, id="heads of 256 and 512, experts"),
+        pytest.param(GEMMA_4, None, torch.float32, EXPERT_KERNELS, id="the same in float32"),
+        pytest.param(GEMMA_2, None, torch.bfloat16, set(), id="caps"),
+        pytest.param(GPT_OSS, float4_form("MXFP4", 4096), torch.bfloat16, EXPERT_KERNELS, id="sinks, mxfp4"),
+        pytest.param(GPT_OSS, float4_form("NVFP4", 4096), torch.float32, EXPERT_KERNELS, id="nvfp4 in float32"),
+        pytest.param(GPT_OSS, Q6_K, torch.float16, EXPERT_KERNELS, id="8-bit experts"),
+        pytest.param(QWEN3_5, None, torch.bfloat16, DELTA_KERNELS, id="delta net"),
+        pytest.param(LFM2, None, torch.bfloat16, {"_convolve"}, id="short convolution"),
+        pytest.param(GPT2, None, torch.float16, set(), id="layer norms"),
+    ],
+)
+def test_the_other_bodies_compile_and_fit(monkeypatch, capability, config, form, dtype, own_kernels):
+    compiled = compile_model(monkeypatch, capability, dummy_model(config, form), dtype, (1, 160, 1024))
+    assert {kernel.name for kernel in compiled} - PRODUCT_KERNELS == KERNELS | own_kernels
+
+
+def compile_model(monkeypatch, capability, whole, dtype, row_counts):
     """Meta tensors hold no values, so this also fails if a step reads one back, which a graph could not capture."""
     compiled = compile_launches(monkeypatch, capability)
-    model = transformer.Transformer(dummy_model(config, form), Rank(), dtype, torch.device("meta"))
+    model = transformer.Transformer(whole, Rank(), dtype, torch.device("meta"), max_draft=7)
+    caches = model.new_caches(Pools(4, 4, 4))
     for rows in row_counts:
-        plan = plan_step([worst_step(rows, 0)], model.tiling)
-        model.run(plan.batch(torch.from_numpy(plan.indices).to("meta")), model.new_cache(4))
-    fused.copy_pages(model.new_cache(4), torch.empty((3, 2), dtype=torch.int32, device="meta"))
+        plan = plan_step([worst_step(rows, 0)], model.layout)
+        model.run(plan.batch(torch.from_numpy(plan.indices).to("meta")), caches)
+    for layers in caches.full + caches.windowed:
+        fused.copy_pages(layers, torch.empty((3, 2), dtype=torch.int32, device="meta"))
 
-    assert {kernel.name for kernel in compiled} == KERNELS | PRODUCT_KERNELS
     for kernel in compiled:
         assert f".target sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"]
         assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
-        if kernel.name in ("_attend_tile", "_packed_product") and dtype != torch.float32:
+        if kernel.name in ("_attend_tile", "_packed_product", "_grouped_product") and dtype != torch.float32:
             assert "mma" in kernel.asm["ptx"], f"{kernel.name} does not use the tensor cores"
-        if kernel.name == "_packed_product" and form is GPTQ_INT4:
-            assert re.search(r"mul(\.rn)?\.f16x2", kernel.asm["ptx"]), "weights are not unpacked in pairs"
+    return compiled

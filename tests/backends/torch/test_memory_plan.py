@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from headrace.backends.memory import Demand, Pools
 from headrace.backends.torch import backend
-from headrace.backends.torch.batch import PAGE_SIZE
 from headrace.backends.torch.memory_plan import GpuMemory
+from headrace.backends.torch.tiles import PAGE_SIZE
 from headrace.backends.torch.weights import Weights
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
@@ -17,7 +18,9 @@ MIB, GIB = 1 << 20, 1 << 30
 
 def pages(free=80, **settings):
     """Of 1 MiB, on a card of 80 GiB, beside 10 GiB of weights and a step of 2 GiB."""
-    return GpuMemory(int(free * GIB), 80 * GIB).kv_pages(EngineConfig(model="m", **settings), 10 * GIB, 2 * GIB, MIB)
+    demand = Demand(Pools(MIB), PAGE_SIZE, None, step_tokens=2048, sequences=256)
+    card = GpuMemory(int(free * GIB), 80 * GIB)
+    return card.pools(EngineConfig(model="m", **settings), 10 * GIB, 2 * GIB, demand, max_length=4096).pages
 
 
 @pytest.mark.parametrize(
@@ -74,7 +77,7 @@ def load_with_share(folder, share):
 
 def test_loading_rehearses_the_worst_step_and_gives_the_cache_what_is_left(made_up_card, tmp_path):
     loaded = load_with_share(write_tiny_model(tmp_path), 0.5 + 1 / 256)
-    assert loaded.info.page_count == 16 * MIB // loaded.transformer.page_bytes
+    assert loaded.info.page_count == 16 * MIB // loaded.transformer.sizes.pages
     tokens = list(range(40))
     assert error_in_logits(step_logprobs(loaded, tokens, VOCAB_SIZE), reference_logits(tiny_model(), tokens)) < 3e-5
 

@@ -9,11 +9,12 @@ import torch
 from torch import distributed
 
 from headrace.backends.interface import Chunk, Draw
+from headrace.backends.memory import Demand
 from headrace.backends.torch import backend
-from headrace.backends.torch.batch import PAGE_SIZE, pages_for
 from headrace.backends.torch.memory_plan import MARGIN_BYTES, GpuMemory
 from headrace.backends.torch.runner import GRAPH_ROWS
 from headrace.backends.torch.sharding import Rank
+from headrace.backends.torch.tiles import PAGE_SIZE, pages_for
 from headrace.config import EngineConfig
 from headrace.sampling import SamplingParams
 from tests.support.backends.allocations import MetaAllocations
@@ -89,14 +90,17 @@ def test_it_fits_cards_of_23_and_a_half_gib_with_the_manual_s_figures(counted):
     assert unused > 0.95 * MARGIN_BYTES  # the rehearsed step was as large as this one
 
     weight_bytes = loaded.transformer.weights.bytes
-    page_bytes = loaded.transformer.page_bytes
+    page_bytes = loaded.transformer.sizes.pages
     figures = [
         f"**{weight_bytes / GIB:.2f} GiB**",
         f"**{page_bytes // PAGE_SIZE // 1024} KiB**",
         f"**{loaded.step_bytes / GIB:.2f} GiB**",
     ]
+    demand = Demand(loaded.transformer.sizes, PAGE_SIZE, None, loaded.info.max_step_tokens, CONFIG.max_num_seqs)
     for total in (CARD, 40 * GIB, 48 * GIB, 80 * GIB):
-        pages = GpuMemory(total, total).kv_pages(CONFIG, weight_bytes, loaded.step_bytes, page_bytes)
+        pages = (
+            GpuMemory(total, total).pools(CONFIG, weight_bytes, loaded.step_bytes, demand, CONFIG.max_model_len).pages
+        )
         thousands = pages * PAGE_SIZE // 1000
         sequences = pages // pages_for(CONFIG.max_model_len)
         figures.append(f"| {pages * page_bytes / GIB:.1f} GiB | {thousands},000 | {sequences} |")

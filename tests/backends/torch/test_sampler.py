@@ -37,7 +37,7 @@ EVERY_KIND = [
 
 
 def sample(logits, draws, device):
-    pending = Sample(logits.to(device), draws, TokenCounts(logits.shape[1]))
+    pending = Sample(logits.to(device), draws, TokenCounts())
     if device == "cuda":
         torch.cuda.synchronize()
     return pending.read()
@@ -101,7 +101,7 @@ def test_only_a_draw_with_top_p_and_no_top_k_has_its_whole_row_sorted():
 def test_penalties_follow_a_growing_history_and_its_window(additions, window, prompt_length):
     params = SamplingParams(repetition_penalty=1.5, frequency_penalty=0.25, presence_penalty=0.5, penalty_window=window)
     logits = torch.linspace(-2, 2, 10)[None]
-    counts = TokenCounts(10)
+    counts = TokenCounts()
     history = []
     for tokens in additions:
         history += tokens
@@ -124,7 +124,7 @@ def test_a_step_reads_only_the_new_tokens_of_a_history():
             return tokens
 
     history = History(range(780))
-    counts = TokenCounts(1000)
+    counts = TokenCounts()
     for token in range(3):
         history.append(token)
         history.tokens_read = 0
@@ -145,5 +145,5 @@ def test_sampling_reads_nothing_back_until_its_results():
             return function(*args, **kwargs or {})
 
     with Results():
-        Sample(torch.empty((len(EVERY_KIND), 50), device="meta"), EVERY_KIND, TokenCounts(50))
+        Sample(torch.empty((len(EVERY_KIND), 50), device="meta"), EVERY_KIND, TokenCounts())
     assert copied == [True] * 4

@@ -25,7 +25,7 @@ def test_an_mlp_is_cut_into_whole_groups_even_where_they_do_not_divide(tmp_path,
 def test_a_rank_holds_only_its_share():
     model = dummy_model(QWEN2_7B)
     whole, part = (Transformer(model, rank, torch.float16, torch.device("meta")) for rank in (Rank(), Rank(3, 4)))
-    assert (whole.weights.bytes, whole.page_bytes) == (4 * part.weights.bytes, 4 * part.page_bytes)
+    assert (whole.weights.bytes, whole.sizes.pages) == (4 * part.weights.bytes, 4 * part.sizes.pages)
 
 
 @pytest.mark.parametrize(

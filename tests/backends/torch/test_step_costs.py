@@ -9,13 +9,15 @@ import pytest
 import torch
 from torch import distributed
 
-from headrace.backends.interface import Chunk, Draw, PageCopy
+from headrace.backends.interface import Chunk, Draw, PageCopy, StateMove
+from headrace.backends.memory import Pools
 from headrace.backends.torch import graphs
-from headrace.backends.torch.batch import Tile, pages_for, plan_step
+from headrace.backends.torch.batch import plan_step
 from headrace.backends.torch.kernels import product
 from headrace.backends.torch.runner import GRAPH_ROWS, Runner
 from headrace.backends.torch.sharding import Rank
 from headrace.backends.torch.step_messages import StepReader, StepWriter
+from headrace.backends.torch.tiles import Tile, pages_for
 from headrace.backends.torch.transformer import Transformer
 from headrace.sampling import SamplingParams
 from tests.support.backends.qwen_shapes import GPTQ_INT4, QWEN2_72B, dummy_model
@@ -38,7 +40,7 @@ def layer(launches, summed_rows):
 
 @pytest.fixture
 def runner(layer):
-    return Runner(layer, page_count=1000, step_tokens=2048, sequence_pages=313)
+    return Runner(layer, Pools(1000), step_tokens=2048, sequence_pages=313)
 
 
 def prompt(rows, start=0):
@@ -53,6 +55,14 @@ def test_a_usual_step_of_148_rows_sends_and_multiplies_160(runner, launches, sum
     runner.run([], [prompt(148)])
     assert set(summed_rows) == {160}
     assert [each.first_rows + each.second_rows for each in named(launches, "_packed_product")] == [160] * PRODUCTS
+
+
+def test_a_llama_layer_launches_only_its_fused_kernels(runner, launches):
+    runner.run([], [prompt(1)])
+    others = [launch.name for launch in launches if launch.name not in ("_packed_product", "_sum_splits")]
+    attention = ["_add_norm", "_rotate_and_store", "_attend_tile", "_merge_parts"]
+    assert others == [*attention, "_add_norm", "_activate", "_add_norm"]
+    assert len(named(launches, "_packed_product")) == PRODUCTS
 
 
 def test_the_product_does_not_pad_a_graph_s_rows_again():
@@ -75,8 +85,9 @@ def test_all_page_copies_are_one_launch(runner, launches):
 
 @pytest.mark.parametrize(("rows", "padded_rows"), [(8, 8), (148, 160), (500, 512), (600, None)])
 def test_attention_over_a_long_prompt_has_work_for_every_multiprocessor(layer, rows, padded_rows):
-    plan = plan_step([prompt(rows, start=9000)], layer.tiling, padded_rows)
-    tiles = [Tile(*tile) for tile in plan.batch(torch.from_numpy(plan.indices)).tiles.tolist()]
+    plan = plan_step([prompt(rows, start=9000)], layer.layout, padded_rows)
+    (planned,) = plan.batch(torch.from_numpy(plan.indices)).tiles.values()
+    tiles = [Tile(*tile) for tile in planned.tiles.tolist()]
     programs = 2 * sum(tile.rows > 0 for tile in tiles)  # two key heads
     assert programs >= (128 if rows > 8 else 48)
 
@@ -96,6 +107,13 @@ def test_a_stream_s_history_is_sent_once_and_only_to_the_rank_that_samples():
         assert len(others) < 100 * len(streams)
         sent.append(sum(len(growth.tokens) for growth in pickle.loads(first).growths.values()))
     assert sent == [50 * 781, 50, 49, 49 + 783]  # the one that missed a step is sent whole again
+
+
+def test_every_field_of_a_chunk_reaches_every_rank():
+    chunk = Chunk([1, 2], 40, [3, 4], [], 1, [-1, 5], StateMove(None, 6), hidden_rows=2, second_segment=41)
+    copies = [PageCopy(7, 8, of_window=True)]
+    for message in StepWriter().write(copies, [chunk]):
+        assert StepReader().read(message) == (copies, [chunk])
 
 
 def test_no_garbage_is_collected_while_a_graph_is_captured(monkeypatch):

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from headrace.backends.interface import Chunk, Draw
+from headrace.backends.interface import Chunk, Draw, StateMove
 from headrace.backends.load import load_backend
 from headrace.config import EngineConfig
 from headrace.sampling import SamplingParams
@@ -18,16 +18,30 @@ def torch_backend(path, device="cpu", **settings):
     return load_backend(EngineConfig(model=str(path), **defaults | settings), str(path), 1 << 30, lambda *_: None)
 
 
+def scoring_chunk(backend, tokens, start, end, vocabulary, source=None, target=0):
+    """Reports the whole distribution after each token. Window pages that it does not see are missing."""
+    info = backend.info
+    positions = range(start + 1, end + 1)
+    draws = [Draw(GREEDY, 0, tokens, at, len(tokens), logprobs=0, candidates=range(vocabulary)) for at in positions]
+    pages = list(range(-(-len(tokens) // info.page_size)))
+    chunk = Chunk(tokens[start:end], start, pages[::-1], draws)
+    if info.window:
+        gone = max(start - info.window + 1, 0) // info.page_size
+        chunk.window_pages = [-1] * gone + pages[gone:]
+    if info.state_count:
+        chunk.states = StateMove(source, target)
+    return chunk
+
+
 def step_logprobs(backend, tokens, vocabulary, streamed=3):
     """[tokens, vocabulary]. The first tokens are a prompt in two chunks, and the last `streamed` come one by one."""
-    pages = list(range(-(-len(tokens) // backend.info.page_size)))[::-1]
-    cuts, rows = [0, len(tokens) // 3, *range(len(tokens) - streamed, len(tokens) + 1)], []
+    cuts = [0, len(tokens) // 3, *range(len(tokens) - streamed, len(tokens) + 1)]
+    rows = []
+    slot = None
     for start, end in pairwise(cuts):
-        positions = range(start + 1, end + 1)
-        draws = [Draw(GREEDY, 0, tokens, at, len(tokens), logprobs=0, candidates=range(vocabulary)) for at in positions]
-        rows += [
-            drawn.logprobs.top_logprobs for drawn in backend.step([], [Chunk(tokens[start:end], start, pages, draws)])
-        ]
+        chunk = scoring_chunk(backend, tokens, start, end, vocabulary, source=slot, target=1 if start else 0)
+        rows += [drawn.logprobs.top_logprobs for drawn in backend.step([], [chunk])]
+        slot = 1 if start else 0
     return np.array(rows)
 
 

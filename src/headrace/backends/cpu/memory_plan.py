@@ -11,13 +11,17 @@ WORKING_BYTES = 256 << 20  # the interpreter, activations, logits, and the rows 
 def plan_pools(config: EngineConfig, weight_bytes: int, demand: Demand, max_length: int, free: int) -> Pools:
     """`max_length` is the longest sequence that may come. Unless the user asked for it, the pools may hold less."""
     spare = _spare_bytes(config, weight_bytes, demand, free)
-    if not any(demand.sizes):
-        return Pools(0)
-    if config.kv_cache_memory_bytes is None:
+    if config.kv_cache_memory_bytes is None or not any(demand.sizes):
         budget = _default_budget(config, demand, max_length, spare)
     else:
         budget = config.kv_cache_memory_bytes
         _check_budget(budget, demand, spare)
+    return split_budget(config, demand, budget, max_length)
+
+
+def split_budget(config: EngineConfig, demand: Demand, budget: int, max_length: int) -> Pools:
+    if not any(demand.sizes):
+        return Pools(0)
     if demand.sizes.states and not config.max_model_len:
         # Every sequence needs a state, so room for one very long sequence must not crowd out all the others.
         pages_in_half = demand.split(budget // 2, max_length).pages

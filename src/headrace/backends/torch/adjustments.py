@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from headrace.backends.interface import Draw
-from headrace.backends.torch.batch import ceil_div
 from headrace.backends.torch.device import upload
-from headrace.backends.torch.step_checks import check_ids
+from headrace.backends.torch.tiles import ceil_div
 from headrace.backends.torch.token_counts import TokenCounts
 
 LARGEST_LOGIT = 1e30
@@ -43,7 +42,6 @@ def _bias(logits: Tensor, rows: _Rows) -> None:
     biases: list[float] = []
     for row, draw in rows:
         bias = draw.params.logit_bias or {}
-        check_ids("token", bias, width)
         places += [row * width + token for token in bias]
         biases += bias.values()
     logits.view(-1)[upload(places, np.int64, logits.device)] += upload(biases, np.float32, logits.device)

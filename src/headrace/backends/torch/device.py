@@ -1,5 +1,7 @@
 """Choosing a device and a type for it, and moving data there without waiting."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -9,9 +11,10 @@ from headrace.backends.cpu.resources import usable_cores
 from headrace.backends.load import gpu_numbers
 from headrace.backends.torch.memory_plan import GpuMemory
 from headrace.backends.torch.sharding import Rank
+from headrace.checkpoints.weights import Matrix
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.models.blocks import Model
+from headrace.models.blocks import DeltaNet, Experts, Mlp, Model
 
 LEAST_CAPABILITY = (8, 0)
 USUAL_MULTIPROCESSORS = 128  # steps are planned alike where there is no GPU
@@ -40,15 +43,40 @@ def claim_device(config: EngineConfig, rank: Rank) -> torch.device:
 
 
 def choose_dtype(config: EngineConfig, model: Model, device: torch.device) -> torch.dtype:
-    """Of activations, the KV cache and float matrices. Unless one is asked for, no stored weight is rounded."""
+    """Of activations, the KV cache and float matrices."""
     if config.quantization == "int8":
         raise ConfigError("quantization int8 is only for the cpu back end: use a quantised checkpoint")
     name: str = config.dtype
     if name == "auto":
-        stored = {matrix.form for matrix in model.matrices if isinstance(matrix.form, str)} or {"float16"}
-        name = stored.pop() if len(stored) == 1 and device.type != "cpu" else "float32"
+        name = "float32" if device.type == "cpu" else _own_type(model)
     dtype: torch.dtype = getattr(torch, name)
     return dtype
+
+
+def _own_type(model: Model) -> str:
+    """The type that rounds no stored weight, unless float16 would overflow."""
+    exact = {id(matrix) for matrix in _held_in_float32(model)}
+    stored = {matrix.form for matrix in model.matrices if isinstance(matrix.form, str) and id(matrix) not in exact}
+    names = stored - {"float8"} or {"bfloat16" if stored else "float16"}
+    if len(names) > 1:
+        return "float32"
+    # Nothing in training bounds a result that a norm follows.
+    if names == {"float16"} and any(block.post_norm for block in model.blocks):
+        return "bfloat16"
+    return names.pop()
+
+
+def _held_in_float32(model: Model) -> Iterator[Matrix | None]:
+    yield model.embedding.positions
+    yield model.embedding.segments
+    for body in model.bodies:
+        if isinstance(body, Experts):
+            yield body.router.logits.weight
+        elif isinstance(body, DeltaNet):
+            yield body.decay.weight
+            yield body.strength.weight
+        elif isinstance(body, Mlp) and body.output_gate:
+            yield body.output_gate.weight
 
 
 def multiprocessors(device: torch.device) -> int:

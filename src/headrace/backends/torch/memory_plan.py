@@ -1,10 +1,11 @@
-"""Decides whether a model fits in its share of a GPU, and how large its KV cache is there."""
+"""Decides whether a model fits in its share of a GPU, and how large its pools are there."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from headrace.backends.cpu.memory_plan import size_text
-from headrace.backends.interface import Chunk, Draw
-from headrace.backends.torch.batch import pages_for
+from headrace.backends.cpu.memory_plan import size_text, split_budget
+from headrace.backends.interface import Chunk, Draw, StateMove
+from headrace.backends.memory import Demand, Pools
+from headrace.backends.torch.tiles import pages_for
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.sampling import SamplingParams
@@ -20,13 +21,14 @@ class GpuMemory:
     free: int
     total: int
 
-    def kv_pages(self, config: EngineConfig, weight_bytes: int, step_bytes: int, page_bytes: int) -> int:
+    def pools(self, config: EngineConfig, weight_bytes: int, step_bytes: int, demand: Demand, max_length: int) -> Pools:
         """What the weights and a step leave. With `step_bytes` at 0, this refuses early what can never fit."""
         budget, source = self._budget(config)
-        least = pages_for(config.max_model_len or 1) * page_bytes
+        least = demand.bytes_of_sequence(config.max_model_len or 1)
         wanted = config.kv_cache_memory_bytes
-        if wanted is not None and wanted < page_bytes:
-            raise ConfigError(f"kv_cache_memory_bytes is {wanted}, but one page of this model takes {page_bytes}")
+        shortest = demand.bytes_of_sequence(1)
+        if wanted is not None and wanted < shortest:
+            raise ConfigError(f"kv_cache_memory_bytes is {wanted}, but one page of this model takes {shortest}")
         working = step_bytes + MARGIN_BYTES
         spare = budget - weight_bytes - working
         kv_bytes = wanted or least
@@ -38,7 +40,7 @@ class GpuMemory:
                 "raise gpu_memory_utilization or tensor_parallel_size, or lower "
                 f"{'kv_cache_memory_bytes' if wanted else 'max_model_len'}"
             )
-        return (wanted or spare) // page_bytes
+        return split_budget(config, demand, wanted or spare, max_length)
 
     def _budget(self, config: EngineConfig) -> tuple[int, str]:
         share = config.gpu_memory_utilization or DEFAULT_UTILIZATION
@@ -55,10 +57,17 @@ class GpuMemory:
 
 
 def worst_step(tokens: int, logprobs: int) -> Chunk:
-    """The step that needs the most memory: a full one, with the costliest draw at every token. It uses only page 0."""
+    """The step that needs the most memory, with the costliest draw at every token. It uses page 0 and slot 0."""
     params = SamplingParams(top_p=0.5, repetition_penalty=2.0, logit_bias={0: 1.0})
     draws = [
         Draw(params, seed=0, history=[0], position=position, prompt_length=1, logprobs=logprobs, allowed=b"\xff")
         for position in range(1, tokens + 1)
     ]
-    return Chunk([0] * tokens, 0, [0] * pages_for(tokens), draws)
+    pages = [0] * pages_for(tokens)
+    return Chunk([0] * tokens, 0, pages, draws, window_pages=pages, states=StateMove(None, 0))
+
+
+def rehearsal(step_tokens: int, max_length: int, logprobs: int, draws: bool) -> list[Chunk]:
+    """The same, in sequences that the model can take. Without `draws`, every hidden state is asked for."""
+    chunks = [worst_step(min(max_length, rest), logprobs) for rest in range(step_tokens, 0, -max_length)]
+    return chunks if draws else [replace(chunk, draws=[], hidden_rows=len(chunk.tokens)) for chunk in chunks]

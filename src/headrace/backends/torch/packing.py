@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from headrace.checkpoints.weights import Factor, FactorForm, QuantizedForm
-from headrace.errors import CheckpointError
+from headrace.checkpoints.weights import Factor, FactorForm, QuantizedForm, multiplier_values
 
 BLOCK_INPUTS = 128  # the kernel takes this many inputs at a time, so rows are padded to a multiple
 RUNS = (128, 64, 32, 16)
@@ -23,6 +22,7 @@ class Packing:
     run: int
     groups: NDArray[np.int64]  # of each run
     order: NDArray[np.int64]  # packed input k is the model's input order[k], or padding where that is -1
+    has_byte_scales: bool  # a row's scales are one float, and a multiplier for each run that stays a byte
 
     @property
     def reorders(self) -> bool:
@@ -36,7 +36,9 @@ class Packing:
     def pack_factor(self, factor: Factor, form: FactorForm) -> NDArray[Any]:
         """[runs, rows], without rounding."""
         values = factor.base[:, self.groups // form.span].astype(factor_type(form))
-        return (values if factor.multiplier is None else values * factor.multiplier[:, self.groups]).T
+        if factor.multiplier is not None:
+            values *= multiplier_values(factor.multiplier[:, self.groups], form.multiplier_type)
+        return values.T
 
 
 def factor_type(form: FactorForm) -> str:
@@ -45,10 +47,11 @@ def factor_type(form: FactorForm) -> str:
 
 def plan_packing(form: QuantizedForm, input_groups: NDArray[np.int32]) -> Packing:
     """Takes the length of run that needs the fewest bytes: long ones need more padding, short ones more factors."""
-    if form.table:
-        raise CheckpointError("this back end cannot run IQ4, MXFP4 or NVFP4 weights")
     sizes = np.bincount(input_groups)
-    factor_bytes = sum(np.dtype(factor_type(factor)).itemsize for factor in (form.scale, form.offset) if factor)
+    has_byte_scales = form.scale.multiplier_type != "int8" and form.scale.span >= len(sizes)
+    factor_bytes = 1 if has_byte_scales else np.dtype(factor_type(form.scale)).itemsize
+    if form.offset:
+        factor_bytes += np.dtype(factor_type(form.offset)).itemsize
     run = min(RUNS, key=lambda run: int((-(-sizes // run)).sum()) * (run * form.bits // 8 + factor_bytes))
 
     runs = -(-sizes // run)
@@ -58,4 +61,4 @@ def plan_packing(form: QuantizedForm, input_groups: NDArray[np.int32]) -> Packin
     order = np.full(length, -1, np.int64)
     order[places] = np.argsort(input_groups, kind="stable")
     groups = np.repeat(np.arange(len(sizes), dtype=np.int64), runs)
-    return Packing(form, run, np.pad(groups, (0, length // run - len(groups))), order)
+    return Packing(form, run, np.pad(groups, (0, length // run - len(groups))), order, has_byte_scales)

@@ -13,12 +13,11 @@ import torch
 from torch import distributed
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from headrace.backends.interface import Drawn
 from headrace.backends.torch.backend import TorchBackend
 from headrace.backends.torch.device import claim_device
 from headrace.backends.torch.sharding import Rank
 from headrace.backends.torch.step_checks import RejectedStepError
-from headrace.backends.torch.step_messages import StepReader
+from headrace.backends.torch.step_messages import Answer, StepReader
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError, HeadraceError
 from headrace.models.load import load_configured
@@ -50,11 +49,13 @@ def serve(
 def _answer_steps(pipe: Connection, rank: Rank, backend: TorchBackend) -> None:
     reader = StepReader()
     while True:
-        answer: list[Drawn] | ValueError
+        copies, chunks = reader.read(pipe.recv_bytes())
+        answer: Answer | ValueError
         try:
-            answer = backend.step(*reader.read(pipe.recv_bytes()))
+            drawn = backend.step(copies, chunks)
+            answer = Answer(drawn, backend.hidden_states() if any(chunk.hidden_rows for chunk in chunks) else None)
         except RejectedStepError as error:
-            answer = ValueError(str(error))  # a class of ours would make the engine's process import PyTorch
+            answer = error
         if rank.number == 0:
             pipe.send(answer)
 

@@ -17,10 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
+from headrace.backends.torch.draw_checks import DrawChecks
 from headrace.backends.torch.sharding import Rank, check_ranks
-from headrace.backends.torch.step_messages import StepWriter
+from headrace.backends.torch.step_checks import blaming_arguments
+from headrace.backends.torch.step_messages import Answer, StepWriter
 from headrace.config import EngineConfig
 from headrace.errors import EngineDeadError, HeadraceError
+from headrace.models.blocks import Vector
 from headrace.models.load import load_configured
 
 logger = logging.getLogger(__name__)
@@ -51,22 +54,32 @@ class Ranks:
         except BaseException:
             self.close()
             raise
+        assert self.info.vocabulary_size
+        self._draw_checks = DrawChecks(self.info.vocabulary_size)
+        self._hidden_states: Vector | None = None
         atexit.register(self.close)
         threading.Thread(target=self._watch, name="watch ranks", daemon=True).start()
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
+        with blaming_arguments():
+            self._draw_checks.check(chunks)  # here, as only one rank sees the draws and all must refuse together
         for_first, for_others = self._writer.write(copies, chunks)
         first, *others = self._pipes
         try:
             first.send_bytes(for_first)
             for pipe in others:
                 pipe.send_bytes(for_others)
-            answer: list[Drawn] | ValueError = first.recv()
+            answer: Answer | ValueError = first.recv()
         except (EOFError, OSError):
             raise EngineDeadError("a rank has ended") from None
         if isinstance(answer, ValueError):
             raise answer
-        return answer
+        self._hidden_states = answer.hidden_states
+        return answer.drawn
+
+    def hidden_states(self) -> Vector:
+        assert self._hidden_states is not None
+        return self._hidden_states
 
     def close(self) -> None:
         with self._ending:

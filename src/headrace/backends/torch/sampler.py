@@ -14,7 +14,6 @@ from headrace.backends.interface import NO_TOKEN, Draw, Drawn, TokenLogprobs
 from headrace.backends.torch.adjustments import adjust
 from headrace.backends.torch.device import upload
 from headrace.backends.torch.random_choice import choose_at_random, group_alike
-from headrace.backends.torch.step_checks import check_ids
 from headrace.backends.torch.token_counts import TokenCounts
 
 GREEDY_BELOW = 1e-5
@@ -61,9 +60,7 @@ def _choose(logits: Tensor, draws: Sequence[Draw], counts: TokenCounts) -> Tenso
     for group in group_alike(random, vocabulary):
         rows = upload(group, np.int64, device)
         tokens[rows] = choose_at_random(adjusted[rows].sub_(peaks[rows, None]), [draws[row] for row in group])
-    known = [draw.given for draw in draws if draw.given is not None]
-    if known:
-        check_ids("token", known, vocabulary)
+    if any(draw.given is not None for draw in draws):
         given = upload([NO_TOKEN if draw.given is None else draw.given for draw in draws], np.int64, device)
         tokens = torch.where(given == NO_TOKEN, tokens, given)
     return torch.where(logits.isfinite().all(dim=1) & peaks.isfinite(), tokens, NO_TOKEN)
@@ -77,7 +74,6 @@ def _score(logits: Tensor, tokens: Tensor, draws: Sequence[Draw]) -> Scores:
     width = max(len(draw.candidates) or min(draw.logprobs or 0, logits.shape[1]) for draw in draws)
     named = np.full((len(draws), width), NO_TOKEN)
     for row, draw in zip(named, draws, strict=True):
-        check_ids("token", draw.candidates, logits.shape[1])
         row[: len(draw.candidates)] = draw.candidates
     candidates = upload(named, np.int64, logits.device)
     best = logits.topk(min(width, logits.shape[1])).indices

@@ -1,20 +1,36 @@
 """Cuts a model into the smaller models that the ranks of tensor parallelism run.
 
-A rank has some heads of each attention, some channels of each MLP, and a run of the vocabulary. The sum of a block's
-results over the ranks is the whole block's result.
+A rank has some heads of each attention and delta net, some channels of each MLP, expert and convolution, and a run of
+the vocabulary. The sum of a body's results over the ranks is the whole body's result. Every rank has all of what is
+small: norms, routers, positions, and the MLPs of layer inputs.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from headrace.checkpoints.weights import Factor, FloatRows, Matrix, QuantizedForm, QuantizedRows
+from headrace.backends.torch.matrix_parts import Columns, Indices, Rows, input_groups
+from headrace.checkpoints.weights import QuantizedForm
 from headrace.errors import ConfigError
-from headrace.models.blocks import Attention, Linear, Mlp, Model
+from headrace.models.blocks import (
+    Attention,
+    Body,
+    Branch,
+    DeltaNet,
+    DistanceBias,
+    Experts,
+    KeyValues,
+    LayerInputMlp,
+    Linear,
+    Mlp,
+    Model,
+    Parallel,
+    ShortConvolution,
+)
 
-Indices = NDArray[np.integer]
+AnyBranch = TypeVar("AnyBranch", bound=Branch)
 
 
 class Rank(NamedTuple):
@@ -27,13 +43,22 @@ class Rank(NamedTuple):
         return range(count)[self.number * width : (self.number + 1) * width]
 
 
+class _Heads(NamedTuple):
+    heads: int
+    key_heads: int
+
+    def allow(self, ranks: int) -> bool:
+        return self.heads % ranks == 0 and (self.key_heads % ranks == 0 or ranks % self.key_heads == 0)
+
+
 def check_ranks(model: Model, ranks: int) -> None:
-    heads = model.attentions[0].heads
-    kv_heads = model.attentions[0].key_values.heads
-    sizes = [size for size in range(1, heads + 1) if heads % size == 0 and 0 in (kv_heads % size, size % kv_heads)]
+    shapes = list(dict.fromkeys(_head_shapes(model)))
+    channels = min(_channel_counts(model), default=model.hidden_size)
+    sizes = [size for size in range(1, channels + 1) if all(shape.allow(size) for shape in shapes)]
     if ranks not in sizes:
+        parts = " and ".join(f"{heads} heads with {key_heads} key heads" for heads, key_heads in shapes)
         raise ConfigError(
-            f"tensor_parallel_size is {ranks}, but {heads} heads with {kv_heads} key heads "
+            f"tensor_parallel_size is {ranks}, but {parts or 'this model'} "
             f"can be split only over {', '.join(map(str, sizes))}"
         )
 
@@ -43,103 +68,132 @@ def shard(model: Model, rank: Rank) -> Model:
         return model
     check_ranks(model, rank.ranks)
     tokens = np.array(rank.share(model.vocabulary_size))
-    head = _outputs(model.head, tokens)
-    embedding = head.weight if model.head.weight is model.embedding.tokens else _Rows(model.embedding.tokens, tokens)
-    blocks = [
-        replace(
-            block, body=_attention(block.body, rank) if isinstance(block.body, Attention) else _mlp(block.body, rank)
+    embedding = replace(model.embedding, tokens=Rows(model.embedding.tokens, tokens))
+    head = model.head and _outputs(model.head, tokens)
+    if head and model.head and model.head.weight is model.embedding.tokens:
+        head = replace(head, weight=embedding.tokens)
+    layer_inputs = model.layer_inputs and replace(model.layer_inputs, table=Rows(model.layer_inputs.table, tokens))
+    cutter = _Cutter(rank)
+    blocks = [cutter.branch(block) for block in model.blocks]
+    return replace(model, embedding=embedding, blocks=blocks, head=head, layer_inputs=layer_inputs)
+
+
+def _head_shapes(model: Model) -> Iterator[_Heads]:
+    for body in model.bodies:
+        if isinstance(body, Attention):
+            yield _Heads(body.heads, body.key_values.heads)
+        elif isinstance(body, DeltaNet):
+            yield _Heads(body.value_heads, body.key_heads)
+
+
+def _channel_counts(model: Model) -> Iterator[int]:
+    for body in model.bodies:
+        if isinstance(body, Mlp):
+            yield body.down.weight.shape[1]
+        elif isinstance(body, Experts):
+            yield body.experts[0].down.weight.shape[1]
+        elif isinstance(body, ShortConvolution):
+            yield len(body.convolution)
+
+
+class _Cutter:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._key_values: dict[KeyValues, KeyValues] = {}  # so that layers which share them still do
+
+    def branch(self, branch: AnyBranch) -> AnyBranch:
+        return replace(branch, body=self._body(branch.body))
+
+    def _body(self, body: Body | Parallel) -> Body | Parallel:
+        match body:
+            case Parallel():
+                return Parallel(tuple(self.branch(branch) for branch in body.branches))
+            case Attention():
+                return self._attention(body)
+            case Mlp():
+                return self._mlp(body)
+            case Experts():
+                return replace(body, experts=tuple(self._mlp(expert) for expert in body.experts))
+            case LayerInputMlp():
+                return body
+            case DeltaNet():
+                return self._delta_net(body)
+            case ShortConvolution():
+                return self._convolution(body)
+
+    def _attention(self, attention: Attention) -> Attention:
+        heads = np.array(self._rank.share(attention.heads))
+        channels = _channels(heads, attention.head_size)
+        whole = attention.key_values
+        if whole not in self._key_values:
+            # With fewer key heads than ranks, neighbours repeat one.
+            key_heads = np.unique(heads // (attention.heads // whole.heads))
+            rows = _channels(key_heads, whole.head_size)
+            value = whole.value and _outputs(whole.value, rows)
+            self._key_values[whole] = replace(whole, key=_outputs(whole.key, rows), value=value, heads=len(key_heads))
+        return replace(
+            attention,
+            query=_outputs(attention.query, channels),
+            key_values=self._key_values[whole],
+            output=self._inputs(attention.output, channels),
+            heads=len(heads),
+            sinks=None if attention.sinks is None else attention.sinks[heads],
+            gate=attention.gate and _outputs(attention.gate, channels),
+            distance_bias=attention.distance_bias and DistanceBias(attention.distance_bias.table[heads]),
         )
-        for block in model.blocks
-    ]
-    return replace(model, embedding=replace(model.embedding, tokens=embedding), blocks=blocks, head=head)
 
+    def _mlp(self, mlp: Mlp) -> Mlp:
+        channels = self._whole_groups(mlp.down)
+        gate = mlp.gate and _outputs(mlp.gate, channels)
+        return replace(mlp, gate=gate, up=_outputs(mlp.up, channels), down=self._inputs(mlp.down, channels))
 
-def input_groups(matrix: Matrix, form: QuantizedForm) -> NDArray[np.int32]:
-    groups = matrix.group_index()
-    return np.arange(matrix.shape[1], dtype=np.int32) // form.group_size if groups is None else groups
+    def _delta_net(self, net: DeltaNet) -> DeltaNet:
+        """Value heads that read one key head go together, wherever they lie."""
+        by_key_head = np.argsort(net.key_head_of, kind="stable")
+        heads = np.sort(by_key_head[self._rank.share(net.value_heads)])
+        key_heads, key_head_of = np.unique(np.take(net.key_head_of, heads), return_inverse=True)
+        keys = _channels(key_heads, net.key_size)
+        values = _channels(heads, net.value_size)
+        all_keys = net.key_heads * net.key_size
+        qkv = np.concatenate((keys, all_keys + keys, 2 * all_keys + values))
+        return replace(
+            net,
+            qkv=_outputs(net.qkv, qkv),
+            convolution=net.convolution[qkv],
+            decay=_outputs(net.decay, heads),
+            decay_rates=net.decay_rates[heads],
+            strength=_outputs(net.strength, heads),
+            gate=_outputs(net.gate, values),
+            output=self._inputs(net.output, values),
+            key_head_of=tuple(key_head_of.tolist()),
+        )
 
+    def _convolution(self, layer: ShortConvolution) -> ShortConvolution:
+        channels = self._whole_groups(layer.output)
+        return ShortConvolution(
+            input_gate=_outputs(layer.input_gate, channels),
+            output_gate=_outputs(layer.output_gate, channels),
+            value=_outputs(layer.value, channels),
+            convolution=layer.convolution[channels],
+            output=self._inputs(layer.output, channels),
+        )
 
-def _attention(block: Attention, rank: Rank) -> Attention:
-    heads = rank.share(block.heads)
-    group = block.heads // block.key_values.heads
-    size = block.head_size
-    kv_heads = range(heads[0] // group, heads[-1] // group + 1)  # with fewer of them than ranks, neighbours repeat one
-    channels = np.arange(heads.start * size, heads.stop * size)
-    kv_channels = np.arange(kv_heads.start * size, kv_heads.stop * size)
-    return replace(
-        block,
-        query=_outputs(block.query, channels),
-        key_values=replace(
-            block.key_values,
-            key=_outputs(block.key_values.key, kv_channels),
-            value=_outputs(block.key_values.value, kv_channels),
-            heads=len(kv_heads),
-        ),
-        output=_inputs(block.output, channels, rank),
-        heads=len(heads),
-    )
+    def _whole_groups(self, last: Linear) -> Indices:
+        """This rank's inputs, where any may go together: whole groups of a quantised matrix, even scattered ones."""
+        matrix = last.weight
+        ranks = self._rank.ranks
+        units: Indices = np.arange(matrix.shape[1])
+        if isinstance(matrix.form, QuantizedForm) and matrix.shape[1] >= ranks * matrix.form.group_size:
+            units = input_groups(matrix, matrix.form)
+        return np.flatnonzero(units * ranks // (units.max() + 1) == self._rank.number)
 
-
-def _mlp(block: Mlp, rank: Rank) -> Mlp:
-    """Any channels may go together, so a rank takes whole groups of `down`, even where they are scattered."""
-    down = block.down.weight
-    units: Indices = np.arange(down.shape[1])
-    if isinstance(down.form, QuantizedForm) and down.shape[1] >= rank.ranks * down.form.group_size:
-        units = input_groups(down, down.form)
-    channels = np.flatnonzero(units * rank.ranks // (units.max() + 1) == rank.number)
-    gate = _outputs(block.gate, channels)
-    up = _outputs(block.up, channels)
-    return replace(block, gate=gate, up=up, down=_inputs(block.down, channels, rank))
+    def _inputs(self, linear: Linear, columns: Indices) -> Linear:
+        return Linear(Columns(linear.weight, columns), linear.bias if self._rank.number == 0 else None)
 
 
 def _outputs(linear: Linear, rows: Indices) -> Linear:
-    return Linear(_Rows(linear.weight, rows), None if linear.bias is None else linear.bias[rows])
+    return Linear(Rows(linear.weight, rows), None if linear.bias is None else linear.bias[rows])
 
 
-def _inputs(linear: Linear, columns: Indices, rank: Rank) -> Linear:
-    return Linear(_Columns(linear.weight, columns), linear.bias if rank.number == 0 else None)
-
-
-class _Rows:
-    """Some rows of a matrix, in ascending order."""
-
-    def __init__(self, whole: Matrix, rows: Indices) -> None:
-        self._whole = whole
-        self._rows = rows
-        self.shape = (len(rows), whole.shape[1])
-        self.form = whole.form
-
-    def group_index(self) -> NDArray[np.int32] | None:
-        return self._whole.group_index()
-
-    def read(self, start: int, stop: int) -> FloatRows | QuantizedRows:
-        first = int(self._rows[start])
-        last = int(self._rows[stop - 1])
-        span = self._whole.read(first, last + 1)
-        kept = self._rows[start:stop] - first
-        if not isinstance(span, QuantizedRows):
-            return span[kept]
-
-        def cut(factor: Factor) -> Factor:
-            return Factor(factor.base[kept], None if factor.multiplier is None else factor.multiplier[kept])
-
-        return QuantizedRows(span.codes[kept], cut(span.scale), cut(span.offset) if span.offset else None)
-
-
-class _Columns:
-    """Some columns of a matrix. Groups keep the numbers that they have in the whole."""
-
-    def __init__(self, whole: Matrix, columns: Indices) -> None:
-        self._whole = whole
-        self._columns = columns
-        self.shape = (whole.shape[0], len(columns))
-        self.form = whole.form
-
-    def group_index(self) -> NDArray[np.int32] | None:
-        return input_groups(self._whole, self.form)[self._columns] if isinstance(self.form, QuantizedForm) else None
-
-    def read(self, start: int, stop: int) -> FloatRows | QuantizedRows:
-        rows = self._whole.read(start, stop)
-        if isinstance(rows, QuantizedRows):
-            return replace(rows, codes=rows.codes.take(self._columns, axis=1))
-        return rows.take(self._columns, axis=1)
+def _channels(heads: Indices, size: int) -> Indices:
+    return (heads[:, None] * size + np.arange(size)).ravel()

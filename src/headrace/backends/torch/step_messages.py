@@ -2,14 +2,17 @@
 
 import pickle
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from itertools import islice
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from headrace.backends.interface import Chunk, Draw, PageCopy
+from headrace.backends.interface import Chunk, Draw, Drawn, PageCopy
+from headrace.models.blocks import Vector
 from headrace.sampling import SamplingParams
 
 _UNREAD_PARAMS = SamplingParams()
+_OTHER_FIELDS = attrgetter(*(field.name for field in fields(Chunk)[4:]))
 
 
 class Growth(NamedTuple):
@@ -22,9 +25,16 @@ class Growth(NamedTuple):
 
 class StepMessage(NamedTuple):
     copies: Sequence[PageCopy]
-    chunks: list[tuple[list[int], int, list[int], list[int]]]  # tokens, start, pages, and the positions of the draws
+    chunks: list[tuple[Any, ...]]  # tokens, start, pages, the positions of the draws, and the other fields
     draws: list[Draw] | None = None  # with no history
     growths: dict[int, Growth] | None = None  # by the index of the draw
+
+
+class Answer(NamedTuple):
+    """From rank 0."""
+
+    drawn: list[Drawn]
+    hidden_states: Vector | None  # if a chunk asked for some
 
 
 class StepWriter:
@@ -43,7 +53,10 @@ class StepWriter:
                 _, known = sent.get(key) or self._sent.get(key) or (None, 0)
                 growths[index] = Growth(key, known, draw.history[known:])
                 sent[key] = (draw.history, len(draw.history))
-        work = [(chunk.tokens, chunk.start, chunk.pages, [draw.position for draw in chunk.draws]) for chunk in chunks]
+        work = [
+            (chunk.tokens, chunk.start, chunk.pages, [draw.position for draw in chunk.draws], _OTHER_FIELDS(chunk))
+            for chunk in chunks
+        ]
         first = pickle.dumps(StepMessage(copies, work, [replace(draw, history=[]) for draw in draws], growths))
         others = pickle.dumps(StepMessage(copies, work))
         self._sent = sent
@@ -58,12 +71,12 @@ class StepReader:
         message: StepMessage = pickle.loads(data)
         draws = message.draws
         if draws is None:
-            draws = [Draw(_UNREAD_PARAMS, 0, [], at, 0) for *_, positions in message.chunks for at in positions]
+            draws = [Draw(_UNREAD_PARAMS, 0, [], at, 0) for *_, positions, _ in message.chunks for at in positions]
         self._restore_histories(draws, message.growths or {})
         remaining = iter(draws)
         chunks = [
-            Chunk(tokens, start, pages, list(islice(remaining, len(positions))))
-            for tokens, start, pages, positions in message.chunks
+            Chunk(tokens, start, pages, list(islice(remaining, len(positions))), *rest)
+            for tokens, start, pages, positions, rest in message.chunks
         ]
         return message.copies, chunks
 

@@ -7,17 +7,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.interface import Draw
-from headrace.backends.torch.step_checks import check_ids
 
 
 class Tally:
     """Of one sequence. The three arrays have an entry for each token that it has used."""
 
-    def __init__(self, draw: Draw, vocabulary: int) -> None:
+    def __init__(self, draw: Draw) -> None:
         self._history = draw.history  # holding it also keeps its id from being used again
         self._window = draw.params.penalty_window
         self._first_counted = 0 if self._window else draw.prompt_length
-        self._vocabulary = vocabulary
         self._entries: dict[int, int] = {}
         self._tokens = array("q")
         self._seen = array("q")  # what the repetition penalty sees
@@ -27,7 +25,6 @@ class Tally:
     def advance(self, position: int) -> None:
         old_start = self._window_start(self.position)
         new_start = self._window_start(position)
-        check_ids("token", self._history[max(self.position, new_start) : position], self._vocabulary)
         self._add(old_start, min(new_start, self.position), -1)
         self._add(max(self.position, new_start), position, 1)
         self.position = position
@@ -57,8 +54,7 @@ class Tally:
 class TokenCounts:
     """Knows a sequence by its list of tokens. A stream draws at every step, so one that misses a step is forgotten."""
 
-    def __init__(self, vocabulary: int) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self) -> None:
         self._last_step: dict[tuple[int, int, int], Tally] = {}
         self._this_step: dict[tuple[int, int, int], Tally] = {}
 
@@ -71,7 +67,7 @@ class TokenCounts:
         position = min(draw.position, len(draw.history))
         tally = self._this_step.pop(key, None) or self._last_step.pop(key, None)
         if tally is None or tally.position > position:
-            tally = Tally(draw, self._vocabulary)
+            tally = Tally(draw)
         tally.advance(position)
         self._this_step[key] = tally
         return tally

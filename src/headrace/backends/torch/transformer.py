@@ -1,94 +1,98 @@
-"""Runs one rank's share of a model's coarse operations."""
-
-from dataclasses import dataclass
+"""Runs one rank's share of a model's blocks."""
 
 import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from headrace.backends.torch.batch import PAGE_SIZE, Batch, Tiling, ceil_div
-from headrace.backends.torch.device import multiprocessors
-from headrace.backends.torch.kernels import Norm, kernels_for
+from headrace.backends.memory import Groups, Pools
+from headrace.backends.torch.batch import Batch, Layout
+from headrace.backends.torch.caches import Caches
+from headrace.backends.torch.kernels import kernels_for
+from headrace.backends.torch.layers.branches import BlockLayer
+from headrace.backends.torch.layers.embedding import EmbeddingLayer, LayerInputsLayer
+from headrace.backends.torch.layers.placing import Placer, Step
 from headrace.backends.torch.sharding import Rank, shard
-from headrace.backends.torch.weights import PackedWeight, Weight, Weights
-from headrace.errors import CheckpointError
-from headrace.models.blocks import Block, Linear, Mlp, Model, RmsNorm, Rope
-
-
-@dataclass(frozen=True)
-class _Attention:
-    norm: Norm
-    qkv: list[Weight]
-    output: list[Weight]
-    query_norm: Norm | None
-    key_norm: Norm | None
-    rope: Rope
-    window: int | None
-
-
-@dataclass(frozen=True)
-class _Mlp:
-    norm: Norm
-    gate_up: list[Weight]
-    down: list[Weight]
+from headrace.backends.torch.step_checks import Bounds
+from headrace.backends.torch.tiles import ceil_div
+from headrace.backends.torch.weights import Weights
+from headrace.models.blocks import Model
 
 
 class Transformer:
     """Its matrices are allocated, and empty until `weights.load`. Every rank must make the same calls."""
 
-    def __init__(self, whole: Model, rank: Rank, dtype: torch.dtype, device: torch.device) -> None:
-        model = shard(whole, rank)
-        self.weights = weights = Weights(dtype, device)
-        self.hidden_size = model.hidden_size
+    def __init__(
+        self,
+        whole: Model,
+        rank: Rank,
+        dtype: torch.dtype,
+        device: torch.device,
+        max_length: int | None = None,
+        max_draft: int = 0,
+    ) -> None:
+        self._model = model = shard(whole, rank)
         self._rank = rank
+        self._max_draft = max_draft
+        self.weights = Weights(dtype, device)
         self.kernels = kernels_for(device)
+        self.groups = Groups.of(model, max_length or model.context_length)
         self.vocabulary = whole.vocabulary_size
+        self.hidden_size = model.hidden_size
+        self.hidden_type = dtype if model.head else torch.float32
 
-        (self._head,) = weights.allocate(model.head)
-        tied = model.head.weight is model.embedding.tokens
-        (self._embedding,) = [self._head] if tied else weights.allocate(Linear(model.embedding.tokens))
-        if isinstance(self._embedding, PackedWeight) and self._embedding.order is not None:
-            raise CheckpointError("the embedding is quantised in groups that this back end cannot look rows up in")
-        self._blocks = [self._place(block) for block in model.blocks]
-        self._final_norm = self._norm(model.final_norm)
-        ropes = {block.rope for block in model.attentions}
-        self._frequencies = {rope: torch.tensor(rope.frequencies, device=device) for rope in ropes}
+        placer = Placer(self.weights, self.kernels, rank, self.groups)
+        self._head = placer.product(model.head) if model.head else None
+        is_tied = model.head is not None and model.head.weight is model.embedding.tokens
+        tokens = self._head.weights[0] if self._head and is_tied else None
+        self._embedding = EmbeddingLayer(model.embedding, tokens, self.vocabulary, placer)
+        self._layer_inputs = model.layer_inputs and LayerInputsLayer(model.layer_inputs, self.vocabulary, placer)
+        self._blocks = [BlockLayer(block, placer) for block in model.blocks]
+        self._final_norm = placer.norm(model.final_norm)
 
-        attention = model.attentions[0]
-        self.tiling = Tiling.of(attention.heads, attention.key_values.heads, multiprocessors(device))
-        self._layers = len(model.attentions)
-        self._page_shape = (attention.key_values.heads, PAGE_SIZE, attention.head_size)
-        self.page_bytes = (
-            self._layers * 2 * attention.key_values.heads * PAGE_SIZE * attention.head_size * dtype.itemsize
+        sights = dict.fromkeys(placer.sight(attention) for attention in model.attentions)
+        self.layout = Layout(tuple(sights), model.embedding.segments is not None, bool(model.recurrents))
+        self.sizes = Caches(self.groups, Pools(1, 1, 1), max_draft, dtype, torch.device("meta")).bytes  # of one each
+
+    def new_caches(self, counts: Pools) -> Caches:
+        return Caches(self.groups, counts, self._max_draft, self.weights.dtype, self.weights.device)
+
+    def bounds(self, counts: Pools) -> Bounds:
+        embedding = self._model.embedding
+        return Bounds(
+            vocabulary=self.vocabulary,
+            positions=None if embedding.positions is None else embedding.positions.shape[0],
+            segments=None if embedding.segments is None else embedding.segments.shape[0],
+            counts=counts,
+            window=self.groups.window,
+            max_draft=self._max_draft,
+            is_causal=self._model.is_causal,
+            generates=self._head is not None,
         )
 
-    def new_cache(self, pages: int) -> Tensor:
-        """[layers, 2, pages, kv heads, PAGE_SIZE, head size]."""
-        shape = (self._layers, 2, pages, *self._page_shape)
-        return torch.empty(shape, dtype=self.weights.dtype, device=self.weights.device)
-
-    def run(self, batch: Batch, cache: Tensor) -> Tensor:
-        """Write the batch's keys and values to `cache`, and return its last hidden states, normalised."""
-        kernels = self.kernels
-        layers = iter(cache)
-        turns = {rope: self._turns(rope, batch.positions) for rope in self._frequencies}
-        delta = self._sum_over_ranks(self._embed(batch.tokens))
-        residual = torch.zeros_like(delta, dtype=torch.float32)
+    def run(self, batch: Batch, caches: Caches) -> Tensor:
+        """Write what the layers remember of the batch to `caches`, and return its last hidden states, normalised."""
+        add_norm = self.kernels.add_norm
+        step = Step(batch, caches)
+        # The stream is float32, as some models' values outgrow float16. A result joins it as the next block reads it.
+        residual, delta = self._embedding.run(batch)
+        joint = self._embedding.joint
+        if self._layer_inputs:
+            embedded = add_norm(residual.clone(), delta, joint, None, self.weights.dtype)
+            step.layer_inputs = self._layer_inputs.run(embedded, batch)
         for block in self._blocks:
-            x = kernels.add_norm(residual, delta, block.norm)
-            if isinstance(block, _Attention):
-                layer = next(layers)
-                qkv = self._project(x, block.qkv)
-                x = kernels.rotate_and_store(qkv, turns[block.rope], block.query_norm, block.key_norm, layer, batch)
-                delta = self._project(kernels.attend(x, layer, batch, block.window), block.output)
-            else:
-                delta = self._project(kernels.gated_silu(self._project(x, block.gate_up)), block.down)
-            delta = self._sum_over_ranks(delta)
-        return kernels.add_norm(residual, delta, self._final_norm)
+            x = add_norm(residual, delta, joint, block.pre_norm, block.body.input_type)
+            delta = block.whole_result(x, step)
+            joint = block.joint
+        return add_norm(residual, delta, joint, self._final_norm, self.hidden_type)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, the whole vocabulary]."""
-        own = self._project(hidden, [self._head])
+        assert self._head
+        logits = self._gather(self._head(hidden))
+        cap = self._model.logit_cap
+        return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def _gather(self, own: Tensor) -> Tensor:
         ranks = self._rank.ranks
         if ranks == 1:
             return own
@@ -96,46 +100,3 @@ class Transformer:
         shares = [torch.empty_like(own) for _ in range(ranks)]
         distributed.all_gather(shares, own)
         return torch.cat(shares, dim=1)[:, : self.vocabulary]
-
-    def _embed(self, tokens: Tensor) -> Tensor:
-        """Zeros for the tokens that other ranks hold."""
-        share = self._rank.share(self.vocabulary)
-        own = tokens.clamp(share.start, share.stop - 1)
-        rows = self._embedding.rows(own - share.start)[:, : self.hidden_size].to(self.weights.dtype)
-        return torch.where((own == tokens)[:, None], rows, 0)
-
-    def _turns(self, rope: Rope, positions: Tensor) -> Tensor:
-        angles = positions[:, None] * self._frequencies[rope]
-        return torch.cat((angles.cos(), angles.sin()), dim=1) * rope.gain
-
-    def _project(self, x: Tensor, weights: list[Weight]) -> Tensor:
-        products = [
-            self.kernels.packed_product(x, weight)
-            if isinstance(weight, PackedWeight)
-            else functional.linear(x, weight.values, weight.bias)
-            for weight in weights
-        ]
-        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
-
-    def _sum_over_ranks(self, x: Tensor) -> Tensor:
-        if self._rank.ranks > 1:
-            distributed.all_reduce(x)
-        return x
-
-    def _place(self, whole: Block) -> _Attention | _Mlp:
-        block = whole.body
-        allocate = self.weights.allocate
-        if isinstance(block, Mlp):
-            return _Mlp(self._norm(whole.pre_norm), allocate(block.gate, block.up), allocate(block.down))
-        return _Attention(
-            norm=self._norm(whole.pre_norm),
-            qkv=allocate(block.query, block.key_values.key, block.key_values.value),
-            output=allocate(block.output),
-            query_norm=self._norm(block.query_norm) if block.query_norm else None,
-            key_norm=self._norm(block.key_values.key_norm) if block.key_values.key_norm else None,
-            rope=block.rope,
-            window=block.key_values.window,
-        )
-
-    def _norm(self, norm: RmsNorm) -> Norm:
-        return Norm(torch.tensor(norm.weight, device=self.weights.device), norm.eps)

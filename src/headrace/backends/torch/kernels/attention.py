@@ -1,5 +1,5 @@
 # mypy: disable-error-code="import-untyped, no-untyped-def, untyped-decorator"
-"""Paged attention over the tiles that batch.py plans: prompts, streams and shared prefixes in one launch."""
+"""Paged attention over the tiles that tiles.py plans: prompts, streams and shared prefixes in one launch."""
 
 import math
 from typing import NamedTuple
@@ -9,50 +9,67 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.torch.batch import PAGE_SIZE, Batch, Tile, tile_rows
+from headrace.backends.torch.batch import Tiles
+from headrace.backends.torch.kernels import Scoring
+from headrace.backends.torch.tiles import PAGE_SIZE, Tile, tile_rows
 
 LEAST_SCORE = tl.constexpr(-1e30)  # finite, so that a row that sees nothing of a tile gets weights of 0, not NaN
+LOG2_E = tl.constexpr(math.log2(math.e))  # scores are multiplied by it, so that exp2 serves for exp
 
 
 class Launch(NamedTuple):
     warps: int = 4
     stages: int = 3
+    keys: int = PAGE_SIZE  # read at a time
+
+    @classmethod
+    def for_heads(cls, head_bytes: int) -> "Launch":
+        """Within 99 KiB of shared memory, and with enough threads to keep the sums in registers."""
+        if head_bytes <= 256:
+            return cls()
+        if head_bytes <= 512:
+            return cls(warps=8, stages=2)
+        return cls(warps=8, stages=1, keys=PAGE_SIZE // 2)
 
 
-def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int | None, launch: Launch | None = None) -> Tensor:
+def attend(queries: Tensor, cache: Tensor, tiles: Tiles, scoring: Scoring, launch: Launch | None = None) -> Tensor:
     rows, heads, head_size = queries.shape
     kv_heads = cache.shape[2]
-    parts = batch.max_parts
+    parts = tiles.max_parts
     group = heads // kv_heads
     size_block = max(triton.next_power_of_2(head_size), 16)
-    if launch is None:
-        head_bytes = size_block * queries.element_size()
-        launch = Launch() if head_bytes <= 256 else Launch(stages=1)  # within 99 KiB of shared memory
+    launch = launch or Launch.for_heads(size_block * queries.element_size())
+    bias = scoring.distance_bias
     # For each part of a query's softmax: the highest score, the sum of the weights, and the weighted sum of the values.
     peaks = queries.new_empty((parts, rows, heads), dtype=torch.float32)
     totals = torch.empty_like(peaks)
     sums = queries.new_empty((parts, rows, heads, head_size), dtype=torch.float32)
-    _attend_tile[len(batch.tiles), kv_heads](
+    _attend_tile[len(tiles.tiles), kv_heads](
         queries,
         cache[0],
         cache[1],
         peaks,
         totals,
         sums,
-        batch.tiles,
-        batch.positions,
-        batch.tables,
-        batch.pages,
+        tiles.tiles,
+        tiles.positions,
+        tiles.tables,
+        tiles.pages,
         rows,
-        math.log2(math.e) / math.sqrt(head_size),
-        window=window,
+        scoring.scale * LOG2_E.value,
+        scoring.cap * LOG2_E.value if scoring.cap else None,
+        bias,
+        reach=0 if bias is None else bias.shape[1] // 2,
+        causal=scoring.causal,
+        window=scoring.window,
         tile_fields=len(Tile._fields),
         kv_heads=kv_heads,
         group=group,
-        lanes=triton.next_power_of_2(tile_rows(heads, kv_heads) * group),
+        lanes=triton.next_power_of_2(tile_rows(heads, kv_heads, head_size * queries.element_size()) * group),
         size=head_size,
         size_block=size_block,
         page_size=PAGE_SIZE,
+        block_keys=launch.keys,
         num_warps=launch.warps,
         num_stages=launch.stages,
     )
@@ -62,7 +79,8 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, window: int | None, lau
         totals,
         sums,
         mixed,
-        batch.parts,
+        scoring.sinks,
+        tiles.parts,
         rows,
         heads,
         group,
@@ -87,6 +105,10 @@ def _attend_tile(
     pages,
     rows,
     score_scale,
+    score_cap,
+    distance_bias,
+    reach: tl.constexpr,
+    causal: tl.constexpr,
     window: tl.constexpr,
     tile_fields: tl.constexpr,
     kv_heads: tl.constexpr,
@@ -95,6 +117,7 @@ def _attend_tile(
     size: tl.constexpr,
     size_block: tl.constexpr,
     page_size: tl.constexpr,
+    block_keys: tl.constexpr,
 ):
     """A lane is one query head of one row. Each page of one key head is read once, for all the lanes."""
     tile = tiles + tl.program_id(0) * tile_fields
@@ -109,33 +132,41 @@ def _attend_tile(
 
     lane = tl.arange(0, lanes)
     channel = tl.arange(0, size_block)[None, :]
-    slot = tl.arange(0, page_size)
+    slot = tl.arange(0, block_keys)
     is_lane = lane < row_count * group
     is_channel = channel < size
     row = first_row + lane // group
     head = (row.to(tl.int64) * kv_heads + kv_head) * group + lane % group
     query = tl.load(queries + head[:, None] * size + channel, is_lane[:, None] & is_channel, 0.0)
     position = tl.load(positions + row, is_lane, stop)
-    if window is not None:
-        start = tl.maximum(start, tl.min(position) - window + 1)
     table = pages + tl.load(tables + first_row)
 
     peak = tl.full((lanes,), LEAST_SCORE, tl.float32)
     total = tl.zeros((lanes,), tl.float32)
     weighted = tl.zeros((lanes, size_block), tl.float32)
-    for index in range(start // page_size, tl.cdiv(stop, page_size)):
-        page = tl.load(table + index).to(tl.int64)
-        at = (page * kv_heads + kv_head) * page_size * size + (slot[:, None] * size + channel)
-        key_position = index * page_size + slot
-        written = (key_position < stop)[:, None] & is_channel  # the rest of a page may hold anything, NaN too
-        key = tl.load(keys + at, written, 0.0)
-        value = tl.load(values + at, written, 0.0)
+    for block in range(start // block_keys, tl.cdiv(stop, block_keys)):
+        first_key = block * block_keys
+        page = tl.load(table + first_key // page_size).to(tl.int64)
+        first_slot = (page * kv_heads + kv_head) * page_size + first_key % page_size
+        at = first_slot * size + (slot[:, None] * size + channel)
+        key_position = first_key + slot
+        is_key = (key_position >= start) & (key_position < stop)  # the rest of a page may hold anything, NaN too
+        key = tl.load(keys + at, is_key[:, None] & is_channel, 0.0)
+        value = tl.load(values + at, is_key[:, None] & is_channel, 0.0)
 
-        distance = position[:, None] - key_position[None, :]
-        visible = distance >= 0
+        score = tl.dot(query, tl.trans(key), input_precision="ieee") * score_scale
+        if score_cap is not None:
+            score = score_cap * (2 * tl.sigmoid(2 * score / score_cap) - 1)  # its tanh
+        distance = key_position[None, :] - position[:, None]
+        if distance_bias is not None:
+            own_bias = distance_bias + (kv_head * group + lane % group)[:, None] * (2 * reach + 1) + reach
+            score += tl.load(own_bias + tl.minimum(tl.maximum(distance, -reach), reach)) * LOG2_E
+        visible = is_key[None, :]
+        if causal:
+            visible = visible & (distance <= 0)
         if window is not None:
-            visible &= distance < window
-        score = tl.where(visible, tl.dot(query, tl.trans(key), input_precision="ieee") * score_scale, -float("inf"))
+            visible = visible & (tl.abs(distance) < window)
+        score = tl.where(visible, score, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(score, 1))
         weight = tl.exp2(score - new_peak[:, None])
         fade = tl.exp2(peak - new_peak)
@@ -155,6 +186,7 @@ def _merge_parts(
     totals,
     sums,
     mixed,
+    sinks,
     parts,
     rows,
     heads: tl.constexpr,
@@ -170,8 +202,12 @@ def _merge_parts(
     inside = is_head & (channel < size)
     head = row * heads + tl.program_id(1) * group + member
 
-    peak = tl.full((group_block, 1), LEAST_SCORE, tl.float32)
-    total = tl.zeros((group_block, 1), tl.float32)
+    if sinks is None:
+        peak = tl.full((group_block, 1), LEAST_SCORE, tl.float32)
+        total = tl.zeros((group_block, 1), tl.float32)
+    else:
+        peak = tl.load(sinks + tl.program_id(1) * group + member, is_head, 0.0) * LOG2_E
+        total = tl.full((group_block, 1), 1.0, tl.float32)
     weighted = tl.zeros((group_block, size_block), tl.float32)
     for part in range(tl.load(parts + row)):
         at = part * rows * heads + head

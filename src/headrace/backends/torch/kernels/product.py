@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from headrace.backends.torch.kernels.unpacking import Packed, unpack
 from headrace.backends.torch.packing import BLOCK_INPUTS
 from headrace.backends.torch.weights import PackedWeight
 
@@ -54,7 +55,7 @@ def tile_parts(rows: int) -> tuple[int, int]:
 def product_on_chip(x: Tensor, weight: PackedWeight, blocks: Blocks) -> Tensor:
     x = weight.arrange(x).contiguous()
     rows, inputs = x.shape
-    outputs = len(weight.codes)
+    outputs = weight.outputs
     first_rows, second_rows = tile_parts(rows)
     tiles = triton.cdiv(outputs, blocks.outputs)
     splits = max(1, min(blocks.programs // tiles, MAX_SPLITS, triton.cdiv(inputs, BLOCK_INPUTS)))
@@ -62,15 +63,12 @@ def product_on_chip(x: Tensor, weight: PackedWeight, blocks: Blocks) -> Tensor:
     sums = y if splits == 1 else x.new_empty((splits, rows, outputs), dtype=torch.float32)
     _packed_product[tiles, splits](
         x,
-        weight.codes,
-        weight.scale,
-        weight.offset,
+        Packed.of(weight),
         weight.bias if splits == 1 else None,
         sums,
         rows,
         inputs,
         outputs,
-        weight.codes.shape[1],
         bits=weight.bits,
         zero=weight.zero,
         run=weight.run,
@@ -89,7 +87,7 @@ def product_on_chip(x: Tensor, weight: PackedWeight, blocks: Blocks) -> Tensor:
 def product_by_cublas(x: Tensor, weight: PackedWeight) -> Tensor:
     x = weight.arrange(x)
     rows, inputs = x.shape
-    outputs = len(weight.codes)
+    outputs = weight.outputs
     slab_blocks = max(SLAB_BYTES // (SLAB_ALIGNMENT * inputs * x.element_size()), 1)
     slab_outputs = min(slab_blocks * SLAB_ALIGNMENT, outputs)
     slab = x.new_empty((slab_outputs, inputs))
@@ -97,15 +95,11 @@ def product_by_cublas(x: Tensor, weight: PackedWeight) -> Tensor:
     for first in range(0, outputs, slab_outputs):
         count = min(slab_outputs, outputs - first)
         _unpack_slab[triton.cdiv(inputs, BLOCK_INPUTS), triton.cdiv(count, UNPACK_OUTPUTS)](
-            weight.codes,
-            weight.scale,
-            weight.offset,
+            Packed.of(weight),
             slab,
             first,
             count,
             inputs,
-            outputs,
-            weight.codes.shape[1],
             bits=weight.bits,
             zero=weight.zero,
             run=weight.run,
@@ -120,15 +114,12 @@ def product_by_cublas(x: Tensor, weight: PackedWeight) -> Tensor:
 @triton.jit(do_not_specialize=["rows"])
 def _packed_product(
     x,
-    codes,
-    scale,
-    offset,
+    packed,
     bias,
     y,
     rows,
     inputs,
     outputs,
-    row_bytes,
     bits: tl.constexpr,
     zero: tl.constexpr,
     run: tl.constexpr,
@@ -149,29 +140,27 @@ def _packed_product(
         second_row = first_rows + tl.arange(0, second_rows)
         second_total = tl.zeros((block_outputs, second_rows), tl.float32)
     for block in range(split, tl.cdiv(inputs, block_inputs), tl.num_programs(1)):
-        weight = _unpack(
-            codes, scale, offset, output, is_output, block, outputs, row_bytes, bits, zero, run, block_inputs, dtype
-        )
+        weight = unpack(packed, output, is_output, block, bits, zero, run, block_inputs, dtype)
         column = block * block_inputs + tl.arange(0, block_inputs)
-        first_total = _multiply(weight, x, first_row, column, rows, inputs, first_total)
+        first_total = multiply(weight, x, first_row, column, rows, inputs, first_total)
         if second_rows > 0:
-            second_total = _multiply(weight, x, second_row, column, rows, inputs, second_total)
+            second_total = multiply(weight, x, second_row, column, rows, inputs, second_total)
 
     y += split.to(tl.int64) * rows * outputs
-    _store(y, first_total, bias, first_row, output, rows, outputs)
+    store_transposed(y, first_total, bias, first_row, output, rows, outputs)
     if second_rows > 0:
-        _store(y, second_total, bias, second_row, output, rows, outputs)
+        store_transposed(y, second_total, bias, second_row, output, rows, outputs)
 
 
 @triton.jit
-def _multiply(weight, x, row, column, rows, inputs, total):
+def multiply(weight, x, row, column, rows, inputs, total):
     inside = (row < rows)[:, None] & (column < inputs)[None, :]
     activation = tl.load(x + row[:, None] * inputs + column[None, :], inside, 0.0)
     return tl.dot(weight, tl.trans(activation), total, input_precision="ieee")
 
 
 @triton.jit
-def _store(y, total, bias, row, output, rows, outputs):
+def store_transposed(y, total, bias, row, output, rows, outputs):
     """`total` is [outputs, rows]."""
     is_output = output < outputs
     if bias is not None:
@@ -195,15 +184,11 @@ def _sum_splits(sums, bias, y, splits, outputs, block: tl.constexpr):
 
 @triton.jit
 def _unpack_slab(
-    codes,
-    scale,
-    offset,
+    packed,
     slab,
     first,
     count,
     inputs,
-    outputs,
-    row_bytes,
     bits: tl.constexpr,
     zero: tl.constexpr,
     run: tl.constexpr,
@@ -215,49 +200,6 @@ def _unpack_slab(
     place = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)
     is_output = place < count
     dtype: tl.constexpr = slab.dtype.element_ty
-    weight = _unpack(
-        codes, scale, offset, first + place, is_output, block, outputs, row_bytes, bits, zero, run, block_inputs, dtype
-    )
+    weight = unpack(packed, first + place, is_output, block, bits, zero, run, block_inputs, dtype)
     column = block * block_inputs + tl.arange(0, block_inputs)[None, :]
     tl.store(slab + place[:, None] * inputs + column, weight, is_output[:, None] & (column < inputs))
-
-
-@triton.jit
-def _unpack(
-    codes,
-    scale,
-    offset,
-    output,
-    is_output,
-    block,
-    outputs,
-    row_bytes,
-    bits: tl.constexpr,
-    zero: tl.constexpr,
-    run: tl.constexpr,
-    block_inputs: tl.constexpr,
-    dtype: tl.constexpr,
-):
-    """The weights of some outputs for one block of inputs, in `dtype`: [outputs, block_inputs]."""
-    block_outputs: tl.constexpr = output.shape[0]
-    block_bytes: tl.constexpr = block_inputs * bits // 8
-    runs: tl.constexpr = block_inputs // run
-    byte = block * block_bytes + tl.arange(0, block_bytes)
-    code = tl.load(codes + output.to(tl.int64)[:, None] * row_bytes + byte[None, :], is_output[:, None], 0)
-    if bits == 4:
-        code = tl.interleave(code & 15, code >> 4)
-    code = tl.reshape(code, (block_outputs, runs, run))
-    at = (block * runs + tl.arange(0, runs))[None, :] * outputs + output[:, None]
-    factor = tl.load(scale + at, is_output[:, None], 0.0)[:, :, None]
-
-    # A code is put into the mantissa of a power of two. Converting an integer would run at a fraction of the rate.
-    if dtype == tl.float16 and scale.dtype.element_ty == tl.float16 and offset is None:
-        # This rounds once, as float32 would, and the chip does two at a time.
-        shifted = (code.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True)
-        weight = (shifted - (2.0**10 + zero)) * factor
-    else:
-        shifted = (code.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
-        weight = (shifted - (2.0**23 + zero)) * factor.to(tl.float32)
-        if offset is not None:
-            weight -= tl.load(offset + at, is_output[:, None], 0.0).to(tl.float32)[:, :, None]
-    return tl.reshape(weight.to(dtype), (block_outputs, block_inputs))

@@ -5,49 +5,55 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from headrace.backends.torch.batch import PAGE_SIZE, Batch
-from headrace.backends.torch.kernels import Norm
+from headrace.backends.torch.batch import Tiles
+from headrace.backends.torch.kernels import HeadNorms, Heads
+from headrace.backends.torch.tiles import PAGE_SIZE
 
 
 def rotate_and_store(
-    qkv: Tensor, turns: Tensor, query_norm: Norm | None, key_norm: Norm | None, cache: Tensor, batch: Batch
+    heads: Heads, norms: HeadNorms, turns: Tensor | None, growth: Tensor | None, cache: Tensor, tiles: Tiles
 ) -> Tensor:
     _, _, kv_heads, _, head_size = cache.shape
-    rows = len(qkv)
-    heads = qkv.shape[1] // head_size - 2 * kv_heads
-    queries = qkv.new_empty((rows, heads, head_size))
+    rows, width = heads.queries.shape
+    group = width // head_size // kv_heads
+    rotated = cache.new_empty((rows, kv_heads * group, head_size))
     _rotate_and_store[rows, kv_heads](
-        qkv,
+        *heads,
+        heads.queries.stride(0),
+        *norms,
         turns,
-        *(query_norm or (None, 0.0)),
-        *(key_norm or (None, 0.0)),
-        queries,
+        growth,
+        rotated,
         cache[0],
         cache[1],
-        batch.positions,
-        batch.tables,
-        batch.pages,
+        tiles.positions,
+        tiles.tables,
+        tiles.pages,
         kv_heads=kv_heads,
-        group=heads // kv_heads,
-        group_block=triton.next_power_of_2(heads // kv_heads),
+        group=group,
+        group_block=triton.next_power_of_2(group),
         size=head_size,
-        half_block=triton.next_power_of_2(head_size // 2),
+        size_block=triton.next_power_of_2(head_size),
+        pairs=0 if turns is None else turns.shape[1] // 2,
         page_size=PAGE_SIZE,
     )
-    return queries
+    return rotated
 
 
 @triton.jit(do_not_specialize=["positions", "tables", "pages"])  # their alignment changes from step to step
 def _rotate_and_store(
-    qkv,
-    turns,
-    query_weight,
-    query_eps,
-    key_weight,
-    key_eps,
     queries,
     keys,
     values,
+    row_stride,
+    query_norm,
+    key_norm,
+    value_norm,
+    turns,
+    growth,
+    rotated,
+    cached_keys,
+    cached_values,
     positions,
     tables,
     pages,
@@ -55,47 +61,53 @@ def _rotate_and_store(
     group: tl.constexpr,
     group_block: tl.constexpr,
     size: tl.constexpr,
-    half_block: tl.constexpr,
+    size_block: tl.constexpr,
+    pairs: tl.constexpr,
     page_size: tl.constexpr,
 ):
     """One row's key head, its value head, and the `group` query heads that read them."""
     row = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1)
-    qkv += row * kv_heads * (group + 2) * size
-    turns += row * size
+    channel = tl.arange(0, size_block)[None, :]
+    if turns is not None:
+        turns += row * 2 * pairs
 
     member = tl.arange(0, group_block)[:, None]
-    query = (kv_head * group + member) * size
-    target = queries + row * kv_heads * group * size + query
-    _rotate(qkv + query, target, member < group, turns, query_weight, query_eps, size, half_block)
+    head = (kv_head * group + member) * size
+    query = _prepared(queries + row * row_stride + head, member < group, channel, query_norm, turns, size, pairs)
+    if growth is not None:
+        query *= tl.load(growth + row)
+    tl.store(rotated + row * kv_heads * group * size + head + channel, query, (member < group) & (channel < size))
 
-    table = tl.load(tables + row)
-    if table >= 0:
-        position = tl.load(positions + row)
-        page = tl.load(pages + table + position // page_size).to(tl.int64)
-        slot = ((page * kv_heads + kv_head) * page_size + position % page_size) * size
-        key = (kv_heads * group + kv_head) * size
-        one = tl.arange(0, 1)[:, None]
-        _rotate(qkv + key + one, keys + slot + one, one == 0, turns, key_weight, key_eps, size, half_block)
-        channel = tl.arange(0, 2 * half_block)
-        value = tl.load(qkv + key + kv_heads * size + channel, channel < size)
-        tl.store(values + slot + channel, value, channel < size)
+    if keys is not None:
+        table = tl.load(tables + row)
+        if table >= 0:
+            position = tl.load(positions + row)
+            page = tl.load(pages + table + position // page_size).to(tl.int64)
+            slot = ((page * kv_heads + kv_head) * page_size + position % page_size) * size
+            one = tl.arange(0, 1)[:, None]
+            at = row * row_stride + kv_head * size + one
+            key = _prepared(keys + at, one == 0, channel, key_norm, turns, size, pairs)
+            value = _prepared(values + at, one == 0, channel, value_norm, None, size, pairs)
+            tl.store(cached_keys + slot + channel, key, channel < size)
+            tl.store(cached_values + slot + channel, value, channel < size)
 
 
 @triton.jit
-def _rotate(source, target, is_head, turns, weight, eps, size: tl.constexpr, half_block: tl.constexpr):
-    """`source`, `target` and `is_head` are [heads, 1]."""
-    half: tl.constexpr = size // 2
-    channel = tl.arange(0, half_block)[None, :]
-    is_channel = channel < half
-    inside = is_head & is_channel
-    low = tl.load(source + channel, inside, 0.0).to(tl.float32)
-    high = tl.load(source + half + channel, inside, 0.0).to(tl.float32)
-    if weight is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / size + eps)
-        low *= scale * tl.load(weight + channel, is_channel)
-        high *= scale * tl.load(weight + half + channel, is_channel)
-    cos = tl.load(turns + channel, is_channel)
-    sin = tl.load(turns + half + channel, is_channel)
-    tl.store(target + channel, low * cos - high * sin, inside)
-    tl.store(target + half + channel, high * cos + low * sin, inside)
+def _prepared(source, is_head, channel, norm, turns, size: tl.constexpr, pairs: tl.constexpr):
+    """Some heads after their RMS norm and RoPE. `source` and `is_head` are [heads, 1]."""
+    x = tl.load(source + channel, is_head & (channel < size), 0.0).to(tl.float32)
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / size + norm.eps)
+        x *= scale * tl.load(norm.weight + channel, channel < size, 0.0)
+    if turns is not None:
+        is_low = channel < pairs
+        is_turned = channel < 2 * pairs
+        partner = tl.where(is_low, channel + pairs, channel - pairs)
+        other = tl.load(source + partner, is_head & is_turned, 0.0).to(tl.float32)
+        if norm is not None:
+            other *= scale * tl.load(norm.weight + partner, is_turned, 0.0)
+        cos = tl.load(turns + channel % pairs, is_turned, 1.0)
+        sin = tl.load(turns + pairs + channel % pairs, is_turned, 0.0)
+        x = x * cos + other * tl.where(is_low, -sin, sin)
+    return x
