@@ -304,7 +304,7 @@ def test_a_repository_that_cannot_be_served_is_refused_before_downloading(hub, n
     ("changes", "settings", "message"),
     [
         ({"model_type": "mamba"}, {}, "^owner/model/config.json: architecture 'mamba' is not supported"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, {}, "'LlamaForSequenceClassification'"),
+        ({"architectures": ["LlamaForTokenClassification"]}, {}, "'LlamaForTokenClassification'"),
         ({"hidden_act": "mish"}, {}, "'mish'"),
         ({"rope_scaling": {"type": "unheard-of"}}, {}, "'unheard-of'"),
         ({"quantization_config": {"quant_method": "hqq"}}, {}, "'hqq' is not supported"),
