@@ -5,7 +5,7 @@ The kernels are imported late, as the GPU tests are collected where they have no
 
 import numpy as np
 
-from headrace.backends.interface import Chunk
+from headrace.backends.interface import Chunk, StateMove
 from headrace.config import EngineConfig
 
 
@@ -15,19 +15,40 @@ def cpu_backend(path, tokenizer_size=1 << 30, **config):
     return CpuBackend(EngineConfig(model=str(path), **config), str(path), tokenizer_size, lambda done, total: None)
 
 
+class Track:
+    """Cuts a sequence into chunks. Sequences of up to `len(token_ids)` tokens at other places share no memory."""
+
+    def __init__(self, backend, token_ids, place=0):
+        info = backend.info
+        count = -(-len(token_ids) // info.page_size)
+        self._tokens = list(token_ids)
+        self._pages = list(range(place * count, (place + 1) * count))
+        self._window_pages = self._pages if info.window else ()
+        self._slot = place if info.state_count else None
+        self._done = 0
+
+    def next_chunk(self, size):
+        start = self._done
+        tokens = self._tokens[start : start + size]
+        self._done += len(tokens)
+        states = None if self._slot is None else StateMove(self._slot if start else None, self._slot)
+        return Chunk(tokens, start, self._pages, [None] * len(tokens), window_pages=self._window_pages, states=states)
+
+
+def step_logits(backend, chunks):
+    """Of all the chunks' tokens, which are at most LOGIT_ROWS."""
+    count = sum(len(chunk.tokens) for chunk in chunks)
+    backend.program.run(backend.pool, backend.program.batch_of(chunks))
+    return backend.program.logits(backend.pool, 0, count).array()[:count].copy()
+
+
 def backend_logits(backend, token_ids):
     """float32 [tokens, vocabulary]."""
     from headrace.backends.cpu.program import LOGIT_ROWS
 
-    info, rows = backend.info, []
-    pages = list(range(-(-len(token_ids) // info.page_size)))
-    step = min(LOGIT_ROWS, info.max_step_tokens)
-    for start in range(0, len(token_ids), step):
-        tokens = list(token_ids[start : start + step])
-        batch = backend.program.batch_of([Chunk(tokens, start, pages, [None] * len(tokens))])
-        backend.program.run(backend.pool, batch)
-        rows.append(backend.program.logits(backend.pool, 0, len(tokens)).array()[: len(tokens)].copy())
-    return np.concatenate(rows)
+    track = Track(backend, token_ids)
+    step = min(LOGIT_ROWS, backend.info.max_step_tokens)
+    return np.concatenate([step_logits(backend, [track.next_chunk(step)]) for _ in range(0, len(token_ids), step)])
 
 
 def model_logits(path, token_ids, **config):

@@ -119,6 +119,11 @@ def family_model(name, seed=0, **config):
     """The transformers model. `config` overrides the family's settings."""
     model_type, settings = FAMILIES[name]
     model = tiny_model(model_type, seed=seed, **copy.deepcopy({"pad_token_id": 0} | settings | config))
+    return tempered(model, name)
+
+
+def tempered(model, name):
+    """Scales the random weights that would otherwise hide a part of the family `name`."""
     for parameter_name, parameter in model.named_parameters():
         if name.startswith("gemma4") and parameter_name.endswith("q_norm.weight"):
             parameter /= len(parameter) ** 0.5  # its scores are not scaled
