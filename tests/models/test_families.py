@@ -60,7 +60,10 @@ GEMMA_3_SCALING = {"rope_type": "linear", "factor": 8.0}
         ("lfm2", {"conv_L_cache": 5, "block_ffn_dim_multiplier": 1.5}),
         ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.0}),
         ("phi3", {"sliding_window": 20, **rope()}),
-        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 9}),
+        (
+            "qwen3_moe",
+            {"norm_topk_prob": False, "mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 9},
+        ),
         ("qwen3_5", {"linear_value_head_dim": 48, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 2}),
         ("smollm3", {"no_rope_layers": [0, 1, 1, 0], "use_sliding_window": True, "sliding_window": 20}),
     ],
@@ -96,7 +99,9 @@ def test_older_and_sparser_settings_mean_the_same(written, tmp_path, name, remov
     assert error_of(tmp_path, written(name).logits) < EXACT
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "qwen3_5_moe", "granitemoe", "granite4_moe", "lfm2_moe", "glm4_moe"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen3_moe", "qwen3_5_moe", "granitemoe", "granite4_moe", "lfm2_moe", "glm4_moe"]
+)
 def test_experts_open_in_the_layout_that_transformers_holds_them_in(written, tmp_path, name):
     family_model(name).save_pretrained(tmp_path, save_original_format=False)
     names = load_file(tmp_path / "model.safetensors").keys()
@@ -130,12 +135,20 @@ _QWEN_VL = rope(mrope_section=[6, 5, 5], mrope_interleaved=True)
 WRAPPERS = {  # the family, settings of the text model, and those of the tower
     "gemma3": ("gemma3", {}, _VISION),
     "gemma4": ("gemma4_e2b", {}, _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
-    "gemma4_unified": ("gemma4", {}, {"mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16, "patch_size": 2}),
+    "gemma4_unified": (
+        "gemma4",
+        {},
+        {"mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16, "patch_size": 2},
+    ),
     "mistral3": ("ministral3", {"model_type": "ministral3"}, _VISION | {"head_dim": 8}),
     "qwen3_5": ("qwen3_5", {}, _QWEN_VISION),
     "qwen3_5_moe": ("qwen3_5_moe", {}, _QWEN_VISION),
     "qwen3_vl": ("qwen3", _QWEN_VL, _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
-    "qwen3_vl_moe": ("qwen3_moe", _QWEN_VL | {"moe_intermediate_size": 48}, _QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+    "qwen3_vl_moe": (
+        "qwen3_moe",
+        _QWEN_VL | {"moe_intermediate_size": 48},
+        _QWEN_VISION | {"deepstack_visual_indexes": [0]},
+    ),
 }
 
 

@@ -1,6 +1,7 @@
 """Each family as llama.cpp's converter writes it, against llama.cpp itself and against transformers."""
 
 import functools
+import shutil
 
 import gguf
 import numpy as np
@@ -10,8 +11,8 @@ from headrace.checkpoints.gguf.header import read_header
 from headrace.errors import CheckpointError
 from headrace.models.load import load_model, outline_model
 from tests.models.test_families import EXACT, error_of
-from tests.models.test_families_on_cpu import FLOAT_TOLERANCE, QUANTIZED_TOLERANCE, typical_error
-from tests.support.backends.native import model_logits
+from tests.models.test_families_on_cpu import FLOAT_TOLERANCE, ROUNDING_ALLOWANCE, small_backend, typical_error
+from tests.support.backends.native import backend_logits
 from tests.support.models import llama_cpp
 from tests.support.models.checkpoint_tools import edit_json, relative_error
 from tests.support.models.families import FAMILIES, TOKENS, rope, write_family
@@ -29,7 +30,10 @@ LLAMA_CPP_TOLERANCE = 2e-3
 def converted(written, tmp_path_factory):
     @functools.cache
     def convert(name, kind="F32"):
-        return llama_cpp.convert(written(name).folder, tmp_path_factory.mktemp(name) / "model.gguf", kind)
+        folder = shutil.copytree(written(name).folder, tmp_path_factory.mktemp(name) / "model")
+        if name.startswith("granite4"):  # as they are published; the converter does not know transformers' new name
+            edit_json(folder / "config.json", layer_types=["attention"] * 2)
+        return llama_cpp.convert(folder, folder / "model.gguf", kind, model_name="tiny")
 
     return convert
 
@@ -75,19 +79,32 @@ def test_the_cpu_back_end_computes_what_llama_cpp_does(converted, tmp_path, name
         path = llama_cpp.convert(tmp_path, tmp_path / "model.gguf")
     expected = llama_cpp.logits(path, TOKENS)
     assert relative_error(interpreted_logits(load_model(path), TOKENS), expected) < LLAMA_CPP_TOLERANCE
-    assert typical_error(model_logits(path, TOKENS, quantization="none"), expected) < FLOAT_TOLERANCE
+    assert relative_error(backend_logits(small_backend(path, quantization="none"), TOKENS), expected) < FLOAT_TOLERANCE
 
 
 @each_family
-def test_a_quantised_file_runs_on_the_cpu_back_end(converted, name):
-    exact = interpreted_logits(load_model(converted(name)), TOKENS)
-    assert typical_error(model_logits(converted(name, "Q8_0"), TOKENS), exact) < QUANTIZED_TOLERANCE
+def test_a_quantised_file_loses_little_more_than_in_llama_cpp(converted, name):
+    path = converted(name, "Q8_0")
+    ours = typical_error(
+        backend_logits(small_backend(path), TOKENS), interpreted_logits(load_model(converted(name)), TOKENS)
+    )
+    theirs = typical_error(llama_cpp.logits(path, TOKENS), llama_cpp.logits(converted(name), TOKENS))
+    assert ours < ROUNDING_ALLOWANCE * theirs
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_moe", "granitemoe"])
-def test_the_converter_may_fuse_the_experts_gates(written, tmp_path, name):
-    path = llama_cpp.convert(written(name).folder, tmp_path / "model.gguf", fuse_gate_up_exps=True)
-    assert "blk.0.ffn_gate_up_exps.weight" in {tensor.name for tensor in gguf.GGUFReader(path).tensors}
+@pytest.mark.parametrize(
+    ("name", "option", "fused"),
+    [
+        ("qwen3_5_moe", "fuse_gate_up_exps", "blk.0.ffn_gate_up_exps.weight"),
+        ("qwen3_5", "fuse_qkv", "blk.1.attn_qkv.weight"),
+        ("ministral3", "fuse_qkv", "blk.0.attn_qkv.weight"),
+        ("gemma4_e2b", "fuse_qkv", "blk.0.attn_qkv.weight"),
+        ("qwen2", "fuse_qkv", "blk.0.attn_qkv.bias"),
+    ],
+)
+def test_the_converter_may_fuse_matrices(written, tmp_path, name, option, fused):
+    path = llama_cpp.convert(written(name).folder, tmp_path / "model.gguf", **{option: True})
+    assert fused in {tensor.name for tensor in gguf.GGUFReader(path).tensors}
     assert error_of(path, written(name).logits) < EXACT
 
 

@@ -3,21 +3,24 @@
 import numpy as np
 import pytest
 
+from headrace.models.load import load_model
 from tests.support.backends.native import Track, backend_logits, cpu_backend, step_logits
 from tests.support.models.checkpoint_tools import relative_error
 from tests.support.models.families import FAMILIES, TOKENS
+from tests.support.models.interpreter import interpreted_logits
+from tests.support.models.q8_0 import RoundingAsQ8
 
-# Relative errors in the logits. Keys and values are rounded to 16 bits, and activations to 8 before quantised weights.
-FLOAT_TOLERANCE = 2e-3
-QUANTIZED_TOLERANCE = 5e-2
+FLOAT_TOLERANCE = 2e-3  # the relative error in the logits; keys and values are rounded to 16 bits
+# Times Q8_0's error. Its short groups do best on normal weights; real models are held to a tighter bound elsewhere.
+ROUNDING_ALLOWANCE = 1.75
 
 each_family = pytest.mark.parametrize("name", FAMILIES)
 
 
 def typical_error(actual, expected):
-    """The relative error that nine rows in ten stay under. In the others, rounding may have chosen another expert."""
+    """The median of the rows' relative errors. In a few rows, rounding chooses another expert."""
     errors = np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    return float(np.quantile(errors, 0.9))
+    return float(np.median(errors))
 
 
 def small_backend(folder, **config):
@@ -27,13 +30,17 @@ def small_backend(folder, **config):
 @each_family
 def test_exact_weights_give_transformers_logits(written, name):
     folder, expected = written(name)
-    assert relative_error(backend_logits(small_backend(folder, quantization="none"), TOKENS), expected) < FLOAT_TOLERANCE
+    assert (
+        relative_error(backend_logits(small_backend(folder, quantization="none"), TOKENS), expected) < FLOAT_TOLERANCE
+    )
 
 
 @each_family
-def test_int8_stays_close(written, name):
+def test_int8_loses_little_more_than_q8_0(written, name):
     folder, expected = written(name)
-    assert typical_error(backend_logits(small_backend(folder), TOKENS), expected) < QUANTIZED_TOLERANCE
+    with RoundingAsQ8():
+        theirs = typical_error(interpreted_logits(load_model(folder), TOKENS), expected)
+    assert typical_error(backend_logits(small_backend(folder), TOKENS), expected) < ROUNDING_ALLOWANCE * theirs
 
 
 @each_family

@@ -64,6 +64,7 @@ _QWEN_3_5 = layers(_DELTA, _FULL, _DELTA) | {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
+    "mtp_num_hidden_layers": 1,  # llama.cpp's converter insists on a draft layer
     **rope(partial_rotary_factor=0.25, mrope_section=[3, 3, 2], mrope_interleaved=True),
 }
 _LFM_2 = layers("conv", _FULL, "conv")

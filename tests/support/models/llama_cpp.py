@@ -98,6 +98,7 @@ def _convert(folder, path, kind, own_vocabulary, options, write="write"):
     architecture = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
     with torch.inference_mode():
         model = conversion.get_model_class(architecture)(folder, file_type, path, **options)
+        model = getattr(model, "impl", model)  # Mistral 3 hands its work to another class
         name_by_hash = model.get_vocab_base_pre
 
         def name_of_tokenizer(tokenizer):

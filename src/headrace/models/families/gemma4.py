@@ -150,7 +150,7 @@ def _attention(layer: Layer[_Gemma4], earlier: Attention | None) -> Attention:
 
     heads = settings.num_attention_heads
     return Attention(
-        query=layer.projection("q", heads * size),
+        query=layer.projection("q", heads * size, key_heads * size),
         key_values=key_values,
         output=layer.linear("self_attn.o_proj", settings.hidden_size, heads * size, settings.attention_bias),
         heads=heads,
@@ -162,10 +162,11 @@ def _attention(layer: Layer[_Gemma4], earlier: Attention | None) -> Attention:
 
 def _key_values(layer: Layer[_Gemma4], size: int, heads: int) -> KeyValues:
     settings = layer.settings
+    sizes = (settings.num_attention_heads * size, heads * size)
     values_are_keys = settings.attention_k_eq_v and layer.type == FULL
     return KeyValues(
-        key=layer.projection("k", heads * size),
-        value=None if values_are_keys else layer.projection("v", heads * size),
+        key=layer.projection("k", *sizes),
+        value=None if values_are_keys else layer.projection("v", *sizes),
         heads=heads,
         head_size=size,
         key_norm=layer.norm("self_attn.k_norm", size),
@@ -244,6 +245,7 @@ def _gguf_settings(metadata: Metadata) -> dict[str, Any]:
         for layer, (is_sliding, count) in enumerate(zip(slides, key_heads, strict=False))
     }
     first_full = next((layer for layer, is_sliding in enumerate(slides) if not is_sliding), 0)
+    has_values = any(metadata.has_tensor(f"blk.{first_full}.attn_{name}.weight") for name in ("v", "qkv"))
     sliding_rope = {
         "rope_theta": metadata.get("rope.freq_base_swa"),
         "rotary_dim": metadata.get("rope.dimension_count_swa"),
@@ -253,7 +255,7 @@ def _gguf_settings(metadata: Metadata) -> dict[str, Any]:
         "per_layer_config": heads,
         "intermediate_size": mlp_sizes[0],
         "use_double_wide_mlp": mlp_sizes[-1] != mlp_sizes[0],
-        "attention_k_eq_v": not metadata.has_tensor(f"blk.{first_full}.attn_v.weight"),
+        "attention_k_eq_v": not has_values,
         "hidden_size_per_layer_input": metadata.get("embedding_length_per_layer_input"),
         "vocab_size_per_layer_input": metadata.rows("per_layer_token_embd.weight") or 1,
         "enable_moe_block": bool(metadata.get("expert_count")),

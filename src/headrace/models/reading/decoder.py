@@ -96,13 +96,17 @@ class Layer(_Module[S]):
             raise self.error(f"attention cannot have {heads} heads of size {size} with {key_heads} key heads")
 
     def projections(self, queries: int, keys: int) -> list[Linear]:
-        """Of queries, keys and values, which have so many outputs."""
-        if self.has("self_attn.qkv_proj"):
-            return split(self.projection("qkv", queries + 2 * keys), (queries, keys, keys))
-        return [self.projection("q", queries), self.projection("k", keys), self.projection("v", keys)]
+        return [self.projection(name, queries, keys) for name in "qkv"]
 
-    def projection(self, name: str, outputs: int) -> Linear:
-        return self.linear(f"self_attn.{name}_proj", outputs, self.settings.hidden_size, self.settings.needs_bias(name))
+    def projection(self, name: str, queries: int, keys: int) -> Linear:
+        """`q`, `k` or `v`, where the first has `queries` outputs and the others `keys`. One matrix may hold all three."""
+        sizes = {"q": queries, "k": keys, "v": keys}
+        hidden = self.settings.hidden_size
+        bias = self.settings.needs_bias(name)
+        if not self.has("self_attn.qkv_proj"):
+            return self.linear(f"self_attn.{name}_proj", sizes[name], hidden, bias)
+        fused = self.linear("self_attn.qkv_proj", queries + 2 * keys, hidden, bias)
+        return split(fused, list(sizes.values()))["qkv".index(name)]
 
     def mlp(self, name: str = "mlp", size: int | None = None, names: MlpNames = USUAL_MLP) -> Mlp:
         module = self.at(name)
