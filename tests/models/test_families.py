@@ -141,6 +141,7 @@ WRAPPERS = {  # the family, settings of the text model, and those of the tower
         {"mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16, "patch_size": 2},
     ),
     "mistral3": ("ministral3", {"model_type": "ministral3"}, _VISION | {"head_dim": 8}),
+    "qwen2_5_vl": ("qwen2", _QWEN_VL, _QWEN_VISION | {"fullatt_block_indexes": [0]}),
     "qwen3_5": ("qwen3_5", {}, _QWEN_VISION),
     "qwen3_5_moe": ("qwen3_5_moe", {}, _QWEN_VISION),
     "qwen3_vl": ("qwen3", _QWEN_VL, _QWEN_VISION | {"deepstack_visual_indexes": [0]}),

@@ -6,6 +6,8 @@ import shutil
 import gguf
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from headrace.checkpoints.gguf.header import read_header
 from headrace.errors import CheckpointError
@@ -14,7 +16,7 @@ from tests.models.test_families import EXACT, error_of
 from tests.models.test_families_on_cpu import FLOAT_TOLERANCE, ROUNDING_ALLOWANCE, small_backend, typical_error
 from tests.support.backends.native import backend_logits
 from tests.support.models import llama_cpp
-from tests.support.models.checkpoint_tools import edit_json, relative_error
+from tests.support.models.checkpoint_tools import edit_json, edit_tensors, relative_error
 from tests.support.models.families import FAMILIES, TOKENS, rope, write_family
 from tests.support.models.interpreter import interpreted_logits
 from tests.support.models.tiny_models import reference_logits
@@ -29,13 +31,24 @@ LLAMA_CPP_TOLERANCE = 2e-3
 @pytest.fixture(scope="module")
 def converted(written, tmp_path_factory):
     @functools.cache
-    def convert(name, kind="F32"):
+    def convert(name, kind="F32", **options):
         folder = shutil.copytree(written(name).folder, tmp_path_factory.mktemp(name) / "model")
         if name.startswith("granite4"):  # as they are published; the converter does not know transformers' new name
             edit_json(folder / "config.json", layer_types=["attention"] * 2)
-        return llama_cpp.convert(folder, folder / "model.gguf", kind, model_name="tiny")
+        if name.startswith("qwen3_5"):
+            add_draft_layer(folder)
+        return llama_cpp.convert(folder, folder / "model.gguf", kind, model_name="tiny", **options)
 
     return convert
+
+
+def add_draft_layer(folder):
+    """As the published Qwen3.5 has one, which the converter expects."""
+    tensors = load_file(folder / "model.safetensors")
+    draft = {f"mtp.layers.0.{key.split('layers.1.')[1]}": tensors[key] for key in tensors if "layers.1." in key}
+    norms = {f"mtp.{name}.weight": torch.ones(128) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    edit_tensors(folder, draft | norms | {"mtp.fc.weight": torch.ones(128, 256)})
+    edit_json(folder / "config.json", mtp_num_hidden_layers=1)
 
 
 def rewritten(source, path, keys=None, renames=None, architecture=None):
@@ -61,10 +74,8 @@ def rewritten(source, path, keys=None, renames=None, architecture=None):
     return path
 
 
-@each_family
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "mistral"])  # the converter drops its window
 def test_the_file_means_what_it_did_in_transformers(written, converted, name):
-    if name == "mistral":
-        pytest.skip("the converter leaves its window out")
     assert error_of(converted(name), written(name).logits) < EXACT
     assert [matrix.shape for matrix in outline_model(converted(name)).matrices] == [
         matrix.shape for matrix in load_model(written(name).folder).matrices
@@ -102,8 +113,8 @@ def test_a_quantised_file_loses_little_more_than_in_llama_cpp(converted, name):
         ("qwen2", "fuse_qkv", "blk.0.attn_qkv.bias"),
     ],
 )
-def test_the_converter_may_fuse_matrices(written, tmp_path, name, option, fused):
-    path = llama_cpp.convert(written(name).folder, tmp_path / "model.gguf", **{option: True})
+def test_the_converter_may_fuse_matrices(written, converted, name, option, fused):
+    path = converted(name, **{option: True})
     assert fused in {tensor.name for tensor in gguf.GGUFReader(path).tensors}
     assert error_of(path, written(name).logits) < EXACT
 
@@ -161,7 +172,7 @@ AS_OLLAMA_WRITES = {
         }
     },
     "qwen3_5_moe": {
-        "keys": {"attention.head_count_kv": [0, 2, 0], "ssm.v_head_reordered": True, "feed_forward_length": 0},
+        "keys": {"attention.head_count_kv": [0, 2, 0, 2], "ssm.v_head_reordered": True, "feed_forward_length": 0},
         "renames": {"ssm_dt.bias": "ssm_dt"},
     },
 }

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from headrace import LLM, SamplingParams
 from headrace.models.load import load_model
 from tests.support.backends.native import Track, backend_logits, cpu_backend, step_logits
 from tests.support.models.checkpoint_tools import relative_error
@@ -56,3 +57,20 @@ def test_logits_are_the_same_alone_in_chunks_and_in_a_crowd(written, name, quant
         chunks = [others[0].next_chunk(3), ours.next_chunk(size), others[1].next_chunk(1)]
         rows.append(step_logits(backend, chunks)[3:-1])
     np.testing.assert_array_equal(np.concatenate(rows), alone)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == "qwen3_5_moe" else pytest.mark.full) for name in FAMILIES]
+)
+def test_a_served_model_answers_the_same_from_its_prefix_cache(written, name):
+    folder, expected = written(name)
+    params = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, logprobs=3)
+    prompt = {"prompt_token_ids": TOKENS}
+    with LLM(str(folder), backend="cpu", quantization="none", threads=1, kv_cache_memory_bytes=32 << 20) as llm:
+        cold, _, warm = (llm.generate([prompt], params)[0] for _ in range(3))
+    assert cold.outputs[0].token_ids[0] == expected[-1].argmax()
+    assert cold.num_cached_tokens == 0 and warm.num_cached_tokens == len(TOKENS) - 1
+    assert (warm.outputs[0].token_ids, warm.outputs[0].logprobs) == (
+        cold.outputs[0].token_ids,
+        cold.outputs[0].logprobs,
+    )

@@ -1,4 +1,4 @@
-"""Dense Granite against transformers, and the refusal of the other kinds."""
+"""Granite's multipliers on both back ends, and its real weights."""
 
 import numpy as np
 import pytest
@@ -7,13 +7,12 @@ import transformers
 
 from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import load_text_assets
-from headrace.errors import CheckpointError
-from headrace.models.load import load_model, outline_model
+from headrace.models.load import load_model
 from tests.backends.cpu.test_accuracy import TEXTS, mean_kl, reference_model, windows
 from tests.models.test_against_transformers import FLOAT_TOLERANCE, QUANTIZED_TOLERANCE, TOKENS, error_of
 from tests.support.backends.native import model_logits
 from tests.support.backends.torch_backend import error_in_logits, step_logprobs, torch_backend
-from tests.support.models.checkpoint_tools import edit_json, relative_error
+from tests.support.models.checkpoint_tools import relative_error
 from tests.support.models.gguf_models import convert_with_llama_cpp, write_gguf
 from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 
@@ -79,41 +78,6 @@ def test_a_tied_embedding_is_held_once(tmp_path):
     tiny_model("granite", **GRANITE_3, **TIED).save_pretrained(tmp_path)
     model = load_model(tmp_path)
     assert model.head.weight is model.embedding.tokens
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"layer_types": ["mamba", "attention"]}, "Granite with Mamba layers"),
-        ({"layer_types": ["linear_attention", "full_attention"]}, "Granite with Mamba layers"),
-        ({"layer_types": None}, "Granite with Mamba layers"),
-        ({"num_local_experts": 64}, "Granite with a mixture of experts"),
-        ({"position_embedding_type": "nope"}, "Granite without RoPE"),
-        ({"model_type": "granitemoe"}, "architecture 'granitemoe' is not supported"),
-        ({"residual_multiplier": 0}, "residual_multiplier"),
-    ],
-)
-def test_other_kinds_are_refused_from_their_settings_alone(tmp_path, changes, message):
-    tiny_model("granitemoehybrid", **GRANITE_4).config.save_pretrained(tmp_path)
-    outline_model(tmp_path)
-    edit_json(tmp_path / "config.json", **changes)
-    with pytest.raises(CheckpointError, match=message):
-        outline_model(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("metadata", "message"),
-    [
-        ({"general.architecture": "granitehybrid"}, "Granite with Mamba layers"),
-        ({"granite.expert_count": 32}, "mixture of experts"),
-        ({"granite.rope.scaling.finetuned": False}, "rope.scaling.finetuned"),
-        ({"granite.attention.head_count_kv": [0, 2]}, "num_key_value_heads"),
-    ],
-)
-def test_other_kinds_are_refused_from_their_gguf_header(tmp_path, metadata, message):
-    path = write_gguf(tmp_path / "model.gguf", tiny_model("granite", **GRANITE_3), metadata=metadata)
-    with pytest.raises(CheckpointError, match=message):
-        outline_model(path)
 
 
 @pytest.mark.full

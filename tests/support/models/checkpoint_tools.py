@@ -39,12 +39,11 @@ def projections(model):
     found = {}
     for index, block in enumerate(model.bodies):
         if isinstance(block, Attention):
-            part, linears = (
-                "self_attn",
-                {"q": block.query, "k": block.key_values.key, "v": block.key_values.value, "o": block.output},
-            )
+            part = "self_attn"
+            linears = {"q": block.query, "k": block.key_values.key, "v": block.key_values.value, "o": block.output}
         else:
-            part, linears = "mlp", {"gate": block.gate, "up": block.up, "down": block.down}
+            part = "mlp"
+            linears = {"gate": block.gate, "up": block.up, "down": block.down}
         found |= {f"model.layers.{index // 2}.{part}.{name}_proj": linear for name, linear in linears.items()}
     return found
 

@@ -49,7 +49,7 @@ _GEMMA_4 = layers(_SLIDING, _FULL) | {
     "attention_k_eq_v": True,
     "num_global_key_value_heads": 1,
 }
-_GEMMA_4_SMALL = layers(_SLIDING, _FULL, _SLIDING, _SLIDING, _FULL) | {
+_GEMMA_4_SMALL = layers(_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL) | {
     "intermediate_size": 64,
     "attention_k_eq_v": False,
     "hidden_size_per_layer_input": 32,
@@ -64,7 +64,6 @@ _QWEN_3_5 = layers(_DELTA, _FULL, _DELTA) | {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
-    "mtp_num_hidden_layers": 1,  # llama.cpp's converter insists on a draft layer
     **rope(partial_rotary_factor=0.25, mrope_section=[3, 3, 2], mrope_interleaved=True),
 }
 _LFM_2 = layers("conv", _FULL, "conv")
@@ -111,6 +110,7 @@ FAMILIES = {
     "gpt_oss": ("gpt_oss", {"sliding_window": WINDOW, "num_local_experts": 6, "intermediate_size": 64}),
     "phi3": ("phi3", _PHI_ROPE | {"original_max_position_embeddings": 256}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "intermediate_size": 64}),
+    "glm": ("glm", {}),
     "glm4": ("glm4", {}),
     "glm4_moe": ("glm4_moe", _GLM_MIXTURE | {"attention_bias": True, "num_nextn_predict_layers": 0}),
 }

@@ -113,6 +113,8 @@ def _gguf_settings(metadata: Metadata) -> dict[str, Any]:
         settings["query_pre_attn_scalar"] = metadata.get("embedding_length", int, 0) // heads
     if metadata.architecture == "gemma2":
         return settings | {"sliding_window": metadata.get("attention.sliding_window", default=4096) or None}
+    if not metadata.get("attention.sliding_window"):
+        settings["sliding_window_pattern"] = 1
     return settings | _gguf_ropes(metadata)
 
 

@@ -1,4 +1,4 @@
-"""GLM-4-0414: RoPE over half of each head, in pairs of neighbours, and a norm after each body too."""
+"""GLM-4: RoPE over half of each head, in pairs of neighbours. From GLM-4-0414 on, a norm follows each body too."""
 
 from typing import Any, ClassVar
 
@@ -27,11 +27,14 @@ class _Glm4(DecoderSettings, kw_only=True):
 
 def build(checkpoint: Checkpoint) -> Model:
     decoder = Decoder(checkpoint, _Glm4)
+    has_post_norms = checkpoint.config["model_type"] == "glm4"
     blocks = []
     for layer in decoder.layers:
         attention = layer.attention(decoder.rope, pairs_neighbours=True)
-        blocks.append(Block(layer.norm("input_layernorm"), attention, layer.norm("post_self_attn_layernorm")))
-        blocks.append(Block(layer.norm("post_attention_layernorm"), layer.mlp(), layer.norm("post_mlp_layernorm")))
+        after_attention = layer.norm("post_self_attn_layernorm") if has_post_norms else None
+        after_mlp = layer.norm("post_mlp_layernorm") if has_post_norms else None
+        blocks.append(Block(layer.norm("input_layernorm"), attention, after_attention))
+        blocks.append(Block(layer.norm("post_attention_layernorm"), layer.mlp(), after_mlp))
     return decoder.model(blocks)
 
 
@@ -42,10 +45,10 @@ def _gguf_settings(metadata: Metadata) -> dict[str, Any]:
 
 FAMILY = Family(
     build,
-    model_types=["glm4"],
-    classes=["Glm4ForCausalLM"],
+    model_types=["glm", "glm4"],
+    classes=["GlmForCausalLM", "Glm4ForCausalLM"],
     gguf=GgufDialect(
-        {"glm4": "glm4"},
+        {"chatglm": "glm", "glm4": "glm4"},
         names={
             "post_self_attn_layernorm": "post_attention_norm",
             "mlp.gate_up_proj": "ffn_up",

@@ -24,6 +24,7 @@ class _GptOss(DecoderSettings, kw_only=True):
     ALIASES: ClassVar = {"num_experts": "num_local_experts"}
     ROPE_DEFAULTS: ClassVar = {"rope_theta": 150000.0}
 
+    intermediate_size: Size = 2880
     num_key_value_heads: Size | None = 8
     head_dim: Size | None = 64
     max_position_embeddings: Count = 131072

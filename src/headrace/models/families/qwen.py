@@ -1,6 +1,6 @@
 """Qwen2 is Llama with biases. Qwen3 has a norm over each head instead, and may have experts.
 
-The text models of Qwen3-VL are Qwen3's: on text, their RoPE in three dimensions is the usual one.
+The text models of the VL models are the same: on text, their RoPE in three dimensions is the usual one.
 """
 
 from dataclasses import replace
@@ -61,6 +61,10 @@ class _Qwen3Moe(_Qwen, kw_only=True):
         return self.num_local_experts > 0 and not is_dense
 
 
+class _Qwen2Vl(_Qwen2):
+    ROPE_DEFAULTS: ClassVar = {"rope_theta": 1e6}
+
+
 class _Qwen3Vl(_Qwen3):
     ROPE_DEFAULTS: ClassVar = {"rope_theta": 5e5}
 
@@ -74,6 +78,10 @@ class _Qwen3VlMoe(_Qwen3Moe, kw_only=True):
 
 _SETTINGS: dict[str, type[_Qwen]] = {
     "qwen2": _Qwen2,
+    "qwen2_vl": _Qwen2Vl,
+    "qwen2_vl_text": _Qwen2Vl,
+    "qwen2_5_vl": _Qwen2Vl,
+    "qwen2_5_vl_text": _Qwen2Vl,
     "qwen3": _Qwen3,
     "qwen3_moe": _Qwen3Moe,
     "qwen3_vl": _Qwen3Vl,
@@ -112,13 +120,22 @@ FAMILY = Family(
     model_types=_SETTINGS,
     classes=[
         "Qwen2ForCausalLM",
+        "Qwen2VLForConditionalGeneration",
+        "Qwen2_5_VLForConditionalGeneration",
         "Qwen3ForCausalLM",
         "Qwen3MoeForCausalLM",
         "Qwen3VLForConditionalGeneration",
         "Qwen3VLMoeForConditionalGeneration",
     ],
     gguf=GgufDialect(
-        {"qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe", "qwen3vl": "qwen3", "qwen3vlmoe": "qwen3_moe"},
+        {
+            "qwen2": "qwen2",
+            "qwen2vl": "qwen2",
+            "qwen3": "qwen3",
+            "qwen3moe": "qwen3_moe",
+            "qwen3vl": "qwen3",
+            "qwen3vlmoe": "qwen3_moe",
+        },
         names=mlp_names("mlp.experts", "exps"),
         settings=_gguf_settings,
         has_windows=True,

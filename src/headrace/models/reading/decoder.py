@@ -24,6 +24,7 @@ from headrace.models.blocks import (
     Router,
     Vector,
 )
+from headrace.models.number_types import MAX_SIZE
 from headrace.models.reading.rope import Positions, read_positions
 from headrace.models.reading.settings import DecoderSettings, read_settings
 from headrace.models.reading.weights import Weights, select_outputs, split
@@ -92,14 +93,14 @@ class Layer(_Module[S]):
 
     def check_heads(self, size: int, key_heads: int) -> None:
         heads = self.settings.num_attention_heads
-        if heads % key_heads or size not in range(2, 4097, 2):
+        if heads % key_heads or size not in range(2, 4097, 2) or heads * size > MAX_SIZE:
             raise self.error(f"attention cannot have {heads} heads of size {size} with {key_heads} key heads")
 
     def projections(self, queries: int, keys: int) -> list[Linear]:
         return [self.projection(name, queries, keys) for name in "qkv"]
 
     def projection(self, name: str, queries: int, keys: int) -> Linear:
-        """`q`, `k` or `v`, where the first has `queries` outputs and the others `keys`. One matrix may hold all three."""
+        """`q`, which has `queries` outputs, or `k` or `v`, which have `keys`. One matrix may hold all three."""
         sizes = {"q": queries, "k": keys, "v": keys}
         hidden = self.settings.hidden_size
         bias = self.settings.needs_bias(name)

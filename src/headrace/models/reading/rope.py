@@ -81,7 +81,7 @@ def read_positions(
     original = settings.original_max_position_embeddings
     slowed: _Frequencies | float = 0.0  # for each frequency, how much of the division by `factor` applies: 0 to 1
     match settings.rope_type:
-        case "default" | "dynamic":  # dynamic scaling starts only beyond `length`
+        case "default" | "dynamic" | "mrope":  # dynamic scaling starts only beyond `length`, and mrope with an image
             pass
         case "linear":
             slowed = 1.0
