@@ -55,7 +55,8 @@ def _hub_request(model: str, revision: str | None, token: str | None, with_weigh
     name = _HUB_NAME.fullmatch(model)
     if name is None:
         raise CheckpointError(
-            f"{model!r} is not a file, a folder, a model that Ollama has pulled, or a hub name such as `owner/model`"
+            f"{model!r} is not a file, a folder, a model that Ollama has pulled, or a hub name such as `owner/model`; "
+            "`headrace pull` gets one from Ollama's registry"
         )
     return Request(name["repo"], name["tag"] or "", revision or "main", with_weights, token)
 

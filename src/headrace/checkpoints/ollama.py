@@ -1,4 +1,4 @@
-"""Finds a model's GGUF file and Modelfile in the store that Ollama keeps on this machine. Nothing there is written."""
+"""Finds a model's GGUF file and Modelfile in the store that Ollama keeps on this machine."""
 
 import os
 import re
@@ -114,6 +114,16 @@ def manifests() -> Iterator[tuple[Path, Path]]:
         with suppress(PermissionError):
             found = sorted(store.glob("manifests/*/*/*/[!.]*"), key=lambda path: (path.parts[-4] != DEFAULT_HOST, path))
             yield from ((store, manifest) for manifest in found)
+
+
+def manifest_path(name: OllamaName) -> Path:
+    """Where a pull puts it. Ollama takes names in any case, and keeps the spelling that it has."""
+    wanted = writable_store().joinpath("manifests", *name)
+    return next((path for _, path in manifests() if str(path).lower() == str(wanted).lower()), wanted)
+
+
+def writable_store() -> Path:
+    return _stores()[0]
 
 
 def _stores() -> list[Path]:

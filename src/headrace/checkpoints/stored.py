@@ -81,7 +81,10 @@ def _gguf_names(stem: str, file: Path, files: list[Path]) -> tuple[str, tuple[st
     """As in `owner/model:Q4_K_M`. The default file also answers to the name without a type."""
     kind = _GGUF_TYPE.search(file.name)
     tag = kind[0] if kind and choose_gguf(files, kind[0]) == file else _stem(file)
-    return f"{stem}:{tag}", (stem,) if choose_gguf(files, "") == file else ()
+    aliases: tuple[str, ...] = (f"{stem}:{file.name}",)
+    if choose_gguf(files, "") == file:
+        aliases += (stem,)
+    return f"{stem}:{tag}", aliases
 
 
 def _stem(file: Path) -> str:

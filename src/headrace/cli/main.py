@@ -16,6 +16,9 @@ from headrace.errors import HeadraceError
 _COMMANDS = {
     "serve": "Serve models over HTTP.",
     "chat": "Chat with a model in the terminal.",
+    "pull": "Download models, or their newest versions.",
+    "list": "List the models on this machine.",
+    "ps": "List the models that a server has loaded.",
     "bench": "Measure a server under load.",
     "doctor": "Find out why a server is slow.",
     "collect-env": "Describe this machine, for a bug report.",

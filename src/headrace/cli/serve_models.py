@@ -122,7 +122,8 @@ def _parse_entry(name: str, words: list[str]) -> argparse.Namespace:
     parser = _Parser()
     add_model_names_flag(parser)
     add_model_flags(parser, several=True)
-    own, others = parser.parse_known_args(words)
+    with blaming(f"--config: {name}"):
+        own, others = parser.parse_known_args(words)
     if others:
         raise ConfigError(f"--config: {name}: {others[0].partition('=')[0]} is not a flag that a model can have")
     if len(own.model_flag or ()) > 1:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from headrace.backends.cpu.memory_plan import size_text
+from headrace.backends.cpu.resources import usable_cores
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError, blaming
 from headrace.registry.needs import Needs, Place, capacity_of, measure, with_share
@@ -18,6 +19,11 @@ class Claim(NamedTuple):
     config: EngineConfig  # it holds the engine to its share
     size: int = 0  # in each of its places
     places: tuple[Place, ...] = ()
+
+    @property
+    def wants_most_cores(self) -> bool:
+        threads = self.config.threads
+        return "host" in self.places and (threads is None or 2 * threads > usable_cores())
 
     def competes_with(self, other: "Claim") -> bool:
         return any(place in other.places for place in self.places)
@@ -52,7 +58,7 @@ class Budget:
         else:
             extra = min(self._extras.get(place, 0) for place in needs.places)
         size = min(needs.with_extra(extra), capacity)
-        return Claim(with_share(slot.config, size, needs.places), size, needs.places)
+        return Claim(with_share(slot.config, size - needs.draft, needs.places), size, needs.places)
 
     def fits(self, claim: Claim, others: Iterable[Claim]) -> bool:
         held = list(others)
@@ -70,7 +76,7 @@ class Budget:
 
     def _needs_of(self, slot: Slot) -> Needs:
         with blaming(slot.origin):
-            needs = measure(slot.config)
+            needs = measure(slot.config, slot.locate())
         least = Claim(slot.config, needs.least, needs.places)
         if not self.fits(least, ()):
             raise self.too_small_for(least, slot.name)

@@ -156,7 +156,7 @@ class Loader:
 
     async def _start_engine(self, slot: Slot, claim: Claim) -> None:
         self._admit(slot, claim)
-        turns = self._turns.fileno() if self._turns else None
+        turns = self._turns.fileno() if self._turns and claim.wants_most_cores else None
         try:
             llm = await on_own_thread(partial(slot.load, claim.config, turns))
         except BaseException:

@@ -2,7 +2,9 @@
 
 import re
 
-_DEFAULT_PREFIX = re.compile(r"(hf\.co/|huggingface\.co/|registry\.ollama\.ai/)?(library/)?")
+from headrace.checkpoints.ollama import DEFAULT_HOST
+
+_DEFAULT_PREFIX = re.compile(rf"(https?://)?(hf\.co/|huggingface\.co/|{re.escape(DEFAULT_HOST)}/)?(library/)?")
 
 
 def tagged(name: str) -> str:

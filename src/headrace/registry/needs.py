@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from headrace.backends.cpu.resources import free_memory
 from headrace.backends.load import gpu_numbers, settle_backend, visible_gpus
 from headrace.config import EngineConfig
-from headrace.inputs.model_path import locate_model
+from headrace.inputs.model_text import load_model_text
+from headrace.inputs.speculation import plan_speculation
 
 Place = int | Literal["host"]  # or a GPU's number
 
@@ -25,24 +26,34 @@ class Needs(NamedTuple):
     least: int  # below this it is refused
     modest: int  # other models are unloaded to give it this much
     most: int  # more would be of no use
+    draft: int = 0  # the part of each that a draft model takes
 
     def with_extra(self, extra: int) -> int:
         return min(self.modest + extra, self.most)
 
 
-def measure(config: EngineConfig) -> Needs:
-    """Blocks, for a download too."""
+def measure(config: EngineConfig, path: Path) -> Needs:
+    """Blocks."""
+    own = _measure_alone(config, path)
+    if not config.speculative_config:
+        return own
+    source = plan_speculation(config, load_model_text(path, config, None).tokenizer).draft
+    draft = _measure_alone(source.config, Path(source.model_path)).modest if source else 0
+    return Needs(own.places, own.least + draft, own.modest + draft, own.most + draft, draft)
+
+
+def _measure_alone(config: EngineConfig, path: Path) -> Needs:
     from headrace.backends.cpu.memory_plan import DEFAULT_KV_BYTES, WORKING_BYTES
     from headrace.backends.fit import engine_bytes, gpu_bytes
     from headrace.models.load import outline_model
+    from headrace.models.poolers.wishes import Wishes
 
-    path = locate_model(config)
     if ":" in config.backend:  # a back end from elsewhere tells nothing of itself
         return _exactly(("host",), config.engine_memory_bytes or _stored_bytes(path) + WORKING_BYTES)
     config = settle_backend(config)
     gpus = [] if config.device == "cpu" else gpu_numbers(config.device, config.tensor_parallel_size, visible_gpus())
     places: tuple[Place, ...] = tuple(gpus) or ("host",)
-    model = outline_model(path)
+    model = outline_model(path, config.max_model_len, Wishes.of(config))
     if config.engine_memory_bytes:
         return _exactly(places, config.engine_memory_bytes)
     if gpus and config.gpu_memory_utilization:
@@ -55,7 +66,7 @@ def measure(config: EngineConfig) -> Needs:
         return Needs(places, least, modest, modest)
     if gpus:
         return Needs(places, least, modest, sys.maxsize)
-    with_default_cache = engine_bytes(config, model, 1) + DEFAULT_KV_BYTES
+    with_default_cache = engine_bytes(config, model, 1) + DEFAULT_KV_BYTES * (2 if model.recurrents else 1)
     return Needs(places, least, modest, max(with_default_cache, engine_bytes(config, model, longest)))
 
 

@@ -70,8 +70,9 @@ class Slot:
         self.metrics = old.metrics
 
     def locate(self) -> Path:
-        """Blocks."""
-        return self.path or locate_model(self.config)
+        """Blocks, for a download too."""
+        self.path = self.path or locate_model(self.config)
+        return self.path
 
     def has_settings_of(self, other: "Slot") -> bool:
         """But for pinned prompts, which can change while an engine runs."""

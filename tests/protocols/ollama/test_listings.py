@@ -38,7 +38,7 @@ def test_a_real_model_is_listed_with_its_facts(real_server, real_folder):
 
 @pytest.mark.parametrize(
     ("method", "arguments"),
-    [("pull", ["m"]), ("push", ["m"]), ("create", ["m"]), ("copy", ["m", "n"]), ("delete", ["m"])],
+    [("push", ["m"]), ("create", ["m"]), ("copy", ["m", "n"]), ("delete", ["m"])],
 )
 def test_what_would_change_the_store_is_refused_by_name(client, method, arguments):
     with pytest.raises(ollama.ResponseError, match=f"/api/{method} is not supported"):

@@ -25,6 +25,8 @@ class MockHub:
         self.serves_ranges = True
         self.absent_status = 404
         self.status = None  # of every reply
+        self.is_gated = False
+        self.corrupts = False  # weights arrive with their last byte changed
         self.storage_url = None  # where weights are redirected to
         self.break_after = None  # each reply of weights ends after this many bytes
         self.stall_after = None  # each reply of weights waits for `go_on` after this many bytes
@@ -60,6 +62,8 @@ class _Handler(BaseHTTPRequestHandler):
         with suppress(ConnectionError):
             if hub.status:
                 self._reply(hub.status)
+            elif hub.is_gated and file:
+                self._reply(401, headers={"X-Error-Code": "GatedRepo"})
             elif listing:
                 self._list(hub, listing[1])
             elif file:
@@ -106,6 +110,8 @@ class _Handler(BaseHTTPRequestHandler):
         return None
 
     def _write_content(self, hub, name, data):
+        if hub.corrupts and _holds_weights(name):
+            data = data[:-1] + bytes([data[-1] ^ 1])
         end = (hub.break_after or hub.stall_after) if _holds_weights(name) else None
         hub.sent[name] = hub.sent.get(name, 0) + len(data[:end])
         self.wfile.write(data[:end])

@@ -65,14 +65,14 @@ class RepoCache:
     def write_record(self, purpose: str, commit: str, entry: Path, files: list[Path]) -> None:
         names = [str(path.relative_to(self.folder)) for path in files]
         record = Record(commit=commit, entry=str(entry.relative_to(self.folder)), files=names)
-        _write(self._record_path(purpose), msgspec.json.encode(record))
+        write_whole(self._record_path(purpose), msgspec.json.encode(record))
 
     def has_all_of(self, record: Record) -> bool:
         return all((self.folder / name).is_file() for name in record.files)
 
     def point_to(self, commit: str) -> None:
         if commit != self.commit():
-            _write(self._reference, commit.encode())
+            write_whole(self._reference, commit.encode())
 
     def _record_path(self, purpose: str) -> Path:
         return self.own_folder / quote(f"{self._revision}@{purpose}.json", safe="@")
@@ -90,7 +90,7 @@ def _cache_root(chosen: str | None) -> Path:
     return Path(os.path.expandvars(root)).expanduser().absolute()
 
 
-def _write(path: Path, content: bytes) -> None:
+def write_whole(path: Path, content: bytes) -> None:
     """Another process sees all of it or none."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _draft_of(path)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from headrace.checkpoints.hub.cache import RepoCache
-from headrace.checkpoints.hub.remote import HubError, Remote, RemoteFile
+from headrace.checkpoints.hub.remote import HubError, NoRepositoryError, Remote, RemoteFile
 from headrace.checkpoints.hub.request import Check, Request
 from headrace.checkpoints.hub.transfers import Transfers, in_parallel
 from headrace.checkpoints.layout import (
@@ -81,7 +81,7 @@ class _Download:
 
     def _fetch_gguf(self, model: Path) -> tuple[str, Path, list[Path]]:
         parts = self._require(map(str, gguf_parts(model)))
-        transfers = Transfers(self._remote, self._cache, parts[0].commit)
+        transfers = Transfers(self._remote, self._cache, parts[0].commit, self._request.report)
         if not self._request.with_weights:
             files = transfers.fetch_gguf_headers(parts)
             return transfers.commit, files[0], files
@@ -99,13 +99,13 @@ class _Download:
         found = self._find([*_TEXT_FILES, *templates, *others])
         refuse_adapter(Path(request.repo), found)
         if not found and self._remote.listing is None:
-            raise HubError("the server has no such repository or revision")
+            raise NoRepositoryError("the server has no such repository or revision")
         if "tokenizer.json" not in found:
             found |= self._find(["vocab.txt"])
         if missing := request.missing_file(found):
             raise CheckpointError(f"{request.repo} has no {missing}")
 
-        transfers = Transfers(self._remote, self._cache, next(iter(found.values())).commit)
+        transfers = Transfers(self._remote, self._cache, next(iter(found.values())).commit, request.report)
         files = transfers.fetch(list(found.values()))
         if request.with_weights:
             with self._naming_the_repo(transfers.snapshot):

@@ -15,8 +15,10 @@ from urllib.parse import urlsplit
 
 import huggingface_hub as hub
 from huggingface_hub import constants
-from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError, RevisionNotFoundError
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
+
+from headrace.errors import HeadraceError
 
 T = TypeVar("T")
 
@@ -27,6 +29,10 @@ _PLAIN_NAME = re.compile(r"\w[^/]*")  # one that cannot lead out of a folder
 
 class HubError(Exception):
     """The hub did not give what was asked of it."""
+
+
+class NoRepositoryError(HubError):
+    """It has none of that name, or none that it would show us."""
 
 
 class RemoteFile(NamedTuple):
@@ -78,7 +84,15 @@ class Remote:
                 return attempt()
             except Exception as error:  # the library lets its HTTP client's errors through, and has changed clients
                 if not remaining or not _may_pass(error) or self._stopped.wait(remaining.pop(0)):
-                    raise HubError(" ".join(str(error).split()) or type(error).__name__) from error
+                    raise self._explained(error) from error
+
+    def _explained(self, error: Exception) -> HubError:
+        if isinstance(error, GatedRepoError):
+            page = f"{constants.ENDPOINT}/{self._repo}"
+            return HubError(f"it is gated: accept its licence at {page}, and set HF_TOKEN to a token of that account")
+        if isinstance(error, RepositoryNotFoundError):
+            return NoRepositoryError("the hub has no such repository; for a private one, set HF_TOKEN")
+        return HubError(" ".join(str(error).split()) or type(error).__name__)
 
     def _ask(self, name: str, absent: tuple[int, ...] = ()) -> RemoteFile | None:
         url = hub.hf_hub_url(self._repo, name, revision=self._revision)
@@ -149,7 +163,7 @@ def _may_pass(error: Exception) -> bool:
     if isinstance(error, HfHubHTTPError):
         status = error.response.status_code
         return status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS) or status >= 500
-    return not isinstance(error, OSError | ValueError)  # a full disk, offline mode, or a name that cannot be
+    return not isinstance(error, OSError | ValueError | HeadraceError)  # a full disk, offline mode, a bad name, a stop
 
 
 def _may_see_token(url: str) -> bool:

@@ -10,6 +10,9 @@ from headrace.errors import CheckpointError
 # Given a model's folder without its weights, or its GGUF header, it raises if the weights would be of no use.
 Check = Callable[[Path], None]
 
+# Is told a file's digest, the bytes of it that are here, and its size. It may raise, which stops the download.
+Report = Callable[[str, int, int], None]
+
 
 @dataclass(frozen=True)
 class Request:
@@ -18,6 +21,7 @@ class Request:
     revision: str
     with_weights: bool
     token: str | None = field(default=None, repr=False)  # None leaves it to the hub's library
+    report: Report | None = None  # in place of a progress bar
 
     @property
     def purpose(self) -> str:

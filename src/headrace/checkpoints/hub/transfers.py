@@ -4,16 +4,19 @@ import logging
 import shutil
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
 
 from huggingface_hub.utils import WeakFileLock, tqdm  # type: ignore[attr-defined]
 
+from headrace.checkpoints.digests import has_digest
 from headrace.checkpoints.files import CutOffError
 from headrace.checkpoints.gguf.header import read_header
 from headrace.checkpoints.hub.cache import RepoCache
 from headrace.checkpoints.hub.remote import HubError, Remote, RemoteFile
+from headrace.checkpoints.hub.request import Report
 
 logger = logging.getLogger(__name__)
 
@@ -51,9 +54,10 @@ def in_parallel(function: Callable[[A], T], arguments: Sequence[A]) -> list[T]:
 class Transfers:
     """All files go into the snapshot of one commit, though a mirror may name another for some of them."""
 
-    def __init__(self, remote: Remote, cache: RepoCache, commit: str) -> None:
+    def __init__(self, remote: Remote, cache: RepoCache, commit: str, report: Report | None = None) -> None:
         self._remote = remote
         self._cache = cache
+        self._report = report
         self.commit = commit
         self.snapshot = cache.snapshot(commit)
 
@@ -65,6 +69,8 @@ class Transfers:
         total = sum(file.size or 0 for file in lacking)
         done = sum(_size_of(self._partial(file)) for file in lacking)
         self._check_room(total - done)
+        if self._report and announced_as:
+            return in_parallel(partial(self._fetch_and_report, self._report), files)
         shown = bool(announced_as and lacking)
         if shown:
             logger.info("Downloading %s: %s MB to go", announced_as, f"{(total - done) / 1e6:,.0f}")
@@ -77,6 +83,19 @@ class Transfers:
         folder = self._cache.own_folder / parts[0].etag
         return in_parallel(lambda part: self._fetch_header(part, folder / Path(part.name).name), parts)
 
+    def _fetch_and_report(self, report: Report, file: RemoteFile) -> Path:
+        size = file.size or 0
+        done = _size_of(self._partial(file))
+
+        def advance(count: int) -> None:
+            nonlocal done
+            done += count
+            report(file.etag, done, max(size, done))
+
+        path = self._fetch(file, advance)
+        report(file.etag, _size_of(path), _size_of(path))
+        return path
+
     def _fetch(self, file: RemoteFile, advance: Callable[[int], object]) -> Path:
         path = self.snapshot / file.name
         lock = self._cache.lock(file.etag)
@@ -84,6 +103,9 @@ class Transfers:
         with WeakFileLock(lock):
             if self.lacks(file):
                 self._remote.transfer(file, self._partial(file), advance, limit=None)
+                if not has_digest(self._partial(file), file.etag):
+                    self._partial(file).unlink()
+                    raise HubError(f"{file.name} does not match its digest, and was dropped: try again")
                 self._partial(file).replace(self._cache.blob(file.etag))
             if not self._is_in_snapshot(file):
                 self._cache.link(path, file.etag)

@@ -17,7 +17,6 @@ _OF_A_GENERATOR = Pooling(methods=("last",))
 
 
 class Request(Body, kw_only=True):
-    keep_alive: float | str | None = None
     options: dict[str, Any] = msgspec.field(default_factory=dict)
 
 

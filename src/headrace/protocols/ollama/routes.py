@@ -12,21 +12,14 @@ from headrace.protocols.ollama import listings
 from headrace.protocols.ollama.chat import chat
 from headrace.protocols.ollama.embed import EmbeddingsRequest, EmbedRequest, embed, embeddings
 from headrace.protocols.ollama.generate import generate
+from headrace.protocols.ollama.pull import PullRequest, pull
 from headrace.protocols.ollama.requests import ChatRequest, GenerateRequest
 from headrace.registry import Registry
 
 API_VERSION = "0.24.0"  # of Ollama, not ours: clients choose features by it
 _NO_CLOUD = {"cloud": {"disabled": True, "source": "config"}}
-_REFUSED = {
-    "this server has one model, and never changes Ollama's store": [
-        "pull",
-        "push",
-        "create",
-        "copy",
-        "delete",
-        "blobs/{digest}",
-    ],
-}
+_REFUSED = ("push", "create", "copy", "delete", "blobs/{digest}")
+_REASON = "other programs share the stores of models, so this server only adds what it pulls"
 
 
 def routes(registry: Registry) -> list[Route]:
@@ -37,12 +30,13 @@ def routes(registry: Registry) -> list[Route]:
         _route("generate", partial(generate, registry), "POST", GenerateRequest),
         _route("embed", partial(embed, registry), "POST", EmbedRequest),
         _route("embeddings", partial(embeddings, registry), "POST", EmbeddingsRequest),
+        _route("pull", partial(pull, registry), "POST", PullRequest),
         _route("show", partial(listings.show, registry), "POST", listings.ShowRequest),
         _route("tags", partial(listings.list_models, registry), "GET"),
         _route("ps", partial(listings.list_running, registry), "GET"),
         _route("version", lambda exchange: exchange.reply({"version": API_VERSION}), "GET"),
         _route("status", lambda exchange: exchange.reply(_NO_CLOUD), "GET"),
-        *(_absent(path, reason) for reason, paths in _REFUSED.items() for path in paths),
+        *map(_absent, _REFUSED),
     ]
 
 
@@ -50,10 +44,10 @@ def _route(path: str, handler: Callable[[Exchange], Awaitable[None]], method: st
     return Route(f"/api/{path}", Endpoint(handler, plain_error, body), methods=[method])
 
 
-def _absent(path: str, reason: str) -> Route:
-    endpoint = Endpoint(partial(_refuse, reason), plain_error)
+def _absent(path: str) -> Route:
+    endpoint = Endpoint(_refuse, plain_error)
     return Route(f"/api/{path}", endpoint, methods=["POST", "DELETE", "HEAD"], include_in_schema=False)
 
 
-async def _refuse(reason: str, exchange: Exchange) -> None:
-    raise UnsupportedError(f"{exchange.scope['path'][:200]} is not supported: {reason}")
+async def _refuse(exchange: Exchange) -> None:
+    raise UnsupportedError(f"{exchange.scope['path'][:200]} is not supported: {_REASON}")
