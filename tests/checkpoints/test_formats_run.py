@@ -10,12 +10,13 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from headrace.checkpoints.weights import QuantizedForm
 from headrace.models.load import load_model, outline_model
 from tests.support.backends.native import backend_logits, cpu_backend
+from tests.support.backends.torch_backend import error_in_logits, step_logprobs, torch_backend
 from tests.support.models import llama_cpp
 from tests.support.models.checkpoint_tools import edit_json, edit_tensors, relative_error
 from tests.support.models.families import TOKENS, write_family
 from tests.support.models.interpreter import interpreted_logits
 from tests.support.models.quantized_models import write_compressed_tensors
-from tests.support.models.tiny_models import reference_logits, tiny_model
+from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 
 EXACT = 2e-5  # the relative error that the order of sums in float32 leaves
 ROUNDED = 0.03  # a typical token's, with activations in int8
@@ -75,7 +76,7 @@ def four_bit_forms(model):
     ("write", "tolerance", "storage"),
     [
         (write_mxfp4_gpt_oss, EXACT, "4-bit as stored"),
-        (write_fp8_mixture, EXACT, "exact float32 (widened from float8)"),
+        (write_fp8_mixture, EXACT, "float32 (widened from float8)"),
         (write_nvfp4_llama, 0.01, "4-bit as stored"),  # the library unpacks to bfloat16
     ],
 )
@@ -87,6 +88,10 @@ def test_safetensors_give_the_logits_of_transformers(tmp_path, write, tolerance,
     backend = cpu_backend(tmp_path, quantization="none", threads=1)
     assert storage in backend.info.description
     assert typical_error(backend_logits(backend, TOKENS), expected) < ROUNDED
+
+    backend = torch_backend(tmp_path, dtype="float32")
+    assert storage in backend.info.description
+    assert error_in_logits(step_logprobs(backend, TOKENS, VOCAB_SIZE), expected) < tolerance
 
     dummy = load_model(tmp_path, "dummy")
     assert four_bit_forms(outline_model(tmp_path)) == four_bit_forms(dummy) == four_bit_forms(model)

@@ -52,12 +52,6 @@ class DummyCheckpoint(Checkpoint):
         return np.full(shape, 0.01 if name.endswith("bias") else 1.0, np.float32)
 
 
-def code_scale(zero: int, inputs: int) -> float:
-    """The scale that keeps an input's size, for codes that are uniform from 1 to `2 * zero - 1`."""
-    variance = zero * (zero - 1) / 3
-    return 1 / math.sqrt(variance * inputs)
-
-
 @dataclass(frozen=True, eq=False)
 class _RandomMatrix:
     shape: tuple[int, int]
