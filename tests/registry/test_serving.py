@@ -81,6 +81,7 @@ def test_listings_load_nothing(empty):
     assert empty.post("/worker_get_status", {})[1]["model_names"][:3] == ["a", "b", "c"]
     paths = ["/health", "/v2/health/ready", "/metrics", "/overview?findings", "/v2/models/a", "/v2/models/a/ready"]
     assert [empty.request("GET", path)[0] for path in paths] == [200] * 5 + [400]
+    assert main(["doctor", empty.url]) == 0
     assert engines(empty) == []
 
 
@@ -95,7 +96,7 @@ def test_every_protocol_loads_its_model_within_the_budget(empty):
     assert empty.client.responses.create(model="c", input="hi").output_text == "c"
 
     metrics = empty.request("GET", "/metrics")[1].decode()
-    assert 'headrace:model_loaded{model_name="a"} 0.0' in metrics
+    assert 'headrace:model_loaded{engine="0",model_name="a"} 0.0' in metrics
     assert 'vllm:e2e_request_latency_seconds_count{engine="1",model_name="b"} 2.0' in metrics  # of two engines
 
 

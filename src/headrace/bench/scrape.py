@@ -37,6 +37,7 @@ async def scrape(url: str, headers: Mapping[str, str], insecure: bool = False) -
         raise BenchError(f"cannot read {url}/metrics: {cause}") from None
     except ValueError:
         raise BenchError(f"{url}/metrics is not in Prometheus's format") from None
-    if not any(series.name.startswith("vllm:") for series in snapshot.values):
+    # A server that has loaded no model yet has only names of our own.
+    if not any(series.name.startswith(("vllm:", "headrace:")) for series in snapshot.values):
         raise BenchError(f"{url}/metrics has nothing under vLLM's names")
     return snapshot

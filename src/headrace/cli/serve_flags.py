@@ -33,9 +33,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add_model_names_flag(group)
     add = group.add_argument
     add("--models-dir", type=_path, metavar="DIR", help="with no MODEL, also serve the models in this folder")
-    add(
-        "--memory-budget", type=_budget, metavar="N", help="for all models, such as 12G (default: most of what is free)"
-    )
+    add("--memory-budget", type=_budget, metavar="N", help="for all models, such as 12G (default: the free memory)")
     add(
         "--keep-alive", type=_duration, metavar="TIME", help="until an idle model that was not named goes (default: 5m)"
     )

@@ -28,9 +28,11 @@ def label_value(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def loaded_gauge(model_name: str, is_loaded: bool) -> Metric:
-    family = GaugeMetricFamily("headrace:model_loaded", "Whether a model is in memory.", labels=["model_name"])
-    family.add_metric([label_value(model_name)], int(is_loaded))
+def loaded_gauge(model_name: str, engine: int, is_loaded: bool) -> Metric:
+    family = GaugeMetricFamily(
+        "headrace:model_loaded", "Whether a model is in memory.", labels=["model_name", "engine"]
+    )
+    family.add_metric([label_value(model_name), str(engine)], int(is_loaded))
     return family
 
 

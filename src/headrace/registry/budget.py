@@ -12,6 +12,7 @@ from headrace.registry.needs import Needs, Place, capacity_of, measure, with_sha
 from headrace.registry.slot import Slot
 
 _MODELS_AT_ONCE = 3  # how many of those that load on demand should fit together
+_USABLE_SHARE = 0.9  # of the free memory, for caches to grow into; the rest is for the front and other programs
 _GRAIN_BYTES = 1 << 20
 
 
@@ -33,7 +34,7 @@ class Budget:
     """A share does not depend on what else is loaded just then, so a model has the same context each time."""
 
     def __init__(self, size: int | None = None) -> None:
-        """`size` is of the host's memory, or of each GPU's. None is most of what is free at the first load."""
+        """`size` is of the host's memory, or of each GPU's. None is what is free at the first load."""
         self._size = size
         self._capacities: dict[Place, int] = {}
         self._extras: dict[Place, int] = {}  # what each named model gets beyond a modest cache
@@ -52,12 +53,12 @@ class Budget:
         if not self.is_in_force:
             return Claim(slot.config)
         needs = self._needs_of(slot)
-        capacity = min(map(self._capacity, needs.places))
+        usable = min(map(self._usable, needs.places))
         if slot.on_demand:
-            extra = max(capacity // _MODELS_AT_ONCE - needs.modest, 0)
+            extra = max(usable // _MODELS_AT_ONCE - needs.modest, 0)
         else:
             extra = min(self._extras.get(place, 0) for place in needs.places)
-        size = min(needs.with_extra(extra), capacity)
+        size = max(min(needs.with_extra(extra), usable), needs.least)
         return Claim(with_share(slot.config, size - needs.draft, needs.places), size, needs.places)
 
     def fits(self, claim: Claim, others: Iterable[Claim]) -> bool:
@@ -84,10 +85,13 @@ class Budget:
 
     def _level(self, place: Place, all_needs: list[Needs]) -> int:
         """The most that each can have beyond a modest cache, with all of them loaded."""
-        capacity = self._capacity(place)
-        extras = range(0, capacity, _GRAIN_BYTES)
-        fitting = bisect_right(extras, capacity, key=lambda extra: sum(needs.with_extra(extra) for needs in all_needs))
+        usable = self._usable(place)
+        extras = range(0, usable + 1, _GRAIN_BYTES)
+        fitting = bisect_right(extras, usable, key=lambda extra: sum(needs.with_extra(extra) for needs in all_needs))
         return extras[max(fitting - 1, 0)]
+
+    def _usable(self, place: Place) -> int:
+        return self._size or int(_USABLE_SHARE * self._capacity(place))
 
     def _capacity(self, place: Place) -> int:
         if place not in self._capacities:

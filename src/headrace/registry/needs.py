@@ -14,7 +14,6 @@ from headrace.inputs.speculation import plan_speculation
 
 Place = int | Literal["host"]  # or a GPU's number
 
-_USABLE_SHARE = 0.9  # the rest is for the front, and for other programs
 _LEAST_TOKENS = 512
 _MODEST_TOKENS = 8192
 
@@ -73,7 +72,7 @@ def _measure_alone(config: EngineConfig, path: Path) -> Needs:
 def capacity_of(place: Place) -> int:
     from headrace.backends.fit import gpu_bytes
 
-    return int(_USABLE_SHARE * (free_memory() if place == "host" else gpu_bytes(place)))
+    return free_memory() if place == "host" else gpu_bytes(place)
 
 
 def with_share(config: EngineConfig, size: int, places: tuple[Place, ...]) -> EngineConfig:

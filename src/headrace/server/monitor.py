@@ -30,7 +30,7 @@ def routes(registry: Registry) -> list[Route]:
         for slot in registry.slots:
             if slot.metrics:  # it outlasts the engine, so that no counter falls
                 families += EngineCollector(slot.metrics, slot.name, slot.number or 0).collect()
-                families.append(loaded_gauge(slot.name, slot.llm is not None))
+                families.append(loaded_gauge(slot.name, slot.number or 0, slot.llm is not None))
         return Response(render(families), media_type=METRICS_TYPE)
 
     async def diagnostics(_: Request) -> Response:
@@ -43,7 +43,7 @@ def routes(registry: Registry) -> list[Route]:
         return Response(encode_json(body), media_type="application/json")
 
     async def overview(_: Request) -> Response:
-        views = [view_of(slot.llm, slot.name, current_tenant.get()) for slot in registry.slots if slot.llm]
+        views = [view_of(slot.llm, slot.name, current_tenant.get()) for slot in registry.slots]
         return Response(encode_json(views), media_type="application/json")
 
     return [

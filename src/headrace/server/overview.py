@@ -15,11 +15,12 @@ class EngineView(msgspec.Struct, kw_only=True):
     """Whatever other tenants' requests would move is None, except for an operator."""
 
     model: str
-    description: str
-    context_length: int
-    kv_capacity_tokens: int
-    on_gpu: bool
-    running: int  # for a tenant, its waiting sequences too
+    is_loaded: bool = True
+    description: str = ""
+    context_length: int = 0
+    kv_capacity_tokens: int = 0
+    on_gpu: bool = False
+    running: int = 0  # for a tenant, its waiting sequences too
     waiting: int | None = None
     kv_usage: float | None = None
     memory_bytes: int | None = None
@@ -40,9 +41,12 @@ class Overview(msgspec.Struct, kw_only=True):
     findings: list[Finding] | None  # only when asked for
 
 
-def view_of(llm: AsyncLLM, name: str, tenant: Tenant) -> EngineView:
+def view_of(llm: AsyncLLM | None, name: str, tenant: Tenant) -> EngineView:
+    name = name.encode(errors="backslashreplace").decode()  # it may come from a path that is not UTF-8
+    if llm is None:
+        return EngineView(model=name, is_loaded=False)
     view = EngineView(
-        model=name.encode(errors="backslashreplace").decode(),  # it may come from a path that is not UTF-8
+        model=name,
         description=llm.info.description,
         context_length=llm.info.max_model_len,
         kv_capacity_tokens=llm.info.kv_capacity_tokens,

@@ -37,6 +37,11 @@ def agents_environment():
     return _environment("agents", [], [*libraries, "litellm", "langchain", "langchain-openai", "langchain-anthropic"])
 
 
+def retrieval_environment():
+    """LangChain's clients for chat and embeddings, and the one for Cohere's reranking route."""
+    return _environment("retrieval", [], ["langchain-openai", "langchain-cohere"])
+
+
 def node_packages():
     """A folder whose `node_modules` has zod and Vercel's AI SDK."""
     packages = ["zod@4", "zod-to-json-schema", "ai", "@ai-sdk/openai", "@ai-sdk/anthropic"]

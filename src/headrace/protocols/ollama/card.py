@@ -11,6 +11,7 @@ from typing import Any
 from headrace.checkpoints.files import read_json
 from headrace.checkpoints.gguf.header import read_header
 from headrace.checkpoints.layout import gguf_parts
+from headrace.checkpoints.safetensors.header import read_header as read_tensors
 
 Json = dict[str, Any]
 
@@ -18,6 +19,7 @@ Json = dict[str, Any]
 _FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 32: "BF16"}
 _FILE_TYPES |= dict(enumerate(["Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"], 11))
 _FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_PACKED_TYPES = ("int32", "uint8")
 _LOADED_TYPES = _FLOAT_TYPES | {"int8": "INT8"}
 _GGUF_KEYS = {
     "max_position_embeddings": "context_length",
@@ -82,23 +84,21 @@ def _describe_gguf(parts: list[Path]) -> tuple[Json, str]:
 def _describe_folder(folder: Path) -> tuple[Json, str]:
     config = read_json(folder / "config.json")
     family = config.get("model_type", "unknown")
-    info = {"general.architecture": family, "general.parameter_count": _count_parameters(config)}
+    info = {"general.architecture": family, "general.parameter_count": _count_parameters(folder)}
     info |= {f"{family}.{key}": config[name] for name, key in _GGUF_KEYS.items() if name in config}
     method = (config.get("quantization_config") or {}).get("quant_method", "").upper()
     return info, method or _FLOAT_TYPES.get(config.get("dtype") or config.get("torch_dtype", ""), "unknown")
 
 
-def _count_parameters(config: Json) -> int:
-    """Of the matrices, from the settings: the shapes in a quantised file are those of packed words."""
-    hidden = config.get("hidden_size", 0)
-    heads = config.get("num_attention_heads", 1)
-    kv_heads = config.get("num_key_value_heads") or heads
-    head_size = config.get("head_dim") or hidden // heads
-    attention = 2 * (heads + kv_heads) * head_size * hidden
-    mlp = 3 * config.get("intermediate_size", 0) * hidden
-    embedding = config.get("vocab_size", 0) * hidden
-    head = 0 if config.get("tie_word_embeddings") else embedding
-    return int(config.get("num_hidden_layers", 0) * (attention + mlp) + embedding + head)
+def _count_parameters(folder: Path) -> int:
+    """From the files' headers, unless they hold packed words. Only then is the model outlined, which takes longer."""
+    tensors = [tensor for file in sorted(folder.glob("*.safetensors")) for tensor in read_tensors(file).values()]
+    if not any(tensor.dtype in _PACKED_TYPES for tensor in tensors):
+        return sum(math.prod(tensor.shape) for tensor in tensors)
+    from headrace.models.load import outline_model
+
+    matrices = {id(matrix): matrix for matrix in outline_model(folder).matrices}  # a tied one counts once
+    return sum(math.prod(matrix.shape) for matrix in matrices.values())
 
 
 def _short(count: int) -> str:

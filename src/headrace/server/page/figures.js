@@ -18,7 +18,7 @@ function fill(id, children) {
   }
 }
 
-function showModels(engines) {
+function showModels(engines, notLoaded) {
   const items = engines.map((engine) => {
     const copies = engines.filter((other) => other.model === engine.model);
     const replica = copies.length > 1 ? `replica ${copies.indexOf(engine) + 1} of ${copies.length}; ` : "";
@@ -30,6 +30,9 @@ function showModels(engines) {
       element("dl", "", ...factsOf(engine)),
     );
   });
+  if (notLoaded) {
+    items.push(element("li", "quiet", `Not loaded until asked for: ${count(notLoaded)}`));
+  }
   fill("models", items);
 }
 
@@ -39,9 +42,13 @@ function factsOf(engine) {
     facts.push([engine.on_gpu ? "Host memory" : "Memory", size(engine.memory_bytes)]);
   }
   facts.push(["Context", count(engine.context_length)]);
-  facts.push(["KV cache", `${count(engine.kv_capacity_tokens)} tokens`]);
+  if (engine.kv_capacity_tokens) {
+    facts.push(["KV cache", `${count(engine.kv_capacity_tokens)} tokens`]);
+  }
   if (engine.kv_usage !== null) {
-    facts.push(["In use", percent(engine.kv_usage)]);
+    if (engine.kv_capacity_tokens) {
+      facts.push(["In use", percent(engine.kv_usage)]);
+    }
     facts.push(["Running", count(engine.running)]);
   }
   return facts.map(([name, value]) => element("div", "", element("dt", "quiet", name), element("dd", "", value)));

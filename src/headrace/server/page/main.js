@@ -43,8 +43,9 @@ function show(overview) {
   byId("forget").hidden = !key;
   byId("sign-in").hidden = true;
   byId("figures").hidden = false;
-  showPlots(overview);
-  showModels(overview.engines);
+  const loaded = overview.engines.filter((engine) => engine.is_loaded);
+  showPlots({ ...overview, engines: loaded });
+  showModels(loaded, overview.engines.length - loaded.length);
   showTenants(overview);
   offerModels(overview.engines);
   if (overview.findings) {
