@@ -8,10 +8,12 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from headrace.checkpoints.files import read_json
+import msgspec
+
+from headrace.checkpoints.files import open_file, read_json
 from headrace.checkpoints.gguf.header import read_header
 from headrace.checkpoints.layout import gguf_parts
-from headrace.checkpoints.safetensors.header import read_header as read_tensors
+from headrace.errors import CheckpointError
 
 Json = dict[str, Any]
 
@@ -19,7 +21,8 @@ Json = dict[str, Any]
 _FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 32: "BF16"}
 _FILE_TYPES |= dict(enumerate(["Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"], 11))
 _FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
-_PACKED_TYPES = ("int32", "uint8")
+_MAX_HEADER_BYTES = 100_000_000
+_PACKED_TYPES = ("I32", "U8")
 _LOADED_TYPES = _FLOAT_TYPES | {"int8": "INT8"}
 _GGUF_KEYS = {
     "max_position_embeddings": "context_length",
@@ -43,6 +46,11 @@ class Card:
     def details_as(self, loaded: str) -> Json:
         """`loaded` is the engine's description of itself, if there is one."""
         return self.details | {"quantization_level": _loaded_level(self.details["quantization_level"], loaded)}
+
+
+class _Tensor(msgspec.Struct):
+    dtype: str = ""
+    shape: tuple[int, ...] = (0,)  # the entry for metadata has none
 
 
 def read_card(path: Path) -> Card:
@@ -92,13 +100,23 @@ def _describe_folder(folder: Path) -> tuple[Json, str]:
 
 def _count_parameters(folder: Path) -> int:
     """From the files' headers, unless they hold packed words. Only then is the model outlined, which takes longer."""
-    tensors = [tensor for file in sorted(folder.glob("*.safetensors")) for tensor in read_tensors(file).values()]
+    tensors = [tensor for file in sorted(folder.glob("*.safetensors")) for tensor in _tensors_in(file)]
     if not any(tensor.dtype in _PACKED_TYPES for tensor in tensors):
         return sum(math.prod(tensor.shape) for tensor in tensors)
     from headrace.models.load import outline_model
 
     matrices = {id(matrix): matrix for matrix in outline_model(folder).matrices}  # a tied one counts once
     return sum(math.prod(matrix.shape) for matrix in matrices.values())
+
+
+def _tensors_in(path: Path) -> list[_Tensor]:
+    """The engine's own reader needs NumPy, which the front would then load at every start."""
+    with open_file(path) as file:
+        header = file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))
+    try:
+        return list(msgspec.json.decode(header, type=dict[str, _Tensor]).values())
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise CheckpointError(f"{path} is not a safetensors file: {error}") from None
 
 
 def _short(count: int) -> str:
