@@ -1,6 +1,5 @@
 """The memory of what layers remember from step to step."""
 
-import math
 from collections.abc import Sequence
 
 from headrace.backends.cpu import kernels
@@ -24,8 +23,6 @@ class Caches:
         self.window = groups.window
         self.max_draft = _max_draft(groups, config)
         self.pools = plan_pools(config, weight_bytes, demand_of(groups, config, step_tokens), max_length, free_memory())
-        if not model.is_causal:  # its pages hold nothing, and must never be what inputs wait for
-            self.pools = Pools(config.max_num_seqs * math.ceil(max_length / kernels.PAGE_SIZE))
 
         self._paged = [
             _PagePool(layers, pages, window)
