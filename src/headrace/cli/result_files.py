@@ -19,7 +19,7 @@ _MODEL_FILES = ("*config*.json", "*token*", "vocab*", "merges.txt", "*.jinja", "
 def check_outputs(outputs: Mapping[str, Path], inputs: Mapping[str, Path], may_exist: Collection[str]) -> None:
     """Before the run, so that its results are not lost to a mistyped path. Paths are named by their flags."""
     for flag, path in outputs.items():
-        with _naming(path):
+        with naming(path):
             if path.is_dir():
                 raise ConfigError(f"cannot write {path}: it is a folder")
             for source_flag, source in inputs.items():
@@ -33,7 +33,7 @@ def check_outputs(outputs: Mapping[str, Path], inputs: Mapping[str, Path], may_e
 
 
 def prepare_folder(path: Path) -> None:
-    with _naming(path):
+    with naming(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ConfigError(f"cannot write {path}: it is not writable")
@@ -41,7 +41,7 @@ def prepare_folder(path: Path) -> None:
 
 def create(path: Path, text: str) -> None:
     """If the name has been taken since it was checked, the file gets a number after its name."""
-    with _naming(path):
+    with naming(path):
         written = path if _is_stream(path) else _claim(path)
         written.write_text(text, encoding="utf-8")
     logger.info("Wrote %s", written)
@@ -52,7 +52,7 @@ def replace(path: Path, text: str) -> None:
     if not path.is_file():
         create(path, text)
         return
-    with _naming(path):
+    with naming(path):
         target = path.resolve()
         with tempfile.TemporaryDirectory(dir=target.parent) as folder:
             draft = Path(folder, target.name)
@@ -64,7 +64,7 @@ def replace(path: Path, text: str) -> None:
 
 def append(path: Path, text: str) -> None:
     """On a line of its own."""
-    with _naming(path):
+    with naming(path):
         has_lines = path.is_file() and path.stat().st_size > 0
         with path.open("a", encoding="utf-8") as file:
             file.write(f"\n{text}" if has_lines else text)
@@ -106,7 +106,7 @@ def _is_within(path: Path, source: Path) -> bool:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -1,7 +1,7 @@
 """Which models `serve` is told to serve, and with which flags each."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from headrace.cli.flag_names import FlagNames
@@ -11,6 +11,8 @@ from headrace.cli.spelling import plain_words, words_by_model
 from headrace.errors import ConfigError, blaming
 from headrace.registry import Model, Slot
 from headrace.registry.machine import Machine
+
+_AddFlags = Callable[[argparse.ArgumentParser], None]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,8 +28,10 @@ class _Parser(argparse.ArgumentParser):
 class Wishes:
     """The command line and its `--config` file, as they are now."""
 
-    def __init__(self, argv: Sequence[str]) -> None:
+    def __init__(self, argv: Sequence[str], add_own_flags: _AddFlags = lambda parser: None) -> None:
+        """`add_own_flags` is for a command that has some which `serve` lacks."""
         parser = _Parser()
+        add_own_flags(parser)
         add_server_flags(parser)
         add_model_flags(parser, several=True)
         names = FlagNames(parser)

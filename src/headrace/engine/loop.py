@@ -5,14 +5,17 @@ from headrace.engine.engine import Engine
 from headrace.engine.grammars.compiler import GrammarCompiler
 from headrace.engine.grammars.matcher import Matcher
 from headrace.engine.messages import Abort, Add, Pool, Refused, SetPins, Step, ToEngine, Update, UseTokenizer
+from headrace.engine.turns import Turns
 
 COMPILER_POLL_MILLISECONDS = 1
 
 
 class Loop:
-    def __init__(self, channel: Channel, engine: Engine) -> None:
+    def __init__(self, channel: Channel, engine: Engine, turns: Turns | None = None) -> None:
+        """`turns` is for an engine that shares its cores with others."""
         self._channel = channel
         self._engine = engine
+        self._turns = turns
         self._compiler = GrammarCompiler()
         self._admitted: list[int] = []
         self._unenforced: dict[int, tuple[str, ...]] = {}
@@ -23,6 +26,8 @@ class Loop:
         while True:
             self.turn(messages)
             if self._engine.idle:
+                if self._turns:
+                    self._turns.give_up()
                 messages = self._channel.wait(COMPILER_POLL_MILLISECONDS if self._compiler.pending else None)
             else:
                 messages = self._channel.receive()
@@ -37,6 +42,8 @@ class Loop:
             self._channel.send(*self._refusals)
             self._refusals = []
         if not self._engine.idle:
+            if self._turns:
+                self._turns.take()
             updates += self._engine.step()
             has_news = True
         self._refuse(self._engine.refuse_surplus())
