@@ -118,7 +118,8 @@ void bind_products(nb::module_& m) {
       .def(nb::init<std::shared_ptr<Matrix>, RowSink, std::vector<float>>(), "matrix"_a, "sink"_a,
            "bias"_a = nb::tuple());
   nb::class_<Projections>(m, "Projections")
-      .def(nb::init<std::vector<Projection>, std::vector<int>>(), "projections"_a, "order"_a = nb::tuple());
+      .def(nb::init<std::vector<Projection>, std::vector<int>, std::vector<float>>(), "projections"_a,
+           "order"_a = nb::tuple(), "gains"_a = nb::tuple());
   nb::class_<Linear, Op>(m, "Linear")
       .def(nb::init<RowSource, Projections>())
       .def("apply", &Linear::apply, WithoutGil());

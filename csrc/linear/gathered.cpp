@@ -45,18 +45,18 @@ void GatheredLinear::round_tile(int tile, const RoundedRows& rounded, Scratch& s
   }
 }
 
-// Rounded once, and copied to the row's other slots, unless their matrices take the inputs in an order of their own.
+// Rounded once, and copied to the row's other slots, unless their matrices take the input in a way of their own.
 void GatheredLinear::round_row(int row, const RoundedRows& rounded, Scratch& scratch) const {
   std::optional<int> plain_slot;
   for (const Routes::Choice& choice : routes_->choices(row)) {
     if (choice.group == Routes::kNone || !groups_[choice.group]) continue;
     const Projections& projections = *groups_[choice.group];
-    if (plain_slot && !projections.reorders()) {
+    if (plain_slot && !projections.changes_input()) {
       rounded.copy(*plain_slot, choice.slot);
       continue;
     }
     projections.round_row(source_, row, rounded, choice.slot, scratch);
-    if (!projections.reorders()) plain_slot = choice.slot;
+    if (!projections.changes_input()) plain_slot = choice.slot;
   }
 }
 

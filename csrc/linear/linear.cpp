@@ -2,11 +2,13 @@
 
 namespace headrace {
 
-Projections::Projections(std::vector<Projection> projections, std::vector<int> order)
-    : projections_(std::move(projections)), order_(std::move(order)) {
+Projections::Projections(std::vector<Projection> projections, std::vector<int> order, std::vector<float> gains)
+    : projections_(std::move(projections)), order_(std::move(order)), gains_(std::move(gains)) {
   require(!projections_.empty(), "a linear operation needs a matrix");
-  require(!reorders() || int(order_.size()) == input_form().inputs, "the order's length is not the matrix's");
-  if (reorders()) order_.resize(input_form().padded_inputs(), -1);
+  require(order_.empty() || int(order_.size()) == input_form().inputs, "the order's length is not the matrix's");
+  if (!order_.empty()) order_.resize(input_form().padded_inputs(), -1);
+  require(gains_.empty() || int(gains_.size()) == input_form().inputs, "there is not one gain for each input");
+  if (!gains_.empty()) gains_.resize(input_form().padded_inputs());
   for (Projection& projection : projections_) {
     const MatrixLayout& layout = projection.matrix->layout();
     require(same_input_form(layout, input_form()), "the matrices need their input in different forms");
@@ -18,7 +20,7 @@ Projections::Projections(std::vector<Projection> projections, std::vector<int> o
 }
 
 void Projections::check_source(const RowSource& source) const {
-  require(reorders() || source.width() == input_form().inputs, "the input's width is not the matrix's");
+  require(!order_.empty() || source.width() == input_form().inputs, "the input's width is not the matrix's");
   for (int column : order_)
     require(column >= -1 && column < source.width(), "the order names a column that is not there");
 }
@@ -33,9 +35,15 @@ void Projections::round_row(const RowSource& source, int row, const RoundedRows&
                             Scratch& scratch) const {
   float* work = scratch.get<float>(source.padded_width() + order_.size());
   const float* values = source.row(row, work);
-  if (reorders()) {
+  if (!order_.empty()) {
     work += source.padded_width();
     for (size_t k = 0; k < order_.size(); ++k) work[k] = order_[k] < 0 ? 0 : values[order_[k]];
+    values = work;
+  }
+  if (!gains_.empty()) {
+    const float* gains = gains_.data();
+    const int length = static_cast<int>(gains_.size());
+    for (int k = 0; k < length; k += kLanes) store(work + k, load<F32>(values + k) * load<F32>(gains + k));
     values = work;
   }
   rounded.write(slot, values, work);

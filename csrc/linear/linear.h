@@ -17,11 +17,12 @@ struct Projection {
 // Projections that one rounding of the input serves.
 class Projections {
  public:
-  // The matrices' input k is the source's column order[k], or zero where that is -1. An empty order changes nothing.
-  Projections(std::vector<Projection> projections, std::vector<int> order);
+  // The matrices' input k is the source's column order[k], or zero where that is -1. Then it is multiplied by
+  // gains[k]. Either may be empty.
+  Projections(std::vector<Projection> projections, std::vector<int> order, std::vector<float> gains);
 
   const MatrixLayout& input_form() const { return projections_[0].matrix->layout(); }
-  bool reorders() const { return !order_.empty(); }
+  bool changes_input() const { return !order_.empty() || !gains_.empty(); }
 
   void check_source(const RowSource& source) const;
   void check_room(int rows) const;
@@ -34,6 +35,7 @@ class Projections {
  private:
   std::vector<Projection> projections_;
   std::vector<int> order_;
+  std::vector<float> gains_;
 };
 
 class Linear final : public Op {

@@ -8,6 +8,7 @@ from typing import ParamSpec, TypeVar
 
 from headrace.backends.costs import relative_costs, sparsity
 from headrace.backends.cpu import kernels
+from headrace.backends.cpu.balance import balance_channels
 from headrace.backends.cpu.caches import Caches
 from headrace.backends.cpu.embedding import packed_matrices
 from headrace.backends.cpu.exact import sensitive_matrices
@@ -38,9 +39,10 @@ class CpuBackend:
         weights = Weights(packed_matrices(model), config.keeps_floats, exact=sensitive_matrices(model))
         self._caches = Caches(model, config, weights.bytes, step_tokens)
         weights.load(threads, progress)
+        self.pool = kernels.ThreadPool(threads)
+        balance_channels(model, weights, self._caches, self.pool)
         heavy_parts = split_heavy_units(model, weights)
 
-        self.pool = kernels.ThreadPool(threads)
         self.program = ModelProgram(model, heavy_parts, weights, self._caches, step_tokens)
         self._vocabulary = min(tokenizer_size, model.vocabulary_size)
         if model.head:

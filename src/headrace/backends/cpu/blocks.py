@@ -77,7 +77,7 @@ class BlockLowering:
             case Mlp():
                 add_mlp(self._builder, body, self._heavy_parts.get(body), source, sink)
             case Experts():
-                add_experts(self._builder, body, source, sink)
+                add_experts(self._builder, body, self._heavy_parts, source, sink)
             case LayerInputMlp():
                 add_layer_input_mlp(self._builder, body, self._layer_inputs[body.index], source, sink)
             case DeltaNet():

@@ -110,10 +110,13 @@ class Builder:
             bias = [] if linear.bias is None else linear.bias.tolist()
             leader = next((other for other in groups if other.shares_input_with(packed)), packed)
             groups.setdefault(leader, []).append(kernels.Projection(packed.native, sink.native(), bias))
-        return [
-            (leader.layout, kernels.Projections(group, [] if leader.order is None else leader.order.tolist()))
-            for leader, group in groups.items()
-        ]
+        return [(leader.layout, _native_projections(leader, group)) for leader, group in groups.items()]
+
+
+def _native_projections(leader: PackedMatrix, group: list[kernels.Projection]) -> kernels.Projections:
+    order = [] if leader.order is None else leader.order.tolist()
+    gains = [] if leader.input_gains is None else leader.input_gains.tolist()
+    return kernels.Projections(group, order, gains)
 
 
 def native_norm(norm: Norm) -> kernels.Norm:

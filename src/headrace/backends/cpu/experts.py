@@ -1,27 +1,35 @@
 """Lowers mixtures of experts."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.builder import Builder, Sink, Source
 from headrace.backends.cpu.gathered import gathered_linears
 from headrace.backends.cpu.mlp import unit_targets, units_of
-from headrace.models.blocks import Experts, Router
+from headrace.models.blocks import Experts, Mlp, Router
 
 
-def add_experts(builder: Builder, mixture: Experts, source: Source, sink: Sink) -> None:
-    experts = mixture.experts
+def add_experts(builder: Builder, mixture: Experts, heavy_parts: Mapping[Mlp, Mlp], source: Source, sink: Sink) -> None:
     routes = _add_router(builder, mixture.router, source)
-    units = units_of(builder, experts[0], routes.max_slots)
-    results = builder.buffer("results", experts[0].down.weight.shape[0], routes.max_slots)
+    results = builder.buffer("results", mixture.experts[0].down.weight.shape[0], routes.max_slots)
+    _add_routed_mlps(builder, routes, mixture.experts, source, Sink(results))
+    parts = [heavy_parts.get(expert) for expert in mixture.experts]
+    if any(parts):
+        _add_routed_mlps(builder, routes, parts, source, Sink(results, adds=True))
+    builder.add("experts_sum", kernels.SumRouted(routes, results, sink.native()))
 
-    ups = [unit_targets(expert, units) for expert in experts]
+
+def _add_routed_mlps(
+    builder: Builder, routes: kernels.Routes, mlps: Sequence[Mlp | None], source: Source, sorted_sink: Sink
+) -> None:
+    units = units_of(builder, next(filter(None, mlps)), routes.max_slots)
+    ups = [unit_targets(mlp, units) if mlp else [] for mlp in mlps]
     for op in gathered_linears(builder, routes, source, ups, is_sorted=False):
         builder.add("experts_gate_up", op)
-    downs = [[(expert.down, Sink(results))] for expert in experts]
+    downs = [[(mlp.down, sorted_sink)] if mlp else [] for mlp in mlps]
     for op in gathered_linears(builder, routes, units, downs, is_sorted=True):
         builder.add("experts_down", op)
-    builder.add("experts_sum", kernels.SumRouted(routes, results, sink.native()))
 
 
 def _add_router(builder: Builder, router: Router, source: Source) -> kernels.Routes:

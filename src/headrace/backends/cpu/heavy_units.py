@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from headrace.backends.cpu.weights import Weights, row_runs
 from headrace.checkpoints.weights import FloatRows, FloatType, Matrix, QuantizedForm
-from headrace.models.blocks import Linear, Mlp, Model
+from headrace.models.blocks import Experts, Linear, Mlp, Model
 
-HEAVY = 8  # times the median unit's product of gate and up scales. Ordinary units reach 4, and these 10 to 60
+HEAVY = 8  # times the median unit's scale of up, times that of gate. Ordinary units reach 4, and these 10 to 60
 MAX_UNITS = 32  # of one MLP; bounds the cost
 
 
@@ -39,36 +39,50 @@ class _Excerpt:
 def split_heavy_units(model: Model, weights: Weights) -> dict[Mlp, Mlp]:
     """Takes them out of the loaded `weights`. Each MLP that had some is then the sum of itself and its entry here."""
     parts = {}
-    for block in model.bodies:
-        if not isinstance(block, Mlp):
+    for body in model.bodies:
+        if not isinstance(body, Mlp | Experts):
             continue
-        units = _heavy_units(block, weights)
-        if len(units):
-            gate = _take_rows(block.gate.weight, units, weights)
-            up = _take_rows(block.up.weight, units, weights)
-            down = _take_columns(block.down.weight, units, weights)
-            weights.load_exact([gate, up, down])
-            parts[block] = Mlp(Linear(gate), Linear(up), Linear(down))
+        mlps = body.experts if isinstance(body, Experts) else (body,)
+        if not all(weights[linear.weight].is_rounded_here for mlp in mlps for linear in _unit_linears(mlp)):
+            continue
+        sizes = [_relative_sizes(mlp, weights) for mlp in mlps]
+        counts = [min(np.count_nonzero(each > HEAVY), MAX_UNITS) for each in sizes]
+        for mlp, each, count in zip(mlps, sizes, counts, strict=True):
+            if count:
+                largest = np.argsort(-each, kind="stable")[: max(counts)]  # the parts of experts have one shape too
+                parts[mlp] = _take_units(mlp, largest, weights)
     return parts
 
 
-def _heavy_units(block: Mlp, weights: Weights) -> NDArray[np.intp]:
-    if not block.gate or not all(
-        weights[linear.weight].is_rounded_here and linear.bias is None for linear in block.linears
-    ):
-        return np.empty(0, np.intp)
-    sizes = np.multiply(weights[block.gate.weight].native.scales(), weights[block.up.weight].native.scales())
-    largest = np.argsort(-sizes, kind="stable")[:MAX_UNITS]
-    return largest[: np.count_nonzero(sizes > HEAVY * np.median(sizes))]
+def _unit_linears(mlp: Mlp) -> list[Linear]:
+    return [linear for linear in (mlp.gate, mlp.up, mlp.down) if linear]
 
 
-def _take_rows(matrix: Matrix, units: NDArray[np.intp], weights: Weights) -> Matrix:
+def _relative_sizes(mlp: Mlp, weights: Weights) -> NDArray[np.float64]:
+    """Each unit's, over the median unit's."""
+    sizes = np.array(weights[mlp.up.weight].native.scales())
+    if mlp.gate:
+        sizes *= weights[mlp.gate.weight].native.scales()
+    return sizes / (float(np.median(sizes)) or np.inf)
+
+
+def _take_units(mlp: Mlp, units: NDArray[np.intp], weights: Weights) -> Mlp:
+    gate = _take_rows(mlp.gate, units, weights) if mlp.gate else None
+    down = Linear(_take_columns(mlp.down.weight, units, weights))  # its bias stays behind
+    part = Mlp(gate, _take_rows(mlp.up, units, weights), down, mlp.activation)
+    weights.load_exact([linear.weight for linear in part.linears])
+    return part
+
+
+def _take_rows(linear: Linear, units: NDArray[np.intp], weights: Weights) -> Linear:
+    """What is left of the units still has their bias, but `down` no longer reads them."""
+    matrix = linear.weight
     rows = []
     for unit in units.tolist():
         row = cast(FloatRows, matrix.read(unit, unit + 1))
         rows.append(row)
         weights[matrix].native.write_floats(unit, np.zeros_like(row))
-    return _Excerpt(np.concatenate(rows), matrix.form)
+    return Linear(_Excerpt(np.concatenate(rows), matrix.form), None if linear.bias is None else linear.bias[units])
 
 
 def _take_columns(matrix: Matrix, units: NDArray[np.intp], weights: Weights) -> Matrix:

@@ -24,6 +24,7 @@ class PackedMatrix:
     layout: kernels.MatrixLayout
     storage: str  # for people
     order: NDArray[np.int32] | None = None  # packed input k is the model's input order[k], or padding where that is -1
+    input_gains: NDArray[np.float32] | None = None  # the packed weights are the model's divided by these
     native: kernels.Matrix = field(init=False)
 
     @property
@@ -36,6 +37,8 @@ class PackedMatrix:
 
     def shares_input_with(self, other: "PackedMatrix") -> bool:
         """Whether one rounding of the activations serves both."""
+        if self.input_gains is not other.input_gains:
+            return False
         if self.order is None or other.order is None:
             return self.order is other.order and self.layout.same_input_form(other.layout)
         return np.array_equal(self.order, other.order) and self.layout.same_input_form(other.layout)

@@ -39,7 +39,7 @@ class Layer:
         model = Model(Embedding(mixture.router.logits.weight), [Block(None, mixture)], None, None, ROWS)
         builder = Builder(model, loaded(model.matrices, keep_floats, sensitive_matrices(model)), ROWS)
         self._rows = builder.buffer("rows", WIDTH)
-        add_experts(builder, mixture, Source(self._rows), Sink(self._rows))
+        add_experts(builder, mixture, {}, Source(self._rows), Sink(self._rows))
         self.op_names = [name for name, _ in builder.ops]
         self._program = builder.finish()
 
