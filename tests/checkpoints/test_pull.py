@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 
@@ -109,6 +110,16 @@ def test_a_newer_version_replaces_the_name_and_deletes_nothing(hub, registry, tm
     pull(f"hf.co/{REPO}:latest")
     assert locate("m").read_bytes() == (locate(REPO) / "model.safetensors").read_bytes() == b"newer"
     assert before < files()
+
+
+def test_another_programs_copy_is_served_as_it_is_though_the_hub_has_newer_weights(hub):
+    pull(REPO)
+    shutil.rmtree(hub.snapshot.parents[1] / ".headrace")
+    hub.commit = OTHER_COMMIT
+    hub.files["model.safetensors"] = b"newer"
+    (model,) = stored_models(None, None)
+    assert locate(model.source, model.revision) == hub.snapshot
+    assert hub.weight_bytes_sent == len(WEIGHTS)
 
 
 def test_a_gated_model_names_its_licence_page_and_the_token(hub):

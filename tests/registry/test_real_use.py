@@ -25,7 +25,7 @@ pytestmark = pytest.mark.full
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-BUDGET = 800 << 20  # a tiny model's engine takes a little over 256 MiB
+BUDGET = 700 << 20  # a tiny model's engine takes a little over 256 MiB
 
 
 def test_langchain_embeds_reranks_and_chats_against_one_server(tmp_path):

@@ -195,6 +195,12 @@ def test_named_models_are_the_only_ones_and_fail_alone(tmp_path):
         assert (answer(server, "c"), server.request("GET", "/health")[0]) == ("c", 200)
 
 
+def test_a_server_of_one_model_starts_without_numpy_in_its_front(script):
+    with serve_command(script.folder, "--backend", BACKEND) as server:
+        assert (answer(server, ""), server.request("GET", "/api/tags")[0]) == ("ok", 200)
+        assert not any("numpy" in region.path for region in psutil.Process(server.process.pid).memory_maps())
+
+
 def test_sighup_moves_a_name_to_new_weights_and_loses_no_request(tmp_path):
     def ask_until_told():
         answers = []

@@ -74,7 +74,10 @@ def _in_repo(repo: str, cache: RepoCache) -> Iterator[StoredModel]:
         request = Request(repo, name.partition(":")[2], "main", with_weights=True)
         if path := open_snapshot(request, cache, commit):
             source = name if "/" in repo else str(path)  # the hub's oldest names have no owner
-            yield from _stored(name, aliases, "Hugging Face", source, "main", path)
+            # Another program's copy is completed as it loads. Naming its commit keeps that from fetching newer weights.
+            record = cache.read_record(request.purpose)
+            revision = "main" if record and cache.is_current(record) else commit
+            yield from _stored(name, aliases, "Hugging Face", source, revision, path)
 
 
 def _gguf_names(stem: str, file: Path, files: list[Path]) -> tuple[str, tuple[str, ...]]:

@@ -4,7 +4,6 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from headrace.backends.cpu.memory_plan import size_text
 from headrace.backends.cpu.resources import usable_cores
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError, blaming
@@ -66,6 +65,8 @@ class Budget:
         return all(claim.size + _held_in(place, held) <= self._capacity(place) for place in claim.places)
 
     def too_small_for(self, claim: Claim, what: str, others: Iterable[Claim] = ()) -> ConfigError:
+        from headrace.backends.cpu.memory_plan import size_text  # late, as it loads NumPy
+
         held = list(others)
         needed = claim.size + max(_held_in(place, held) for place in claim.places)
         capacity = min(map(self._capacity, claim.places))

@@ -39,7 +39,7 @@ def agents_environment():
 
 def retrieval_environment():
     """LangChain's clients for chat and embeddings, and the one for Cohere's reranking route."""
-    return _environment("retrieval", [], ["langchain-openai", "langchain-cohere"])
+    return _environment("retrieval", [], ["langchain-openai", "langchain-cohere", "numpy"])
 
 
 def node_packages():

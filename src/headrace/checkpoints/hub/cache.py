@@ -70,6 +70,9 @@ class RepoCache:
     def has_all_of(self, record: Record) -> bool:
         return all((self.folder / name).is_file() for name in record.files)
 
+    def is_current(self, record: Record) -> bool:
+        return record.commit == self.commit() and self.has_all_of(record)
+
     def point_to(self, commit: str) -> None:
         if commit != self.commit():
             write_whole(self._reference, commit.encode())

@@ -17,7 +17,7 @@ def find_or_download(request: Request, download_dir: str | None, check: Check) -
     """A download that we finished opens with no network call. Any other copy is completed, if the hub answers."""
     cache = RepoCache(request.repo, request.revision, download_dir)
     record = cache.read_record(request.purpose) or cache.read_record(replace(request, with_weights=True).purpose)
-    if record and record.commit == cache.commit() and cache.has_all_of(record):
+    if record and cache.is_current(record):
         return cache.folder / record.entry
 
     # Imported late: they load the hub's library, which reads this setting as it loads.
