@@ -66,8 +66,13 @@ def test_a_served_model_answers_the_same_from_its_prefix_cache(written, name):
     folder, expected = written(name)
     params = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True, logprobs=3)
     prompt = {"prompt_token_ids": TOKENS}
-    with LLM(str(folder), backend="cpu", quantization="none", threads=1, kv_cache_memory_bytes=32 << 20) as llm:
-        cold, _, warm = (llm.generate([prompt], params)[0] for _ in range(3))
+    llm = LLM(str(folder), backend="cpu", quantization="none", threads=1, kv_cache_memory_bytes=32 << 20)
+    try:
+        cold, _, warm = (
+            llm.generate([prompt], params)[0] for _ in range(3)
+        )  # the second may be what leaves a snapshot
+    finally:
+        llm.shutdown()
     assert cold.outputs[0].token_ids[0] == expected[-1].argmax()
     assert cold.num_cached_tokens == 0 and warm.num_cached_tokens == len(TOKENS) - 1
     assert (warm.outputs[0].token_ids, warm.outputs[0].logprobs) == (

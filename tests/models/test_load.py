@@ -120,7 +120,7 @@ def test_a_wrong_setting_is_named(folder, settings, message):
     [
         ("model.layers.1.self_attn.k_proj.bias", None, "is missing"),
         ("lm_head.weight", None, "is missing"),
-        ("lm_head.weight", torch.zeros(320, 128, dtype=torch.float8_e4m3fn), "is of type F8_E4M3"),
+        ("lm_head.weight", torch.zeros(320, 128, dtype=torch.float8_e4m3fn), "is of type float8"),
     ],
 )
 def test_a_wrong_tensor_is_named(folder, name, tensor, message):

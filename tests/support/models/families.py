@@ -110,7 +110,7 @@ FAMILIES = {
     "gpt_oss": ("gpt_oss", {"sliding_window": WINDOW, "num_local_experts": 6, "intermediate_size": 64}),
     "phi3": ("phi3", _PHI_ROPE | {"original_max_position_embeddings": 256}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "intermediate_size": 64}),
-    "glm": ("glm", {}),
+    "glm": ("glm", {"rms_norm_eps": 1e-5}),  # what llama.cpp's converter writes, whatever the setting is
     "glm4": ("glm4", {}),
     "glm4_moe": ("glm4_moe", _GLM_MIXTURE | {"attention_bias": True, "num_nextn_predict_layers": 0}),
 }
