@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from headrace.models.load import load_model, outline_model
-from tests.support.models.checkpoint_tools import edit_json, relative_error
+from tests.support.models.checkpoint_tools import edit_json, edit_tensors, relative_error
 from tests.support.models.families import FAMILIES, TOKENS, family_model, layers, rope, tempered
 from tests.support.models.interpreter import interpreted_logits
 from tests.support.models.tiny_models import DEFAULTS, randomized, reference_logits
@@ -140,7 +140,9 @@ WRAPPERS = {  # the family, settings of the text model, and those of the tower
         {},
         {"mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16, "patch_size": 2},
     ),
+    "lfm2_vl": ("lfm2", {"model_type": "lfm2"}, _VISION),
     "mistral3": ("ministral3", {"model_type": "ministral3"}, _VISION | {"head_dim": 8}),
+    "qwen2_vl": ("qwen2", _QWEN_VL, {"depth": 1, "embed_dim": 16, "hidden_size": 128, "num_heads": 2}),
     "qwen2_5_vl": ("qwen2", _QWEN_VL, _QWEN_VISION | {"fullatt_block_indexes": [0]}),
     "qwen3_5": ("qwen3_5", {}, _QWEN_VISION),
     "qwen3_5_moe": ("qwen3_5_moe", {}, _QWEN_VISION),
@@ -153,13 +155,21 @@ WRAPPERS = {  # the family, settings of the text model, and those of the tower
 }
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_multimodal_checkpoint_opens_without_its_towers(tmp_path, wrapper):
+def write_wrapper(folder, wrapper):
     name, text, vision = WRAPPERS[wrapper]
     text = copy.deepcopy(DEFAULTS | FAMILIES[name][1] | text)
     config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=dict(vision))
     reference = transformers.AutoModelForImageTextToText.from_config(config, attn_implementation="eager")
-    tempered(randomized(reference), name).save_pretrained(tmp_path)
+    tempered(randomized(reference), name).save_pretrained(folder)
+    if wrapper == "qwen3_vl_moe":  # its published experts are transposed
+        tensors = load_file(folder / "model.safetensors")
+        edit_tensors(folder, {key: tensor.mT for key, tensor in tensors.items() if ".experts." in key})
+    return reference
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_multimodal_checkpoint_opens_without_its_towers(tmp_path, wrapper):
+    reference = write_wrapper(tmp_path, wrapper)
     assert any("vis" in key for key in load_file(tmp_path / "model.safetensors"))
     assert error_of(tmp_path, reference_logits(reference, TOKENS)) < EXACT
     for stand_in in (outline_model(tmp_path), load_model(tmp_path, "dummy")):

@@ -12,14 +12,14 @@ from safetensors.torch import load_file
 from headrace.checkpoints.gguf.header import read_header
 from headrace.errors import CheckpointError
 from headrace.models.load import load_model, outline_model
-from tests.models.test_families import EXACT, error_of
+from tests.models.test_families import EXACT, error_of, write_wrapper
 from tests.models.test_families_on_cpu import FLOAT_TOLERANCE, ROUNDING_ALLOWANCE, small_backend, typical_error
 from tests.support.backends.native import backend_logits
 from tests.support.models import llama_cpp
 from tests.support.models.checkpoint_tools import edit_json, edit_tensors, relative_error
 from tests.support.models.families import FAMILIES, TOKENS, rope, write_family
 from tests.support.models.interpreter import interpreted_logits
-from tests.support.models.tiny_models import reference_logits
+from tests.support.models.tiny_models import reference_logits, tiny_tokenizer
 
 pytestmark = pytest.mark.full
 each_family = pytest.mark.parametrize("name", FAMILIES)
@@ -51,8 +51,8 @@ def add_draft_layer(folder):
     edit_json(folder / "config.json", mtp_num_hidden_layers=1)
 
 
-def rewritten(source, path, keys=None, renames=None, architecture=None):
-    """A copy with other metadata (None removes a key), with parts of tensors' names replaced, and with a tower."""
+def rewritten(source, path, keys=None, renames=None, architecture=None, tensors=None):
+    """A copy with other keys and tensors (None removes one), with parts of tensors' names replaced, and with towers."""
     reader = gguf.GGUFReader(source)
     old = reader.fields["general.architecture"].contents()
     own = {name.removeprefix(f"{old}."): field for name, field in reader.fields.items() if name.startswith(f"{old}.")}
@@ -64,7 +64,11 @@ def rewritten(source, path, keys=None, renames=None, architecture=None):
         name = tensor.name
         for part, replacement in (renames or {}).items():
             name = name.replace(part, replacement)
-        writer.add_tensor(name, tensor.data)
+        if name not in (tensors or {}):
+            writer.add_tensor(name, tensor.data)
+    for name, data in (tensors or {}).items():
+        if data is not None:
+            writer.add_tensor(name, data)
     for name in ("v.blk.0.attn_q.weight", "mm.0.weight", "a.conv1d.0.weight", "mtp.fc.weight"):
         writer.add_tensor(name, np.ones((2, 2), np.float32))
     writer.write_header_to_file()
@@ -117,6 +121,16 @@ def test_the_converter_may_fuse_matrices(written, converted, name, option, fused
     path = converted(name, **{option: True})
     assert fused in {tensor.name for tensor in gguf.GGUFReader(path).tensors}
     assert error_of(path, written(name).logits) < EXACT
+
+
+@pytest.mark.parametrize("wrapper", ["gemma4", "gemma4_unified", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"])
+def test_a_multimodal_model_s_text_converts(tmp_path, wrapper):
+    reference = write_wrapper(tmp_path, wrapper)
+    if wrapper == "gemma4_unified":
+        edit_json(tmp_path / "config.json", moe_intermediate_size=None)  # the converter needs the key
+    tiny_tokenizer().save_pretrained(tmp_path)
+    path = llama_cpp.convert(tmp_path, tmp_path / "model.gguf")
+    assert error_of(path, reference_logits(reference, TOKENS)) < EXACT
 
 
 def test_longrope_s_long_factors_are_llama_cpp_s(converted):
@@ -182,6 +196,19 @@ AS_OLLAMA_WRITES = {
 def test_ollama_s_spellings_mean_the_same(written, converted, tmp_path, name):
     path = rewritten(converted(name), tmp_path / "model.gguf", **AS_OLLAMA_WRITES[name])
     assert error_of(path, written(name).logits) < EXACT
+
+
+def test_ollama_s_first_files_of_gpt_oss_interleave_gate_and_up(written, converted, tmp_path):
+    stored = load_file(written("gpt_oss").folder / "model.safetensors")
+    tensors = {}
+    for layer in range(2):
+        fused = f"model.layers.{layer}.mlp.experts.gate_up_proj"
+        tensors[f"blk.{layer}.ffn_gate_up_exps.weight"] = stored[fused].mT.contiguous().numpy()
+        tensors[f"blk.{layer}.ffn_gate_up_exps.bias"] = stored[f"{fused}_bias"].numpy()
+        for part in ("gate_exps.weight", "gate_exps.bias", "up_exps.weight", "up_exps.bias"):
+            tensors[f"blk.{layer}.ffn_{part}"] = None
+    path = rewritten(converted("gpt_oss"), tmp_path / "model.gguf", **AS_OLLAMA_WRITES["gpt_oss"], tensors=tensors)
+    assert error_of(path, written("gpt_oss").logits) < EXACT
 
 
 @each_family

@@ -14,6 +14,7 @@ from tests.support.backends.native import model_logits
 from tests.support.backends.torch_backend import error_in_logits, step_logprobs, torch_backend
 from tests.support.models.checkpoint_tools import relative_error
 from tests.support.models.gguf_models import convert_with_llama_cpp, write_gguf
+from tests.support.models.interpreter import interpreted_states
 from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 
 REAL_GRANITE = "ibm-granite/granite-4.0-350m"
@@ -95,3 +96,10 @@ def test_real_weights_match_from_safetensors_and_from_llama_cpp_s_converter(tmp_
         logits = model_logits(path, ids.tolist(), quantization="none")
         assert np.abs(logits - expected.numpy()).max() < 0.05
         assert mean_kl(expected, logits) < 2e-6
+
+
+def test_hidden_states_are_not_divided_as_the_logits_are(tmp_path):
+    reference = tiny_model("granite", **GRANITE_3, **TIED).model
+    reference.save_pretrained(tmp_path)
+    expected = reference(torch.tensor([TOKENS])).last_hidden_state[0].numpy()
+    assert relative_error(interpreted_states(load_model(tmp_path), TOKENS), expected) < 2e-5

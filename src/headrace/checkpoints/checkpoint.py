@@ -26,6 +26,7 @@ class Checkpoint(ABC):
     is_outline = False  # if so, its tensors have shapes and no values
     is_gguf = False  # llama.cpp's converter changes some values, as their families know
     pairs_neighbours = False  # whether the channels of a head that RoPE turns together have been put side by side
+    wants_logits = True  # if not, the final norm must hold no factor that belongs to the head
     wanted_context: int | None = None  # some models have other frequencies for a long context
 
     @abstractmethod

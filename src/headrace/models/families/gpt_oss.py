@@ -67,7 +67,7 @@ def _experts(layer: Layer[_GptOss]) -> Experts:
     if module.has("0"):  # quantisers take the stacks apart
         return layer.experts("mlp.experts", router, size)
 
-    if layer.checkpoint.is_gguf:
+    if module.has("gate_proj"):  # llama.cpp's converter separates the two
         gates = _stack(module, "gate_proj", count, size, hidden)
         ups = _stack(module, "up_proj", count, size, hidden)
     else:
@@ -90,9 +90,15 @@ def _stack(module: Weights, name: str, count: int, outputs: int, inputs: int) ->
 def _gguf_settings(metadata: Metadata) -> dict[str, Any]:
     """No key says that YaRN's ramp is not rounded, and Ollama's files do not even say YaRN."""
     has_factor = bool(metadata.get("rope.scaling.factor"))
+    size = metadata.rows("blk.0.ffn_up_exps.weight")
+    fused_size = metadata.rows("blk.0.ffn_gate_up_exps.weight")
+    if (
+        fused_size and metadata.architecture == "gptoss"
+    ):  # Ollama's first files interleave the two, as transformers does
+        size = fused_size // 2
     return {
         "rope_scaling": rope_scaling(metadata, "yarn" if has_factor else "none") | {"truncate": False},
-        "intermediate_size": metadata.rows("blk.0.ffn_up_exps.weight"),
+        "intermediate_size": size,
     }
 
 
@@ -109,6 +115,7 @@ FAMILY = Family(
             "mlp.router": "ffn_gate_inp",
             "mlp.experts.gate_proj_bias": "ffn_gate_exps.bias",
             "mlp.experts.up_proj_bias": "ffn_up_exps.bias",
+            "mlp.experts.gate_up_proj_bias": "ffn_gate_up_exps.bias",
             "mlp.experts.down_proj_bias": "ffn_down_exps.bias",
             **mlp_names("mlp.experts", "exps"),
         },

@@ -64,6 +64,8 @@ def build(checkpoint: Checkpoint) -> Model:
         blocks.append(Block(layer.norm("post_attention_layernorm"), _feed_forward(layer), scale=scale))
 
     model = decoder.model(blocks, embedding_gain=settings.embedding_multiplier)
+    if not checkpoint.wants_logits:
+        return model
     norm = decoder.norm("norm")
     return replace(model, final_norm=replace(norm, weight=norm.weight / settings.logits_scaling))
 

@@ -131,6 +131,7 @@ FAMILY = Family(
         {
             "qwen2": "qwen2",
             "qwen2vl": "qwen2",
+            "qwen25vl": "qwen2",
             "qwen3": "qwen3",
             "qwen3moe": "qwen3_moe",
             "qwen3vl": "qwen3",

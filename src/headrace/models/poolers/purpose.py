@@ -40,13 +40,15 @@ def build_for_purpose(build: Callable[[Checkpoint], Model], checkpoint: Checkpoi
     is_headless = is_bare or is_classifier(checkpoint)
     if is_headless:  # so that a decoder asks for no head
         checkpoint.config["tie_word_embeddings"] = True
+    was_made_to_pool = has_modules or gguf_type != 0
+    would_pool = wishes.runner != "generate" and (was_made_to_pool or wishes.asks_to_pool)
+    checkpoint.wants_logits = bool(wishes.pooler.classifier_from_token) or not (is_headless or would_pool)
     model = build(checkpoint)
 
     can_generate = model.head is not None and not is_headless
     if wishes.runner == "generate" and not can_generate:
         raise ConfigError("runner is generate, but this model has no head to generate with")
-    was_made_to_pool = has_modules or gguf_type != 0
-    if can_generate and (wishes.runner == "generate" or not (was_made_to_pool or wishes.asks_to_pool)):
+    if can_generate and not would_pool:
         if wishes.pooler != PoolerConfig():
             raise ConfigError("pooler_config is for a model that pools: add --convert embed")
         return model
