@@ -91,8 +91,8 @@ def test_an_adapter_inside_the_weights_or_as_gguf_is_refused(folder, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"architectures": ["LlamaForSequenceClassification"]}, "'LlamaForSequenceClassification' is not supported"),
-        ({"architectures": ["LlamaModel"]}, "'LlamaModel' is not supported"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, r"score\.weight is missing"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "'LlamaForQuestionAnswering' is not supported"),
         ({"architectures": ["BitnetForCausalLM"]}, "'BitnetForCausalLM' is not supported"),
         ({"is_causal": False}, "`is_causal` is False"),
         ({"logit_scale": 0.5}, "`logit_scale` is 0.5"),
@@ -162,7 +162,6 @@ def test_a_gguf_file_s_attention_factor_is_honoured(tmp_path):
         ("attention.scale", 0.5, 0.0),
         ("final_logit_softcapping", 30.0, 0.0),
         ("logit_scale", 0.25, 1.0),
-        ("pooling_type", 3, 0),
         ("rope.scaling.yarn_log_multiplier", 0.5, 0.0),
     ],
 )
