@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from headrace.classify.chooser import Classification
     from headrace.errors import EngineDeadError, HeadraceError, InvalidRequestError, OverloadedError
+    from headrace.learning.classifier import Classifier
+    from headrace.learning.prediction import Prediction
     from headrace.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from headrace.llm.llm import LLM
     from headrace.outputs import CompletionOutput, PoolingRequestOutput, RequestOutput
@@ -20,6 +22,7 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "Classification",
+    "Classifier",
     "CompletionOutput",
     "EngineDeadError",
     "HeadraceError",
@@ -27,6 +30,7 @@ __all__ = [
     "OverloadedError",
     "PoolingParams",
     "PoolingRequestOutput",
+    "Prediction",
     "RepetitionDetectionParams",
     "RequestOutput",
     "RequestOutputKind",
@@ -34,7 +38,15 @@ __all__ = [
     "StructuredOutputsParams",
 ]
 
-_HOMES = ("errors", "sampling", "pooling", "outputs", "llm.async_llm", "llm.llm")  # lightest first
+_HOMES = (
+    "errors",
+    "sampling",
+    "pooling",
+    "outputs",
+    "llm.async_llm",
+    "llm.llm",
+    "learning.classifier",
+)  # lightest first
 
 
 def __getattr__(name: str) -> object:

@@ -48,6 +48,8 @@ MAX_NAMESPACE_LENGTH = 256  # the name of each of its tools repeats it
 
 MAX_QUESTIONS = 400
 MAX_LABELS = 255
+MAX_EXAMPLES = 100_000  # that one classifier learns from
+MAX_LEARNT_LABELS = 1000
 
 
 def max_characters(max_model_len: int) -> int:

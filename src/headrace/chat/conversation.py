@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from headrace.chat.labels import labelled_prompt
 from headrace.inputs.prompts import Prompt
 from headrace.inputs.truncation import Truncation
 from headrace.llm.async_llm import AsyncLLM
+
+if TYPE_CHECKING:
+    from headrace.learning.labeller import Labeller
 
 
 @dataclass(slots=True)
@@ -29,8 +33,12 @@ class Conversation:
     cache_salt: str | None = None
     is_opened: bool = False  # the messages of the model's Modelfile, if it has one, are in front already
 
-    async def prompt(self, llm: AsyncLLM, truncation: Truncation | None = None, **options: Any) -> Prompt:
-        """Raises ContextOverflowError if it leaves no room for an answer."""
+    async def prompt(
+        self, llm: AsyncLLM, truncation: Truncation | None = None, *, labeller: "Labeller | None" = None, **options: Any
+    ) -> Prompt:
+        """Raises ContextOverflowError if it leaves no room for an answer. A classifier answers by its `labeller`."""
+        if labeller:
+            return await labelled_prompt(labeller, self.messages, self.tool_choice, self.cache_salt, truncation)
         return await llm.prompts.from_chat(self._opened(llm), truncation=truncation, **self._options(), **options)
 
     async def token_ids(self, llm: AsyncLLM) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from headrace.chat.events import End, Event
+from headrace.chat.labels import LabelBox, LabelledPrompt
 from headrace.chat.parser import ReplyParser
 from headrace.delivery.mailbox import Mailbox
 from headrace.inputs.prompts import Prompt
@@ -27,7 +28,7 @@ class Reply:
     With `RequestOutputKind.DELTA` that is a stream, and with `FINAL_ONLY` all comes at once.
     """
 
-    def __init__(self, prompt: Prompt, mailbox: Mailbox) -> None:
+    def __init__(self, prompt: Prompt, mailbox: Mailbox | LabelBox) -> None:
         self.prompt_tokens = len(prompt.token_ids)
         self.cached_tokens = 0  # known from the first read on
         self.completion_tokens = 0  # of all choices, so far
@@ -41,6 +42,8 @@ class Reply:
     @classmethod
     async def start(cls, llm: AsyncLLM, prompt: Prompt, params: SamplingParams, priority: int = 0) -> "Reply":
         """A `max_tokens` beyond the context is cut to fit."""
+        if isinstance(prompt, LabelledPrompt):
+            return cls(prompt, LabelBox(prompt, params))
         mailbox = await llm.add_request(f"chat-{secrets.token_hex(16)}", prompt, params, priority=priority)
         return cls(prompt, mailbox)
 

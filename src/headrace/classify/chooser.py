@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import msgspec
 from cachetools import LRUCache
@@ -52,6 +53,11 @@ class _Prepared(NamedTuple):
     root: Node
 
 
+# Timing tells a hit, so tenants and salts share no tries.
+_Tries = LRUCache[tuple[CacheScope, tuple[str, ...]], _Labels]
+_tries_by_engine: WeakKeyDictionary[Generator, _Tries] = WeakKeyDictionary()
+
+
 def jobs_for_texts(question: Question, texts: Iterable[str]) -> list[Job]:
     jobs = []
     for index, text in enumerate(texts):
@@ -64,8 +70,7 @@ def jobs_for_texts(question: Question, texts: Iterable[str]) -> list[Job]:
 class Chooser:
     def __init__(self, llm: Generator) -> None:
         self._llm = llm
-        # Timing tells a hit, so tenants and salts share no tries.
-        self._tries: LRUCache[tuple[CacheScope, tuple[str, ...]], _Labels] = LRUCache(_CACHED_TRIES)
+        self._tries = _tries_by_engine.setdefault(llm, LRUCache(_CACHED_TRIES))
 
     async def classify_all(
         self,

@@ -42,12 +42,10 @@ def save(args: Namespace, levels: Sequence[Level], findings: Mapping[str, Sequen
     succeeded = any(each["completed"] for each in figures)
 
     def write(path: Path, text: str) -> None:
-        if not args.overwrite:
-            result_files.create(path, text)
-        elif succeeded or not path.is_file():
-            result_files.replace(path, text)
-        else:
+        if args.overwrite and path.is_file() and not succeeded:
             logger.warning("No request succeeded, so %s is left as it was.", path)
+        else:
+            result_files.write(path, text, args.overwrite)
 
     if _saves_json(args):
         results = [_result(args, level) for level in levels]

@@ -20,6 +20,7 @@ _COMMANDS = {
     "list": "List the models on this machine.",
     "ps": "List the models that a server has loaded.",
     "run-batch": "Answer a file of requests in OpenAI's batch format.",
+    "classify": "Label the rows of a file, learning from examples.",
     "bench": "Measure a server under load.",
     "doctor": "Find out why a server is slow.",
     "collect-env": "Describe this machine, for a bug report.",

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import combinations, count
 from pathlib import Path
+from typing import IO
 
 from headrace.errors import ConfigError
 
@@ -39,27 +40,31 @@ def prepare_folder(path: Path) -> None:
             raise ConfigError(f"cannot write {path}: it is not writable")
 
 
-def create(path: Path, text: str) -> None:
-    """If the name has been taken since it was checked, the file gets a number after its name."""
-    with naming(path):
-        written = path if _is_stream(path) else _claim(path)
-        written.write_text(text, encoding="utf-8")
-    logger.info("Wrote %s", written)
+@contextmanager
+def writing(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
+    """The file appears only once it is whole, and an old one stays until then.
 
-
-def replace(path: Path, text: str) -> None:
-    """The old file stays whole until the new one is."""
-    if not path.is_file():
-        create(path, text)
-        return
+    Without `overwrite`, a name that has been taken since it was checked gets a number after it.
+    """
     with naming(path):
-        target = path.resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            draft.write_text(text, encoding="utf-8")
-            shutil.copymode(target, draft)
-            draft.replace(target)
+        if _is_stream(path):
+            with path.open("wb") as file:
+                yield file
+        else:
+            replaces = overwrite and path.is_file()
+            with tempfile.TemporaryDirectory(dir=path.resolve().parent if replaces else path.parent) as folder:
+                draft = Path(folder, "draft")
+                with draft.open("wb") as file:
+                    yield file
+                path = path if replaces else _claim(path)
+                shutil.copymode(path, draft)
+                draft.replace(path.resolve())
     logger.info("Wrote %s", path)
+
+
+def write(path: Path, text: str, overwrite: bool) -> None:
+    with writing(path, overwrite) as file:
+        file.write(text.encode())
 
 
 def append(path: Path, text: str) -> None:

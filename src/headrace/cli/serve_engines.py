@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from headrace.cli.announce import start_lines
 from headrace.cli.model_flags import read_pins
+from headrace.cli.serve_classifiers import check_fallbacks, classifier_lines
 from headrace.cli.serve_flags import read_host, read_model_keep_alive
 from headrace.cli.serve_models import Wishes
 from headrace.registry import Loader, Registry
@@ -38,6 +39,7 @@ def load_engines(
     cleanup.callback(loader.close)
     registry = Registry(wishes.models(), loader, wishes.machine(), bool(args.enable_force_include_usage))
     server.run(registry.start())
+    server.run(check_fallbacks(registry))
     monitor.log_load(registry)
 
     companions: list[Companion] = []
@@ -53,7 +55,8 @@ def load_engines(
     reloads = {"models": lambda: server.run(serve_instead(registry, Wishes(args.argv).models()))}
     if args.config or args.pin_prompt:
         reloads["pins"] = partial(_read_pins_again, registry, server)
-    return Service(create_app(registry), companions, loader.close, reloads), start_lines(registry, url)
+    lines = start_lines(registry, url) + classifier_lines(registry)
+    return Service(create_app(registry), companions, loader.close, reloads), lines
 
 
 def _read_pins_again(registry: Registry, server: HttpServer) -> None:

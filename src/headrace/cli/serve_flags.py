@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import get_args
 from urllib.parse import urlsplit
 
+from headrace.cli.classifier_flags import add_classifier_flags, share
 from headrace.cli.model_flags import read_size
 from headrace.durations import keep_alive_seconds
 from headrace.errors import ConfigError
@@ -37,6 +38,11 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--keep-alive", type=_duration, metavar="TIME", help="until an idle model that was not named goes (default: 5m)"
     )
+
+    add = parser.add_argument_group("classifiers").add_argument
+    add("--classifier", action="append", metavar="NAME=EXAMPLES", help="learn from this file, and serve it as NAME")
+    add_classifier_flags(add)
+    add("--fallback-below", type=share, default=0.0, metavar="P", help="below this confidence, ask the first MODEL")
 
     add = parser.add_argument_group("monitoring").add_argument
     add("--access-log", choices=get_args(LogFormat), default="off", help="a line a request, on stdout (default: off)")

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from headrace.cli.flag_names import FlagNames
 from headrace.cli.model_flags import add_model_flags, read_config, read_template
+from headrace.cli.serve_classifiers import classifier_models, keep_loaded
 from headrace.cli.serve_flags import add_model_names_flag, add_server_flags
 from headrace.cli.spelling import plain_words, words_by_model
 from headrace.errors import ConfigError, blaming
@@ -49,7 +50,7 @@ class Wishes:
 
     @property
     def serves_machine(self) -> bool:
-        return not (self.named or self.args.model_repository)
+        return not (self.named or self.args.model_repository or self.args.classifier)
 
     def args_of(self, name: str) -> argparse.Namespace:
         return self.own_args.get(name) or argparse.Namespace(
@@ -59,15 +60,19 @@ class Wishes:
     def models(self) -> list[Model]:
         """None is loaded yet. Those with the same settings share an engine."""
         if self.args.models_dir and not self.serves_machine:
-            raise ConfigError("--models-dir cannot go with MODEL or --model-repository: those are then the only models")
+            raise ConfigError(
+                "--models-dir cannot go with MODEL, --classifier or --model-repository, which name all models"
+            )
         if self.args.model_repository:
             models = self._of_repository()
         elif self.named:
             models = self._named_models()
         else:
             models = [self._model(name, on_demand=True) for name in self.own_args]
+        models += classifier_models(self.args, models)
         _refuse_doubled_names(models)
         _share_slots(models)
+        keep_loaded(models)
         return models
 
     def machine(self) -> Machine | None:

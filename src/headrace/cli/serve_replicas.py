@@ -47,6 +47,8 @@ def load_replicas(
 def _refuse_what_cannot_work(args: argparse.Namespace) -> None:
     if args.grpc_port is not None:
         raise ConfigError("--grpc-port cannot go with replicas: only HTTP reaches them, Triton's routes included")
+    if args.classifier:
+        raise ConfigError("--classifier cannot go with replicas: start a server for it, or several behind a proxy")
     if args.model_repository:
         raise ConfigError("--model-repository cannot go with replicas: they serve one model, so give it as MODEL")
     if args.memory_budget:

@@ -9,7 +9,6 @@ import msgspec
 
 from headrace.errors import InvalidRequestError
 from headrace.llm.async_llm import AsyncLLM
-from headrace.outputs import Pooled
 from headrace.pooling import PoolingParams
 from headrace.protocols.body import ModelRequest
 from headrace.protocols.parsing import Unsupported
@@ -44,16 +43,15 @@ class PoolingRequest(ModelRequest, kw_only=True):
             **own,
         )
 
-    def envelope(self, id_prefix: str, model: Model, pooled: Pooled) -> Json:
-        tokens = pooled.prompt_tokens
+    def envelope(self, id_prefix: str, model: Model, tokens: int) -> Json:
         return {
             "id": f"{id_prefix}-{self.request_id or secrets.token_hex(16)}",
             "model": model.names[0],
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens, "completion_tokens": 0},
         }
 
-    def listing(self, id_prefix: str, model: Model, pooled: Pooled, data: object) -> Json:
-        return self.envelope(id_prefix, model, pooled) | {"object": "list", "created": int(time.time()), "data": data}
+    def listing(self, id_prefix: str, model: Model, tokens: int, data: object) -> Json:
+        return self.envelope(id_prefix, model, tokens) | {"object": "list", "created": int(time.time()), "data": data}
 
 
 class InputRequest(PoolingRequest, kw_only=True):

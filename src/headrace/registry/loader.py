@@ -200,13 +200,15 @@ class Loader:
     def _victims(self, slot: Slot, claim: Claim, beside: Slot | None) -> list[Slot]:
         """Those that have to go: first the idle ones, least recently used first."""
         rivals = [other for other, held in self.claims.items() if other is not beside and held.competes_with(claim)]
+        rivals = [other for other in rivals if other.is_retired or not other.stays]
         rivals.sort(key=lambda other: (not other.unloading, not _is_idle(other), not other.closers, other.last_used))
         staying = dict(self.claims)
         for count, rival in enumerate(rivals, 1):
             del staying[rival]
             if self.budget.fits(claim, staying.values()):
                 return rivals[:count]
-        raise self.budget.too_small_for(claim, f"the old and the new weights of {slot.name} together", staying.values())
+        what = f"the old and the new weights of {slot.name} together" if beside else f"{slot.name} and the classifiers"
+        raise self.budget.too_small_for(claim, what, staying.values())
 
     @contextmanager
     def _closing(self, slot: Slot) -> Iterator[None]:

@@ -28,6 +28,7 @@ class Model:
     attachment: Attachment | None = None
     parent: str | None = None  # the name of the model that it adapts
     aliases: Sequence[str] = ()  # it answers to these too, but listings leave them out
+    is_listed: bool = True  # false for one that is only there to help another
     created: int = field(default_factory=lambda: int(time.time()))
     _views: dict[Callable[["Model"], Any], Any] = field(default_factory=dict, init=False)
 

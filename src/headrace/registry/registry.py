@@ -40,7 +40,7 @@ class Registry:
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(name for model in self.models for name in model.names))
+        return list(dict.fromkeys(name for model in self.models if model.is_listed for name in model.names))
 
     @property
     def slots(self) -> list[Slot]:

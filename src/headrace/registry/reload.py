@@ -43,6 +43,7 @@ async def _move(registry: Registry, model: Model) -> Model:
     old = _predecessor(registry, model)
     if slot := await _reusable_slot(registry, model.slot):
         slot.pin_files = model.slot.pin_files
+        slot.stays = model.slot.stays
         model.slot = slot
     if old and old.slot is model.slot and old.attachment == model.attachment:
         old.names = model.names

@@ -34,6 +34,7 @@ class Slot:
         self.on_demand = on_demand
         self.origin = origin
         self.pin_files = pin_files  # where `config.pin_prompt` was read from
+        self.stays = False  # it never makes room, so whoever has a lease on it may wait for another that stays
         self.name = config.model  # for logs and metrics: the first of the names that rest on it
 
         self.llm: AsyncLLM | None = None

@@ -1,12 +1,11 @@
 """What every kind of file is read into."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date, datetime, time
 from typing import Any, NamedTuple, Protocol
-
-import msgspec
 
 from headrace.errors import HeadraceError
 
@@ -62,5 +61,5 @@ def cell_text(value: object) -> str:
         case datetime() if value.time() == time():
             return date.isoformat(value)
         case bool() | list() | dict():
-            return msgspec.json.encode(value).decode()
+            return json.dumps(value, ensure_ascii=False)
     return str(value)

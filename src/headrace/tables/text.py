@@ -17,7 +17,7 @@ class TextFile:
         """Checks all of it. `code_page` is the encoding of a file that is not in one of Unicode's."""
         self._path = path
         with path.open("rb") as file:
-            self.encoding = json.detect_encoding(file.read(4))
+            self.encoding: str = json.detect_encoding(file.read(4))
         try:
             self._survey()
         except UnicodeError:

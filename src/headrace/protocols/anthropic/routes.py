@@ -5,6 +5,7 @@ from functools import partial
 from starlette.routing import Route
 
 from headrace.chat.events import End, parts_of
+from headrace.learning.recipe import labeller_of
 from headrace.protocols.anthropic.conversation import read_conversation
 from headrace.protocols.anthropic.message import Message
 from headrace.protocols.anthropic.requests import CountRequest, MessagesRequest
@@ -49,7 +50,7 @@ async def create_message(registry: Registry, exchange: Exchange) -> None:
     model = await hold_to_generate(registry, exchange, request)
     params = request.sampling_params(model.llm)
     conversation = await off_loop_if_large(len(exchange.body), partial(read_conversation, request))
-    prompt = await conversation.prompt(model.llm)
+    prompt = await conversation.prompt(model.llm, labeller=labeller_of(registry, model, request.priority))
     async with admitted_reply(exchange, model.llm, request, prompt, params) as reply:
         message = Message(reply, model.names[0], request.max_tokens, model.llm.info.max_model_len)
         if request.stream:

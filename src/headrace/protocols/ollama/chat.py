@@ -36,7 +36,7 @@ async def chat(registry: Registry, exchange: Exchange) -> None:
         conversation.tools = request.tools
         conversation.add_generation_prompt = not continues
         conversation.continue_final_message = continues
-        return conversation.prompt(model.llm)
+        return conversation.prompt(model.llm, labeller=model.labeller)
 
     kept = messages
     try:

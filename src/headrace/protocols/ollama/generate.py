@@ -56,12 +56,14 @@ async def _prompt(model: OllamaModel, request: GenerateRequest, truncation: Trun
     # A context holds the Modelfile's examples already.
     conversation = request.conversation(model, joined(model.llm.modelfile.opened(turns, examples=not request.context)))
     builder = model.llm.prompts
-    is_base_model = builder.chat is None and not model.llm.modelfile.wraps_prompts
+    is_base_model = builder.chat is None and not model.llm.modelfile.wraps_prompts and not model.labeller
     if request.raw or (is_base_model and not request.system):
         return await builder.from_text(
             request.prompt, context=request.context, truncation=truncation, cache_salt=request.salt
         )
-    return await conversation.prompt(model.llm, truncation, context=request.context, field="prompt")
+    return await conversation.prompt(
+        model.llm, truncation, labeller=model.labeller, context=request.context, field="prompt"
+    )
 
 
 async def _cut_prompt(model: OllamaModel, request: GenerateRequest, room: int) -> Prompt:
@@ -70,7 +72,7 @@ async def _cut_prompt(model: OllamaModel, request: GenerateRequest, room: int) -
     keep = integer_option({"num_keep": _DEFAULT_NUM_KEEP} | request.all_options(model), "num_keep")
     if not 0 <= keep < len(end.token_ids):  # -1 is all
         keep = len(end.token_ids) - 1
-    if keep == 0:
+    if keep == 0 or model.labeller:
         return end
     start = await _prompt(model, request, Truncation(keep, "right"))
     return replace(end, token_ids=start.token_ids + end.token_ids[keep:])

@@ -12,6 +12,7 @@ from typing import Any
 
 from headrace.errors import CheckpointError
 from headrace.inputs.modelfile import Modelfile
+from headrace.learning.recipe import is_classifier
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Json
 from headrace.protocols.ollama.body import Body, read_request
@@ -86,6 +87,8 @@ async def show(registry: Registry, exchange: Exchange) -> None:
     model = registry.find(await served_name(registry, request.model or request.name))
     card = await model.view(_CardReader).card()
     modelfile, template, capabilities = await describe(model.slot)
+    if is_classifier(model):
+        capabilities = ["completion"]  # or Ollama's clients would ask it for embeddings
     await exchange.reply(
         {
             "modelfile": _modelfile_text(tagged(model.names[0]), modelfile),

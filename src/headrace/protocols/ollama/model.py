@@ -1,5 +1,6 @@
 """A served model as Ollama's clients know it: its names, what it can do, and how long it stays loaded."""
 
+from headrace.learning.recipe import labeller_of
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.body import Body
 from headrace.registry import Model, Registry
@@ -9,9 +10,10 @@ from headrace.registry.description import Description
 class OllamaModel:
     """Only under a lease."""
 
-    def __init__(self, served: Model) -> None:
+    def __init__(self, registry: Registry, served: Model) -> None:
         self.served = served
         self.llm = served.llm
+        self.labeller = labeller_of(registry, served)
         self.capabilities = Description.of(self.llm).capabilities
 
 
@@ -28,7 +30,7 @@ async def hold_model(registry: Registry, exchange: Exchange, request: Body, to_g
     model = exchange.hold(await lease(await served_name(registry, request.model)))
     if stay_seconds is not None:
         registry.loader.keep_alive(model.slot, stay_seconds)
-    return OllamaModel(model)
+    return OllamaModel(registry, model)
 
 
 async def load_or_unload(registry: Registry, exchange: Exchange, request: Body) -> str:

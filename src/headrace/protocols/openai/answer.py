@@ -49,7 +49,7 @@ def check_output_limit(name: str, limit: int | None, model: Model, lowest: int =
         return
     check_integer(name, limit, lowest)
     context = model.llm.info.max_model_len
-    if limit > context:
+    if limit > context and model.llm.generates:  # a classifier's answer takes no room
         raise InvalidRequestError(f"{name} is {limit}, and this model's maximum context length is {context}", name)
 
 

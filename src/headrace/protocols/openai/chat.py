@@ -4,6 +4,7 @@ from headrace.chat.events import Arguments, Call, CallStart, End, Event, Reasoni
 from headrace.chat.reply import Delta, Reply
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
+from headrace.learning.recipe import labeller_of
 from headrace.protocols.http import Exchange, encode_json
 from headrace.protocols.logprobs import token_entries
 from headrace.protocols.openai.answer import (
@@ -33,7 +34,8 @@ async def create_chat_completion(registry: Registry, exchange: Exchange) -> None
         max_tokens=request.max_completion_tokens or request.max_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
     )
-    prompt = await request.conversation().prompt(model.llm, request.truncation(params.max_tokens))
+    labeller = labeller_of(registry, model, request.priority)
+    prompt = await request.conversation().prompt(model.llm, request.truncation(params.max_tokens), labeller=labeller)
     kind = "chat.completion.chunk" if request.stream else "chat.completion"
     envelope = Envelope(exchange, model, request, [prompt], "chatcmpl", kind)
     form = ChatForm(request, model.llm.vocabulary)

@@ -1,17 +1,28 @@
 """POST /v1/decisions"""
 
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
+from headrace.chat.labels import message_to_label
 from headrace.classify.chooser import Chooser, Classification, Job
+from headrace.classify.question import Question
 from headrace.classify.question_types import AnyQuestion, Choice, Score
 from headrace.errors import InvalidRequestError
+from headrace.learning.prediction import Prediction
+from headrace.learning.recipe import labeller_of
 from headrace.limits import MAX_QUESTIONS
+from headrace.pooling import PoolingParams
 from headrace.protocols.body import ModelRequest, hold_to_generate, read_request
 from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json
 from headrace.protocols.parsing import Unsupported
 from headrace.registry import Model, Registry
 from headrace.text.conversation import normalize_messages
+
+if TYPE_CHECKING:
+    from headrace.learning.labeller import Labeller
+
+Result = Classification | Prediction
 
 
 class DecisionRequest(ModelRequest, kw_only=True):
@@ -29,21 +40,41 @@ async def create_decision(registry: Registry, exchange: Exchange) -> None:
         raise InvalidRequestError(f"questions must have 1 to {MAX_QUESTIONS} entries", "questions")
     given = [{"role": "user", "content": request.input}] if isinstance(request.input, str) else request.input
     messages = normalize_messages(given, "input")
-    jobs = [Job(asked.checked(f"questions[{index}]"), messages) for index, asked in enumerate(request.questions)]
-    results = await model.view(_chooser).classify_all(
-        jobs, cache_salt=request.cache_salt, priority=request.priority, refusable=True
-    )
+    questions = [asked.checked(f"questions[{index}]") for index, asked in enumerate(request.questions)]
+    if labeller := labeller_of(registry, model, request.priority):
+        results, usage = await _by_examples(labeller, request, questions, message_to_label(given, "input"))
+    else:
+        results, usage = await _by_model(model, request, [Job(question, messages) for question in questions])
     answers = [
         {"name": asked.name} | _answer(asked, result) for asked, result in zip(request.questions, results, strict=True)
     ]
-    await exchange.reply({"model": model.names[0], "answers": answers, "usage": _usage(results)})
+    await exchange.reply({"model": model.names[0], "answers": answers, "usage": usage})
 
 
-def _chooser(model: Model) -> Chooser:
-    return Chooser(model.llm)
+async def _by_examples(
+    labeller: "Labeller", request: DecisionRequest, questions: list[Question], text: str
+) -> tuple[Sequence[Result], Json]:
+    labelled = await labeller.answer([text], PoolingParams(cache_salt=request.cache_salt))
+    (prediction,) = labelled.predictions
+    results = [
+        labeller.recipe.among(prediction, question.labels, f"questions[{index}]")
+        for index, question in enumerate(questions)
+    ]
+    return results, _usage(len(labelled.token_ids), cached=0, written=0, output=0)
 
 
-def _answer(asked: AnyQuestion, result: Classification) -> Json:
+async def _by_model(model: Model, request: DecisionRequest, jobs: list[Job]) -> tuple[Sequence[Result], Json]:
+    chooser = Chooser(model.llm)
+    results = await chooser.classify_all(jobs, cache_salt=request.cache_salt, priority=request.priority, refusable=True)
+    prompt = sum(result.num_prompt_tokens for result in results)
+    cached = sum(result.num_cached_tokens for result in results)
+    forks = sum(result.num_output_tokens for result in results)
+    return results, _usage(prompt, cached, written=prompt - cached, output=forks)
+
+
+def _answer(asked: AnyQuestion, result: Result) -> Json:
+    if result.label is None:
+        return {"type": "refusal", "choice": None, "confidence": result.confidence}
     if isinstance(asked, Choice):
         values = dict(zip(result.probabilities, (option.value for option in asked.choices), strict=True))
         return {
@@ -63,14 +94,11 @@ def _answer(asked: AnyQuestion, result: Classification) -> Json:
     return {"type": "predicate", "probability": result.probabilities["Yes"]}
 
 
-def _usage(results: list[Classification]) -> Json:
-    prompt = sum(result.num_prompt_tokens for result in results)
-    cached = sum(result.num_cached_tokens for result in results)
-    forks = sum(result.num_output_tokens for result in results)
+def _usage(prompt: int, cached: int, written: int, output: int) -> Json:
     return {
         "input_tokens": prompt,
-        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": prompt - cached},
-        "output_tokens": forks,
+        "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": written},
+        "output_tokens": output,
         "output_tokens_details": {"reasoning_tokens": 0},
-        "total_tokens": prompt + forks,
+        "total_tokens": prompt + output,
     }

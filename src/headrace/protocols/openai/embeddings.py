@@ -29,4 +29,4 @@ async def create_embeddings(registry: Registry, exchange: Exchange) -> None:
         {"index": index, "object": "embedding", "embedding": spelled(vector, request.encoding_format)}
         for index, vector in enumerate(pooled.vectors)
     )
-    await exchange.reply(request.listing("embd", model, pooled, data))
+    await exchange.reply(request.listing("embd", model, pooled.prompt_tokens, data))

@@ -9,6 +9,7 @@ from headrace.protocols.engine_load import visible_load
 from headrace.protocols.failures import Failure, UnsupportedError
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.openai.chat import create_chat_completion
+from headrace.protocols.openai.classify import ClassifyRequest, classify
 from headrace.protocols.openai.completions import create_completion
 from headrace.protocols.openai.decisions import DecisionRequest, create_decision
 from headrace.protocols.openai.embeddings import EmbeddingRequest, create_embeddings
@@ -27,7 +28,6 @@ _ERROR_TYPES = {
     503: "ServiceUnavailableError",
 }
 _ABSENT = {
-    "models with a classifier's head are not supported: /v1/decisions classifies with any chat model": ["/classify"],
     "the hidden states of single tokens are not returned: use /v1/embeddings": ["/pooling"],
     "use /score with a reranker, or /v1/decisions with a chat model": ["/generative_scoring"],
     "audio is not supported": ["/v1/audio/{task}"],
@@ -52,6 +52,7 @@ def routes(registry: Registry) -> list[Route]:
         post("/v1/chat/completions", create_chat_completion, ChatRequest),
         post("/v1/completions", create_completion, CompletionRequest),
         post("/v1/decisions", create_decision, DecisionRequest),
+        post("/classify", classify, ClassifyRequest),
         post("/v1/embeddings", create_embeddings, EmbeddingRequest),
         *(post(path, rerank, RerankRequest) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
         *(post(path, score, ScoreRequest) for path in ("/score", "/v1/score")),

@@ -68,7 +68,7 @@ async def score(registry: Registry, exchange: Exchange) -> None:
     model, pooled = await _score(registry, exchange, request, as_pairs(queries, documents))
     scores = pooled.vectors[:, 0].tolist()
     data = [{"index": index, "object": "score", "score": score} for index, score in enumerate(scores)]
-    await exchange.reply(request.listing("score", model, pooled, data))
+    await exchange.reply(request.listing("score", model, pooled.prompt_tokens, data))
 
 
 async def rerank(registry: Registry, exchange: Exchange) -> None:
@@ -83,7 +83,7 @@ async def rerank(registry: Registry, exchange: Exchange) -> None:
         return {"index": index, "relevance_score": scores[index]} | document
 
     results = map(result, best_first[: request.top_n or None])
-    await exchange.reply(request.envelope("rerank", model, pooled) | {"results": results})
+    await exchange.reply(request.envelope("rerank", model, pooled.prompt_tokens) | {"results": results})
 
 
 async def _score(

@@ -7,6 +7,7 @@ from headrace.chat.events import End, parts_of
 from headrace.chat.reply import Reply
 from headrace.errors import ContextOverflowError, HeadraceError
 from headrace.inputs.prompts import Prompt
+from headrace.learning.recipe import labeller_of
 from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols.body import hold_to_generate, read_request
 from headrace.protocols.failures import to_failure
@@ -21,7 +22,7 @@ from headrace.protocols.responses.store import Store, Stored
 from headrace.protocols.responses.stream import EventWriter
 from headrace.protocols.responses.tools import Tool, read_choice, read_tools
 from headrace.protocols.turn import Json, admitted_reply
-from headrace.registry import Registry
+from headrace.registry import Model, Registry
 
 
 async def create_response(registry: Registry, store: Store, exchange: Exchange) -> None:
@@ -34,7 +35,7 @@ async def create_response(registry: Registry, store: Store, exchange: Exchange) 
     size = len(exchange.body) + recalled.size()
     history = await off_loop_if_large(size, partial(read_history, request, recalled))
     tools = await off_loop_if_large(size, partial(read_tools, request.tools))
-    prompt = await _prompt(llm, request, history, tools)
+    prompt = await _prompt(registry, model, request, history, tools)
 
     response = Response(new_response_id(registry.replica), model.names[0], request, params, tools)
     writer = EventWriter(response)
@@ -56,7 +57,9 @@ async def create_response(registry: Registry, store: Store, exchange: Exchange) 
         await exchange.reply(response.json())
 
 
-async def _prompt(llm: AsyncLLM, request: ResponsesRequest, history: list[Json], tools: dict[str, Tool]) -> Prompt:
+async def _prompt(
+    registry: Registry, model: Model, request: ResponsesRequest, history: list[Json], tools: dict[str, Tool]
+) -> Prompt:
     instructions = [{"role": "system", "content": request.instructions}] if request.instructions else []
     offered, choice = read_choice(request.tool_choice, tools)
     effort = request.reasoning.effort
@@ -71,7 +74,7 @@ async def _prompt(llm: AsyncLLM, request: ResponsesRequest, history: list[Json],
         cache_salt=request.cache_salt,
     )
     try:
-        return await conversation.prompt(llm)
+        return await conversation.prompt(model.llm, labeller=labeller_of(registry, model, request.priority))
     except ContextOverflowError as error:
         if request.truncation == "auto":
             raise ContextOverflowError(f"{error}; truncation 'auto' is not supported", "truncation") from None

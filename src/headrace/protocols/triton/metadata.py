@@ -96,4 +96,4 @@ def _versions(registry: Registry, name: str, version: str) -> list[Model]:
 
 
 def _every_name(registry: Registry) -> list[tuple[str, Model]]:
-    return [(name, model) for model in registry.models for name in model.names]
+    return [(name, model) for model in registry.models if model.is_listed for name in model.names]

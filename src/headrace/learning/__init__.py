@@ -1,0 +1,1 @@
+"""Classifiers that learn from labelled examples: an encoder's vectors, a head on them, and a calibrated confidence."""
