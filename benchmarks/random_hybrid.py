@@ -41,7 +41,7 @@ def main():
         family_model("qwen3_5", **SHAPES).to(torch.bfloat16).save_pretrained(folder)
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(locate(REAL_MODEL) / name, folder)
-        llama_cpp.convert(folder, args.file, "Q8_0", own_vocabulary=True)
+        llama_cpp.convert(folder, args.file, "Q8_0", own_vocabulary=True, no_mtp=True)
 
 
 if __name__ == "__main__":

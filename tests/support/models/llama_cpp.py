@@ -97,7 +97,9 @@ def _convert(folder, path, kind, own_vocabulary, options, write="write"):
     settings = conversion.ModelBase.load_hparams(folder, False)
     architecture = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
     with torch.inference_mode():
-        model = conversion.get_model_class(architecture)(folder, file_type, path, **options)
+        model_class = conversion.get_model_class(architecture)
+        model_class.no_mtp = options.pop("no_mtp", False)  # for a checkpoint without its family's draft layers
+        model = model_class(folder, file_type, path, **options)
         model = getattr(model, "impl", model)  # Mistral 3 hands its work to another class
         name_by_hash = model.get_vocab_base_pre
 
