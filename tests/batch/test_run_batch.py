@@ -1,9 +1,10 @@
 import itertools
 import json
+import os
 import random
 import signal
 import subprocess
-import time
+import sys
 
 import pytest
 from openai.types.chat import ChatCompletion
@@ -13,10 +14,22 @@ from headrace.batch.lines import Lines
 from headrace.cli.main import main
 from headrace.errors import ConfigError
 from tests.support.models.families import write_family
-from tests.support.servers.server import HEADRACE
 
 TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}\n{% endfor %}assistant:"
 SYSTEMS = [f"{word} " * 20 for word in ("mill", "weir", "pond")]
+KILLED_AFTER = """
+import os, signal, sys
+from headrace.batch.journal import Journal
+from headrace.cli.main import main
+
+def add_or_die(journal, index, result, add=Journal.add):
+    if len(journal) == int(sys.argv[1]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    add(journal, index, result)
+
+Journal.add = add_or_die
+main(sys.argv[2:])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -75,18 +88,15 @@ def test_each_line_gets_its_result_in_order_and_a_failure_costs_no_other(model, 
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.jsonl", "out.jsonl"]
 
 
-@pytest.mark.parametrize("count", [600, pytest.param(10_000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [120, pytest.param(10_000, marks=pytest.mark.full)])
 def test_a_run_that_is_killed_twice_gives_the_file_of_an_unbroken_one(model, tmp_path, count):
     command = ["run-batch", *model, "-i", write(tmp_path / "in.jsonl", mixed(count)), "--max-inflight", "16", "-o"]
     assert main([*command, str(tmp_path / "unbroken.jsonl")]) == 0
     output = tmp_path / "out.jsonl"
     journal = tmp_path / "out.jsonl.progress"
     for done in (count // 10, count // 3):
-        with subprocess.Popen([*HEADRACE, *command, output]) as process:
-            while not journal.exists() or journal.read_bytes().count(b"\n") < done:
-                assert process.poll() is None
-                time.sleep(0.005)
-            process.send_signal(signal.SIGKILL)
+        run = subprocess.run([sys.executable, "-c", KILLED_AFTER, str(done), *command, output], check=False)
+        assert run.returncode == -signal.SIGKILL
         assert not output.exists()
         with journal.open("ab") as file:
             file.write(b'7\t{"id": "torn')
@@ -94,6 +104,23 @@ def test_a_run_that_is_killed_twice_gives_the_file_of_an_unbroken_one(model, tmp
     assert main([*command, str(output)]) == 0
     assert without_ids_and_times(output) == without_ids_and_times(tmp_path / "unbroken.jsonl")
     assert {result["id"] for result in kept} <= {result["id"] for result in read(output)}  # none was done again
+
+
+def test_a_sampled_response_does_not_depend_on_the_run(model, tmp_path):
+    body = {"model": "m", "input": "a", "max_output_tokens": 16, "temperature": 2}
+    requests = write(tmp_path / "in.jsonl", [chat(0) | {"url": "/v1/responses", "body": body}] * 2)
+    texts = []
+    for output in (tmp_path / "first", tmp_path / "second"):
+        assert main(["run-batch", *model, "-i", requests, "-o", str(output)]) == 0
+        texts.append([result["response"]["body"]["output"][0]["content"] for result in read(output)])
+    assert texts[0] == texts[1]
+    assert texts[0][0] != texts[0][1]
+
+
+def test_a_pipe_is_refused_by_name(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(ConfigError, match="must be a plain file"):
+        Lines(tmp_path / "pipe")
 
 
 def test_prompts_that_begin_alike_are_worked_on_together(tmp_path):
@@ -115,6 +142,7 @@ def test_a_file_from_windows_is_the_same_batch(tmp_path, encoding):
     ("line", "cause"),
     [
         ("{", "not valid JSON"),
+        ("[", "one object on each line"),
         ('{"url": "/v1/completions", "body": {}}', "custom_id"),
         ('{"custom_id": "a", "url": "/v1/completions", "body": []}', "body"),
         ('{"custom_id": "a", "url": "/v1/completions", "body": {}, "method": "GET"}', "must be POST"),

@@ -14,9 +14,9 @@ from headrace.errors import EngineDeadError
 from headrace.protocols.failures import Failure
 from headrace.protocols.openai.routes import error_body
 
-_SEEDED_URLS = ("/v1/chat/completions", "/v1/completions")
+_SEEDED_URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _RANKING_URLS = ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
-_URLS = (*_SEEDED_URLS, "/v1/responses", "/v1/decisions", "/v1/embeddings", "/classify", *_RANKING_URLS)
+_URLS = (*_SEEDED_URLS, "/v1/decisions", "/v1/embeddings", "/classify", *_RANKING_URLS)
 _UNAVAILABLE = 503
 _ATTEMPTS = 300  # long enough for a large model to be loaded again
 _RETRY_SECONDS = 1.0
@@ -52,12 +52,13 @@ def _refusal(line: Line) -> _Reply | None:
 
 
 def _settled_body(line: Line, index: int, seed: int) -> dict[str, Any]:
+    body = dict(line.body)
     if line.url == "/v1/responses":
-        return line.body | {"store": False}  # nobody could ask for it
-    if line.url in _SEEDED_URLS and line.body.get("seed") in (None, -1):
+        body["store"] = False  # nobody could ask for it
+    if line.url in _SEEDED_URLS and body.get("seed") in (None, -1):
         own_seed = blake2b(b"%d %d" % (seed, index), digest_size=7).digest()
-        return line.body | {"seed": int.from_bytes(own_seed, "big")}
-    return line.body
+        body["seed"] = int.from_bytes(own_seed, "big")
+    return body
 
 
 def _drop_cache_counts(body: dict[str, Any]) -> None:

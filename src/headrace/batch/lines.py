@@ -15,7 +15,8 @@ from headrace.tables.text import TextFile
 from headrace.text.bounded_json import load_json
 from headrace.text_files import UnreadableFileError
 
-_PROMPT_FIELDS = ("tools", "instructions", "messages", "prompt", "query", "input")  # as a prompt has them
+# In the order in which a prompt has them.
+_PROMPT_FIELDS = ("tools", "instructions", "questions", "messages", "prompt", "query", "queries", "text_1", "input")
 _BLOCK_BYTES = 64
 
 
@@ -64,6 +65,8 @@ class Lines:
 
 def _read(path: Path) -> Iterator[tuple[bytes, Line]]:
     try:
+        if path.exists() and not path.is_file():
+            raise ConfigError(f"{path} must be a plain file, since it is read more than once")
         for number, text in enumerate(TextFile(path).lines(), 1):
             data = text.strip().encode()
             if not data:
@@ -81,6 +84,8 @@ def _read(path: Path) -> Iterator[tuple[bytes, Line]]:
 
 
 def _parse(data: bytes) -> Line:
+    if data.startswith(b"["):
+        raise InvalidRequestError("this is a JSON array, but a batch has one object on each line")
     line = msgspec.convert(load_json(data, "the line"), Line)
     if line.method.upper() != "POST":
         raise InvalidRequestError(f"method must be POST, not {line.method[:20]!r}")

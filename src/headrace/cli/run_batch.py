@@ -29,12 +29,18 @@ _DECIDING_SETTINGS = (
     "model",
     "revision",
     "tokenizer",
+    "load_format",
+    "runner",
+    "convert",
+    "pooler_config",
     "dtype",
     "quantization",
     "seed",
     "generation_config",
     "override_generation_config",
     "default_chat_template_kwargs",
+    "tool_call_parser",
+    "reasoning_parser",
 )
 
 
