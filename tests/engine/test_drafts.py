@@ -3,9 +3,11 @@
 import pytest
 
 from headrace.config import EngineConfig
+from headrace.engine import startup
 from headrace.engine.drafts.draft_model import DraftModel
 from headrace.engine.drafts.lookup import Lookup
 from headrace.engine.engine import Engine
+from headrace.engine.messages import DraftSource, Speculation, Start
 from tests.support.backends.ledger import LedgerBackend, LedgerDrafter, request, run_to_end, tokens_of
 
 
@@ -74,6 +76,33 @@ def test_a_draft_model_that_agrees_is_right_at_any_temperature_and_computes_each
     assert answers == plain_answers
     assert counts.accepted == counts.verified > 100
     assert small.idle and small.stats().computed_tokens < 1.2 * 200
+
+
+def test_a_draft_that_the_back_end_rejects_fails_nobody(monkeypatch):
+    plain_answers, _, _ = timed_run(None, tokens=20, streams=2)
+    step = TimedBackend.step
+
+    def without_drafts(self, copies, chunks):
+        if any(chunk.drafted for chunk in chunks):
+            raise ValueError("a fault in drafts")
+        return step(self, copies, chunks)
+
+    monkeypatch.setattr(TimedBackend, "step", without_drafts)
+    answers, _, _ = timed_run(LedgerDrafter(wrong_every=1000), tokens=20, streams=2)
+    assert answers == plain_answers
+
+
+@pytest.mark.parametrize(("on_gpu", "draft_rows"), [(False, 3), (True, 3), (False, 2), (True, 2)])
+def test_lookup_stands_in_for_an_unusable_draft_model_only_where_it_is_the_default(monkeypatch, on_gpu, draft_rows):
+    backends = {
+        "large": LedgerBackend(max_draft=7, vocabulary_size=3, on_gpu=on_gpu),
+        "small": LedgerBackend(vocabulary_size=draft_rows),
+    }
+    monkeypatch.setattr(startup, "load_backend", lambda config, *_: backends[config.model])
+    speculation = Speculation(draft=DraftSource(EngineConfig(model="small"), ""))
+    engine, ready = startup.start_engine(Start(EngineConfig(model="large"), "", 3, [], speculation), print)
+    assert ready.has_draft_model == (draft_rows == 3)
+    assert bool(engine.stats().drafts.verified_by_position) == (ready.has_draft_model or not on_gpu)
 
 
 class Stream:

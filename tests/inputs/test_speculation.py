@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import pytest
 
 from headrace.checkpoints.text_assets import load_text_assets
@@ -5,6 +8,7 @@ from headrace.cli.main import parse_arguments
 from headrace.cli.model_flags import read_config
 from headrace.engine.messages import Speculation
 from headrace.inputs.speculation import plan_speculation
+from headrace.registry.needs import measure
 from tests.support.models.toy_tokenizers import byte_level
 
 
@@ -58,3 +62,25 @@ def test_what_cannot_be_used_is_dropped_with_one_line(tokenizer, caplog, flags, 
 def test_a_draft_model_with_another_vocabulary_is_dropped(real_folder, caplog):
     assert plan(byte_level(), "--spec-model", real_folder).draft is None
     assert "another vocabulary" in caplog.text
+
+
+def test_keys_that_are_not_read_are_named(tokenizer, caplog):
+    assert plan(tokenizer, "-sc", '{"num_speculative_tokens": 100, "modle": "x"}').longest_draft == 100
+    (record,) = caplog.records
+    assert record.getMessage().endswith("keys of speculative_config: modle")
+
+
+def test_a_draft_model_that_cannot_be_opened_takes_no_memory_and_stops_nothing(real_folder, tmp_path, caplog):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(real_folder / name, tmp_path)
+    (tmp_path / "model.safetensors").symlink_to(real_folder / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"architectures": ["Unknown"], "model_type": "unknown"}))
+
+    def draft_bytes(*flags):
+        return measure(read_config(parse_arguments(["serve", "m", *map(str, flags)])), real_folder).draft
+
+    assert draft_bytes("--spec-model", real_folder) > 0
+    assert draft_bytes("--spec-model", real_folder, "--no-speculation") == 0
+    assert draft_bytes("--spec-model", tmp_path) == 0
+    assert draft_bytes("--spec-method", "eagle") == 0
+    assert not caplog.records  # the one line comes when the model loads

@@ -53,6 +53,16 @@ class Batch:
         self.work += self.pacer.chunk_work(chunk)
         self.tokens += chunk.drafted
 
+    def drop_drafts(self) -> None:
+        for chunk in self.chunks.values():
+            if chunk.drafted:
+                self.tokens -= chunk.drafted
+                self.work -= self.pacer.chunk_work(chunk)
+                del chunk.tokens[-chunk.drafted :]
+                del chunk.draws[-chunk.drafted :]
+                chunk.drafted = 0
+                self.work += self.pacer.chunk_work(chunk)
+
     def drop_stream(self, sequence: Sequence) -> None:
         if chunk := self.chunks.pop(sequence, None):
             self.tokens -= 1

@@ -60,12 +60,12 @@ class Generation(Sequence):
 
     def add_draft(self, chunk: Chunk, guesses: list[int]) -> None:
         """Each guess gets the very draw that would follow it. The draft ends where the grammar would leave it."""
-        history = self.tokens
-        scout = self._grammar and self._grammar.copy()
+        history = list(self.tokens)
+        scout = self._grammar and self._grammar.scout()
         for token in guesses:
             if scout is not None and not _can_follow(scout, token):
                 return
-            history = [*history, token]
+            history.append(token)
             chunk.tokens.append(token)
             chunk.draws.append(self._draw(len(history), history, scout))
             chunk.drafted += 1
@@ -184,8 +184,11 @@ class Generation(Sequence):
 
 def _can_follow(scout: Matcher, token: int) -> bool:
     """Moves the scout past a token that its grammar allows. False also if no draw would come next."""
+    if scout.error:
+        return False
     mask = scout.allowed()
-    if token // 8 >= len(mask) or not mask[token // 8] >> token % 8 & 1:
+    byte, bit = divmod(token, 8)
+    if byte >= len(mask) or not mask[byte] & (1 << bit):
         return False
     scout.consume([token])
-    return not scout.error and not scout.forced_tokens()
+    return not scout.forced_tokens() and not scout.error

@@ -2,7 +2,7 @@
 
 import logging
 
-from headrace.backends.interface import Backend, Progress
+from headrace.backends.interface import BackendInfo, Progress
 from headrace.backends.load import load_backend
 from headrace.engine.drafts.draft_model import DraftModel
 from headrace.engine.drafts.drafter import Drafter
@@ -18,7 +18,7 @@ def start_engine(start: Start, progress: Progress) -> tuple[Engine, Ready]:
     draft_engine = _load_draft(start)  # first, since the model's cache may take all the memory that is left
     backend = load_backend(start.config, start.model_path, start.tokenizer_size, progress)
     engine = Engine(start.config, backend, start.pinned)
-    drafter = _choose_drafter(start.speculation, backend, draft_engine)
+    drafter = _choose_drafter(start.speculation, backend.info, draft_engine)
     if drafter:
         engine.speculate(drafter, start.speculation.longest_draft)
     return engine, _ready(engine, drafter)
@@ -36,17 +36,24 @@ def _load_draft(start: Start) -> Engine | None:
         return None
 
 
-def _choose_drafter(speculation: Speculation, backend: Backend, draft_engine: Engine | None) -> Drafter | None:
-    info = backend.info
-    is_on = not info.on_gpu if speculation.is_on is None else speculation.is_on
-    if not (is_on and info.generates and info.max_draft):
-        return None
+def _choose_drafter(speculation: Speculation, info: BackendInfo, draft_engine: Engine | None) -> Drafter | None:
     if draft_engine:
-        theirs = draft_engine.info
-        if theirs.generates and (theirs.vocabulary_size or 0) >= (info.vocabulary_size or 0):
+        fault = _fault_of_draft(info, draft_engine.info)
+        if fault is None:
             return DraftModel(draft_engine)
-        logger.warning("Ignoring the draft model: it cannot write all of the model's tokens")
-    return Lookup(speculation.shortest_match, speculation.longest_match)
+        logger.warning("Ignoring the draft model: %s", fault)
+    is_on = not info.on_gpu if speculation.is_on is None else speculation.is_on
+    if is_on and info.generates and info.max_draft:
+        return Lookup(speculation.shortest_match, speculation.longest_match)
+    return None
+
+
+def _fault_of_draft(model: BackendInfo, draft: BackendInfo) -> str | None:
+    if not (model.generates and model.max_draft):
+        return "this model takes no drafts"
+    if not draft.generates or (draft.vocabulary_size or 0) < (model.vocabulary_size or 0):
+        return "it cannot write all of the model's tokens"
+    return None
 
 
 def _ready(engine: Engine, drafter: Drafter | None) -> Ready:

@@ -22,19 +22,17 @@ _SAME_VOCABULARY = 0.99  # of the tokens; the models of one family differ in a f
 _DRAFT_CACHE_BYTES = 512 << 20
 _DRAFT_CACHE_SHARE = 8  # of a cache whose size is given
 
-_Count = Annotated[int, Meta(ge=1, le=64)]
+_MatchLength = Annotated[int, Meta(ge=1, le=64)]
 
 
 class _Settings(msgspec.Struct):
-    """Other keys only tune vLLM's own methods."""
-
     method: str | None = None
     model: str | None = None
     revision: str | None = None
     quantization: str | None = None
-    num_speculative_tokens: _Count | None = None
-    prompt_lookup_min: _Count | None = None
-    prompt_lookup_max: _Count | None = None
+    num_speculative_tokens: Annotated[int, Meta(ge=1)] | None = None
+    prompt_lookup_min: _MatchLength | None = None
+    prompt_lookup_max: _MatchLength | None = None
 
 
 def plan_speculation(config: EngineConfig, tokenizer: "Tokenizer") -> Speculation:
@@ -46,13 +44,20 @@ def plan_speculation(config: EngineConfig, tokenizer: "Tokenizer") -> Speculatio
     except HeadraceError as error:
         logger.warning("Ignoring speculative_config: %s", error)
         return Speculation(is_on=config.speculation)
+    if ignored := config.speculative_config.keys() - _Settings.__struct_fields__:
+        logger.warning("Ignoring these keys of speculative_config: %s", ", ".join(sorted(ignored)))
     return Speculation(
-        is_on=True,
+        is_on=config.speculation if draft else True,
         longest_draft=settings.num_speculative_tokens,
         shortest_match=settings.prompt_lookup_min,
         longest_match=settings.prompt_lookup_max,
         draft=draft,
     )
+
+
+def find_draft(config: EngineConfig, tokenizer: "Tokenizer") -> DraftSource | None:
+    """The draft model that `plan_speculation` will give. Raises what that only logs."""
+    return _draft_source(_read(config), config, tokenizer)
 
 
 def _read(config: EngineConfig) -> _Settings:

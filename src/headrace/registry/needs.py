@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from headrace.backends.cpu.resources import free_memory
 from headrace.backends.load import gpu_numbers, settle_backend, visible_gpus
 from headrace.config import EngineConfig
+from headrace.errors import HeadraceError
 from headrace.inputs.model_text import load_model_text
-from headrace.inputs.speculation import plan_speculation
+from headrace.inputs.speculation import find_draft
 
 Place = int | Literal["host"]  # or a GPU's number
 
@@ -34,11 +35,18 @@ class Needs(NamedTuple):
 def measure(config: EngineConfig, path: Path) -> Needs:
     """Blocks."""
     own = _measure_alone(config, path)
-    if not config.speculative_config:
-        return own
-    source = plan_speculation(config, load_model_text(path, config, None).tokenizer).draft
-    draft = _measure_alone(source.config, Path(source.model_path)).modest if source else 0
+    draft = _draft_bytes(config, path)
     return Needs(own.places, own.least + draft, own.modest + draft, own.most + draft, draft)
+
+
+def _draft_bytes(config: EngineConfig, path: Path) -> int:
+    if not config.speculative_config or config.speculation is False:
+        return 0
+    try:
+        source = find_draft(config, load_model_text(path, config, None).tokenizer)
+        return _measure_alone(source.config, Path(source.model_path)).modest if source else 0
+    except HeadraceError:  # it is dropped when the model loads, with a line that says why
+        return 0
 
 
 def _measure_alone(config: EngineConfig, path: Path) -> Needs:

@@ -1,6 +1,8 @@
 """No constraint can end the server, hold up others, or make the engine's loop or its memory grow without bound."""
 
+import itertools
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -142,6 +144,15 @@ def test_a_request_whose_grammar_is_too_slow_fails_in_all_its_choices():
     choices = [start.copy(), start.copy()]
     allowance.spend(5, failed=False)
     assert all("over 10 ms for each token" in choice.error for choice in choices)
+
+
+def test_guesses_that_use_up_their_time_cost_the_request_none_of_its_own(monkeypatch):
+    allowance = Allowance()
+    grammar = matcher("regex", "[a-z]+").for_request(allowance)
+    monkeypatch.setattr(time, "thread_time", itertools.count().__next__)  # each use takes a second
+    grammar.scout().allowed()
+    assert grammar.scout().error
+    assert grammar.error is None and allowance.seconds == Allowance().seconds
 
 
 def key(tenant="", text="a"):

@@ -132,6 +132,8 @@ class LedgerGrammar:
     def copy(self):
         return LedgerGrammar(self.run, self.length)
 
+    scout = copy
+
 
 def ledger_engine(page_count=1000, page_size=4, max_step_tokens=32, pinned=(), **settings):
     backend = LedgerBackend(page_count, page_size, max_step_tokens)

@@ -48,6 +48,7 @@ class Matcher:
     _first_bytes: "FirstBytes"
     unenforced: tuple[str, ...] = ()  # the keywords of its schemas that the grammar leaves out
     _allowance: Allowance = field(default_factory=Allowance)
+    _scouts_allowance: Allowance = field(default_factory=Allowance)
     _last_token: int | None = None
     _digits: int = 0  # with which the output ends
     # These two are of the present place, and are worked out when first asked for.
@@ -60,7 +61,11 @@ class Matcher:
 
     def for_request(self, allowance: Allowance) -> "Matcher":
         """One to make copies of, which is itself never advanced."""
-        return replace(self, _allowance=allowance)
+        return replace(self, _allowance=allowance, _scouts_allowance=Allowance(allowance.on_use))
+
+    def scout(self) -> "Matcher":
+        """A copy to try guesses on. Its time is counted apart, since no guess may make a request fail."""
+        return replace(self, _parser=self._parser.deep_copy(), _allowance=self._scouts_allowance)
 
     @property
     def has_ended(self) -> bool:
