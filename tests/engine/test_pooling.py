@@ -183,3 +183,12 @@ def test_an_encoder_has_a_speed_for_max_ttft_and_takes_no_pins():
     assert computed(backend) == 16
     with pytest.raises(ConfigError, match="generates text"):
         Engine(EngineConfig(model="test"), backend, [[1, 2]])
+
+
+def test_with_states_the_inputs_of_a_request_compute_what_they_share_once():
+    backend = CausalBackend(state_count=20)
+    query = list(range(10, 50))
+    inputs = [query + [number] * 10 for number in range(5)]
+    finished = run_to_end(engine_on(backend), Pool(0, inputs, ("last",)))
+    assert (vectors_of(finished[0, 0], 5) == [state(tokens) for tokens in inputs]).all()
+    assert computed(backend) == len(query) + 5 * 10

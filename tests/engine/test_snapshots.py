@@ -1,10 +1,12 @@
 """With recurrent states or windows too, a shared prefix is computed once."""
 
 import random
+from unittest.mock import Mock
 
 import pytest
 
 from headrace.backends.memory import Demand, Pools
+from headrace.engine import prefix_cache
 from headrace.errors import ConfigError
 from tests.support.backends.ledger import request, run_to_end, stepping_engine, tokens_of
 
@@ -121,6 +123,33 @@ def test_the_least_recently_used_snapshot_goes_first():
     assert engine.stats().lost_snapshots == 1
     assert cached_tokens(engine, request(5, [*texts[0], 8], max_tokens=1)) == [5]
     assert cached_tokens(engine, request(6, [*texts[1], 8], max_tokens=1)) == [0]
+
+
+@pytest.mark.parametrize("kind", [{"state_count": 6}, {"window": 24, "window_page_count": 40}])
+def test_the_cache_counts_as_full_when_states_or_window_pages_keep_requests_waiting(kind):
+    engine = engine_of(kind)
+    for number in range(30):
+        engine.add(request(number, [100 + number] * 20, max_tokens=50))
+    for _ in range(10):
+        engine.step()
+    stats = engine.stats()
+    assert stats.waiting and 0.7 < stats.used_pages / stats.total_pages <= 1
+    run_to_end(engine)
+    assert engine.stats().used_pages == 0
+
+
+@KINDS
+@pytest.mark.parametrize("is_rewritten", [False, True])
+def test_those_that_wait_for_a_long_prefix_do_not_walk_it_at_every_step(kind, is_rewritten, monkeypatch):
+    system = random.Random(1).choices(range(10, 90), k=1600)
+    engine = engine_of(kind | {"max_step_tokens": 16})
+    if is_rewritten:
+        cached_tokens(engine, question(0, system))
+    looks = Mock(wraps=prefix_cache.closest)
+    monkeypatch.setattr(prefix_cache, "closest", looks)
+    counts = cached_tokens(engine, *(question(number, system) for number in range(1, 5)))
+    assert sorted(counts) == [0] + [len(system)] * 3
+    assert looks.call_count < 20 * len(system) // 8
 
 
 def test_a_long_sequence_uses_no_more_window_pages_than_a_window_and_a_step_need():

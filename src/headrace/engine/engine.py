@@ -26,7 +26,6 @@ from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
 from headrace.engine.speedometer import Speedometer
 from headrace.engine.stops import Stops
-from headrace.errors import ConfigError
 from headrace.sampling import SamplingParams
 from headrace.tenants import CacheScope
 
@@ -67,11 +66,10 @@ class Engine:
         self._seeds: dict[str, random.Random] = defaultdict(lambda: random.Random(config.seed))  # by tenant
         self._stats = Stats(total_pages=info.page_count)
 
-        self._reserved_tokens = 0  # of the KV cache, which pins must leave
-        for tokens in pinned:
-            self._pin_at_start(tokens)
+        self.max_model_len = longest_sequence(info, self.cache, None)
+        self._pins.begin_with(pinned, self._compute)
         self.max_model_len = longest_sequence(info, self.cache, config.max_model_len)
-        self._reserved_tokens = self.max_model_len
+        self._pins.room = self.max_model_len
         if config.max_ttft:  # admission needs a speed
             trial = [0] * min(_TRIAL_TOKENS, self.max_model_len // 2 or 1)
             if info.generates:
@@ -129,22 +127,10 @@ class Engine:
 
     def pin(self, prompts: list[list[int]]) -> None:
         """Keep these prompts in place of the pinned ones. New ones are computed beside the other work."""
-        for number in self._pins.computing:
+        for number in self._pins.abandon():
             self.abort(Abort(number))
-        self._pins.computing.clear()
-        for pin in list(self.cache.pins):
-            if pin.tokens not in prompts:
-                self.cache.unpin(pin)
-        kept = [pin.tokens for pin in self.cache.pins]
-        for tokens in prompts:
-            if tokens in kept:
-                continue
-            try:
-                self._pins.check(tokens, self.max_model_len)
-            except ConfigError as error:
-                logger.warning("A prompt is no longer pinned: %s", error)
-            else:
-                self.add(self._pins.request_for(tokens))
+        for spec in self._pins.change_to(prompts):
+            self.add(spec)
 
     def step(self) -> list[Update]:
         """Compute one batch. The engine must not be idle."""
@@ -177,7 +163,7 @@ class Engine:
         stats = self._stats
         stats.running = len(self.scheduler.running)
         stats.waiting = self.scheduler.waiting
-        stats.used_pages = self.cache.capacity - self.cache.available
+        stats.used_pages = self.cache.used_pages
         stats.preemptions = self.scheduler.preemptions
         stats.recomputed_tokens = self.cache.recomputed_tokens
         stats.lost_snapshots = sum(memory.lost_snapshots for memory in self.cache.memories)
@@ -214,7 +200,8 @@ class Engine:
             return None
 
     def _run_apart(self, batch: Batch) -> list[Update]:
-        """A sequence whose chunk is rejected again fails."""
+        """A sequence whose chunk is rejected again fails. No guess may be the cause of that."""
+        batch.drop_drafts()
         updates = []
         copies = batch.copies  # until a step has made them
         copied = {copy.target for copy in copies if not copy.of_window}
@@ -251,7 +238,7 @@ class Engine:
         self.scheduler.remove(sequence)
         self._forget_if_ended(request)
         if request.number in self._pins.computing:
-            self._pins.keep(request.number, self._reserved_tokens)
+            self._pins.keep(request.number)
 
     def _forget_if_ended(self, request: Request) -> None:
         if request.number not in self.scheduler.sequences:
@@ -262,10 +249,3 @@ class Engine:
         self.add(spec)
         while not self.idle:
             self.step()
-
-    def _pin_at_start(self, tokens: list[int]) -> None:
-        self.max_model_len = longest_sequence(self.info, self.cache, None)
-        self._pins.check(tokens, self.max_model_len)
-        self._compute(self._pins.request_for(tokens))
-        # Its own pages are no longer room for a sequence.
-        self._pins.check(tokens, longest_sequence(self.info, self.cache, None))

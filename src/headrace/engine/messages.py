@@ -32,7 +32,7 @@ class DraftSource(msgspec.Struct):
 class Speculation(msgspec.Struct, frozen=True):
     """None leaves a choice to the engine."""
 
-    is_on: bool | None = None
+    is_on: bool | None = None  # with a `draft`: whether lookup takes its place if it cannot be used
     longest_draft: int | None = None
     shortest_match: int | None = None  # in tokens, for lookup
     longest_match: int | None = None
@@ -176,7 +176,7 @@ class Stats(msgspec.Struct, array_like=True):
 
     running: int = 0
     waiting: int = 0
-    used_pages: int = 0  # held by running sequences; pages that are only cached or pinned count as free
+    used_pages: int = 0  # see `PrefixCache.used_pages`
     total_pages: int = 0
     steps: int = 0
     computed_tokens: int = 0

@@ -66,7 +66,7 @@ class Match(NamedTuple):
     length: int = 0  # leading tokens that are computed
     shared: Node | None = None  # the last of their full pages
     partial: Node | None = None  # the page that holds the rest of them
-    awaits: PageTable | None = None  # set if the next token too is in the tree, and this table has yet to compute it
+    awaits: PageTable | None = None  # one that will soon make it longer or usable; till then it must not be attached
     pin: Pin | None = None  # the pin that they begin with; `shared` is in the tree that goes on from it
     root: Node | None = None  # of that tree
     longer: "Match | None" = None  # what the pages alone would give, if a state or a window is missing for that

@@ -16,6 +16,10 @@ class PartialMemory(Protocol):
 
     lost_snapshots: int  # how often it had to give up what a later sequence might have gone on from
 
+    @property
+    def usage(self) -> float:
+        """The share that running sequences hold of what they may."""
+
     def resumable(self, match: Match, tokens: list[int]) -> int:
         """The last place within the match that a sequence can go on from. The start, and a pin's end, always are."""
 

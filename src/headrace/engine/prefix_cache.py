@@ -4,6 +4,7 @@ A sequence holds a path from a root: full pages that it may share, then pages of
 as they are allocated, so that others can see what is about to exist.
 """
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -56,6 +57,12 @@ class PrefixCache:
         """Pages that are not pinned."""
         return self.page_count - len(self._pinned)
 
+    @property
+    def used_pages(self) -> int:
+        """Those that running sequences hold. Where windows or states are fuller, their share of all pages."""
+        shares = (math.ceil(memory.usage * self.page_count) for memory in self.memories)
+        return max([self.capacity - self.available, *shares])
+
     def has_room_for(self, token_count: int) -> bool:
         """Whether the pins leave enough for one sequence of that length."""
         if self.capacity * self.page_size < token_count:
@@ -90,14 +97,20 @@ class PrefixCache:
             return Match()
         pin = None if scope == PINNED else self._longest_pin(tokens, limit)
         root = self._roots.get((scope, pin))
-        if earlier.pin is pin and earlier.shared is not None and earlier.shared.parent is not None:
-            start = Match(earlier.length // self.page_size * self.page_size, earlier.shared, pin=pin, root=root)
+        known = earlier.longer or earlier
+        if known.pin is pin and known.shared is not None and known.shared.parent is not None:
+            start = Match(known.length // self.page_size * self.page_size, known.shared, pin=pin, root=root)
         else:
             start = Match(len(pin.pages) * self.page_size if pin else 0, pin=pin, root=root)
         found = self._descend(start, tokens, limit)
         if pin and found.length <= len(pin.tokens):
             return _whole_pin(pin)._replace(awaits=found.awaits)
-        return self._resumable_part(found, tokens) if self.memories else found
+        # A sequence that has to wait is looked up at every step, so its prefix is not searched until the wait is over.
+        if not self.memories or found.awaits:
+            return found
+        if earlier.awaits and _is_rewriting(earlier.awaits, found):
+            return found._replace(awaits=earlier.awaits)
+        return self._resumable_part(found, tokens)
 
     def pages_to_attach(self, match: Match, token_count: int) -> int:
         """By how much `attach` would lower `available`."""
@@ -242,7 +255,7 @@ class PrefixCache:
             match = self._shortened(match, length)
         if match is longest:
             return match
-        return match._replace(awaits=longest.awaits or self._rewriter(match.length, longest), longer=longest)
+        return match._replace(awaits=self._rewriter(match.length, longest), longer=longest)
 
     def _shortened(self, match: Match, length: int) -> Match:
         if match.pin and length == len(match.pin.tokens):
@@ -349,6 +362,13 @@ class PrefixCache:
         table.nodes[index - table.pinned_pages] = twin
         table.pages[index] = twin.page
         self._discard(node)
+
+
+def _is_rewriting(table: PageTable, match: Match) -> bool:
+    """Whether the table has yet to go through the match's last full page."""
+    if match.shared is None or match.shared.rewriter is not table:
+        return False
+    return table.computed < min(match.length, table.rewrites_until)
 
 
 def _whole_pin(pin: Pin) -> Match:

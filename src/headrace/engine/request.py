@@ -2,7 +2,9 @@
 
 import time
 from abc import ABC, abstractmethod
+from functools import cached_property
 from itertools import accumulate
+from os.path import commonprefix
 from typing import TYPE_CHECKING
 
 from headrace.engine.grammars.matcher import Matcher
@@ -43,6 +45,11 @@ class Request(ABC):
     @abstractmethod
     def reusable(self) -> int:
         """How many tokens of `prompt` may come from the cache, which keeps no logits and no hidden states."""
+
+    @property
+    def parting(self) -> int:
+        """How many leading tokens all its choices can share."""
+        return self.reusable
 
     @abstractmethod
     def demand(self, is_caching: bool) -> tuple[int, int]:
@@ -91,6 +98,12 @@ class PoolingRequest(Request):
     @property
     def reusable(self) -> int:
         return self.unpooled(self.prompt)
+
+    @cached_property
+    def parting(self) -> int:
+        inputs = self.spec.inputs
+        shared = commonprefix(inputs)  # noqa: RUF071
+        return min(len(shared), *map(self.unpooled, inputs))
 
     def demand(self, is_caching: bool) -> tuple[int, int]:
         return self.ends[-1], 0

@@ -45,13 +45,16 @@ class States:
         self._by_anchor: dict[Node, dict[Label, Snapshot]] = {}
         self._evictable: OrderedDict[Snapshot, None] = OrderedDict()  # least recently used first
 
+    @property
+    def usage(self) -> float:
+        return len(self._running) / max(self._most_running, 1)
+
     def resumable(self, match: Match, tokens: list[int]) -> int:
         _, position = self._latest(match, tokens)
         return position
 
     def can_attach(self, match: Match, tokens: list[int], running: int) -> bool:
-        unpinned = self._count - len(self._pinned)
-        if self._takes_snapshots and running >= unpinned - max(1, unpinned // _SNAPSHOT_SHARE):
+        if running >= self._most_running:
             return False
         source, _ = self._latest(match, tokens)
         needed = 2 if source in self._evictable else 1
@@ -133,6 +136,13 @@ class States:
             assert (snapshot in self._evictable) == (snapshot.holders == 0)
         own_slots = [running.slot for running in self._running.values()]
         self._free.check_complement(own_slots + [snapshot.slot for snapshot in snapshots])
+
+    @property
+    def _most_running(self) -> int:
+        unpinned = self._count - len(self._pinned)
+        if not self._takes_snapshots:
+            return unpinned
+        return unpinned - max(1, unpinned // _SNAPSHOT_SHARE)
 
     def _latest(self, match: Match, tokens: list[int]) -> tuple[Snapshot | None, int]:
         """The last snapshot within the match, and its position."""

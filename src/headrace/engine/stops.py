@@ -33,8 +33,8 @@ class Stops:
         table.stops.update(request.landmarks)
         # The queue knows a request by its first sequence.
         followers = self._backlog.forks(request) if sequence.choice == 0 else Counter()
-        # Further choices, and a client that asks again, go on from the last token that has no draw.
-        followers[request.reusable] += len(request.unmade) + 1
+        # Further choices, and a client that asks again, go on from where the choices part.
+        followers[request.parting] += len(request.unmade) + 1
         previous = sequence.match.length
         for position in sorted(followers.keys() | table.stops):
             if position <= previous:

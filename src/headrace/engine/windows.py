@@ -43,8 +43,14 @@ class Windows:
         self._free = FreeList(count)
         self._running: dict[PageTable, _Running] = {}
         self._pinned: dict[Pin, list[_Page]] = {}
+        self._pinned_count = 0  # pins may share pages
         self._by_node: dict[Node, _Page] = {}
         self._evictable: OrderedDict[_Page, None] = OrderedDict()  # least recently used first
+
+    @property
+    def usage(self) -> float:
+        unpinned = self._count - self._pinned_count
+        return (unpinned - self._available) / max(unpinned, 1)
 
     def resumable(self, match: Match, tokens: list[int]) -> int:
         floor = len(match.pin.tokens) if match.pin else 0
@@ -136,15 +142,16 @@ class Windows:
         self._pinned[pin] = [self._by_node[node] for node in pin.nodes[self._first_seen(match.length) :]]
         for page in self._pinned[pin]:
             self._hold(page)
+        self._count_pinned()
 
     def unpin(self, pin: Pin) -> None:
         for page in reversed(self._pinned.pop(pin)):
             self._let_go(page)
+        self._count_pinned()
 
     def has_room_for(self, token_count: int) -> bool:
-        pinned = {page for pages in self._pinned.values() for page in pages}
         most_held = self._pages_for(self._window) + self._pages_for(self._step_tokens) + 1
-        return self._count - len(pinned) >= min(most_held, self._pages_for(token_count))
+        return self._count - self._pinned_count >= min(most_held, self._pages_for(token_count))
 
     def check_invariants(self, tables: Collection[PageTable], pins: Collection[Pin], nodes: Collection[Node]) -> None:
         assert self._running.keys() == set(tables)
@@ -162,6 +169,9 @@ class Windows:
     @property
     def _available(self) -> int:
         return len(self._free) + len(self._evictable)
+
+    def _count_pinned(self) -> None:
+        self._pinned_count = len({page for pages in self._pinned.values() for page in pages})
 
     def _pages_for(self, token_count: int) -> int:
         return -(-token_count // self._page_size)

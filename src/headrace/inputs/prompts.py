@@ -1,6 +1,6 @@
 """From text, ids or chat messages to a prompt that the engine can take."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -120,9 +120,8 @@ class PromptBuilder:
         marked, reply, chat = await self._render(messages, **options)
         prompt = await self._tokenize(marked.text, marked.masked, add_special_tokens, cache_salt, truncation, field)
         prompt = self._fit(self._after(context, replace(prompt, reply=reply)), truncation, field)
-        if not self._finds_landmarks:
-            return prompt
-        return replace(prompt, landmarks=await self._landmarks(prompt, chat, add_special_tokens))
+        relatives = partial(write_relatives, chat)
+        return await self.with_landmarks(prompt, relatives, (chat.messages, chat.variables), add_special_tokens)
 
     async def from_marked(self, marked: MarkedText, cache_salt: str | None, field: str) -> Prompt:
         """From what a function given to `with_template` wrote."""
@@ -152,6 +151,29 @@ class PromptBuilder:
                 with suppress(SlowTemplateError):
                     return await self.workers.run(partial(write, self.chat, Budget(seconds, characters)), largest)
         return await self.workers.run(partial(write, self.chat, Budget(MAX_TEMPLATE_SECONDS, characters)), characters)
+
+    async def with_landmarks(
+        self,
+        prompt: Prompt,
+        relatives: Callable[[ChatFormat, Budget], Iterable[MarkedText]],
+        inputs: object,
+        add_special_tokens: bool = False,
+    ) -> Prompt:
+        """With the places where prompts that may come next part from it, if the model needs them."""
+        if not self._finds_landmarks or prompt.truncated:
+            return prompt
+
+        def find(chat_format: ChatFormat, budget: Budget) -> tuple[int, ...]:
+            places = set()
+            for text, masked in relatives(chat_format, budget):
+                ids = self.encoder.encode(text, add_special_tokens, prompt.cache_salt, masked)
+                places.add(shared_length(prompt.token_ids, ids))
+            return tuple(sorted(places - {0}))
+
+        try:
+            return replace(prompt, landmarks=await self.with_template(find, inputs))
+        except InvalidRequestError:  # they only save time
+            return prompt
 
     async def _render(
         self,
@@ -183,19 +205,6 @@ class PromptBuilder:
             return _Rendered(marked, chat_format.reply_format(chat, marked, use), chat)
 
         return await self.with_template(write, (messages, chat_template_kwargs, tools))
-
-    async def _landmarks(self, prompt: Prompt, chat: Chat, add_special_tokens: bool) -> tuple[int, ...]:
-        def find(chat_format: ChatFormat, budget: Budget) -> tuple[int, ...]:
-            places = set()
-            for text, masked in write_relatives(chat, chat_format, budget):
-                ids = self.encoder.encode(text, add_special_tokens, prompt.cache_salt, masked)
-                places.add(shared_length(prompt.token_ids, ids))
-            return tuple(sorted(places - {0}))
-
-        try:
-            return await self.with_template(find, (chat.messages, chat.variables))
-        except SlowTemplateError:
-            return ()
 
     async def _tokenize(
         self,
