@@ -12,7 +12,7 @@ from headrace.config import EngineConfig
 from headrace.durations import keep_alive_seconds
 from headrace.errors import CheckpointError, ConfigError, OverloadedError
 from headrace.registry import Loader, Model, Registry, Slot, budget, loader
-from headrace.registry.budget import Budget
+from headrace.registry.budget import Budget, Claim
 from headrace.registry.needs import Needs
 from headrace.registry.reload import serve_instead
 
@@ -229,4 +229,5 @@ async def test_named_models_divide_what_is_spare_and_others_take_a_third(monkeyp
     plan = Budget(15 * GIB)
     plan.plan(named)
     assert [plan.claim_for(slot).size / GIB for slot in (*named, FakeSlot("chat"))] == [7, 7, 1, 5]
+    assert plan.claim_for(named[0], beside=Claim(named[0].config, 11 * GIB, ("host",))).size == 4 * GIB
     assert Budget(2 * GIB).claim_for(FakeSlot("chat")).config.engine_memory_bytes == 2 * GIB

@@ -201,16 +201,12 @@ def test_a_server_of_one_model_starts_without_numpy_in_its_front(script):
         assert not any("numpy" in region.path for region in psutil.Process(server.process.pid).memory_maps())
 
 
-def test_sighup_moves_a_name_to_new_weights_and_loses_no_request(tmp_path):
+def test_sighup_or_a_load_moves_a_name_to_new_weights_and_loses_no_request(tmp_path):
     def ask_until_told():
         answers = []
         while not done.is_set():
             answers.append(answer(server, "chat"))
         return "".join(answers)
-
-    def reload_until(letter):
-        server.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: answer(server, "chat") == letter)
 
     for letter in "abc":
         scripted(tmp_path / letter, letter)
@@ -223,10 +219,12 @@ def test_sighup_moves_a_name_to_new_weights_and_loses_no_request(tmp_path):
         clients = [pool.submit(ask_until_told) for _ in range(2)]
         try:
             config.write_text(f"models: {{chat: {{model: {link}}}}}")
-            reload_until("b")
+            server.process.send_signal(signal.SIGHUP)
+            wait_until(lambda: answer(server, "chat") == "b")
             link.unlink()
             link.symlink_to("c")
-            reload_until("c")
+            assert server.request("POST", "/v2/repository/models/chat/load")[0] == 200
+            assert answer(server, "chat") == "c"
         finally:
             done.set()
         for answers in (client.result() for client in clients):

@@ -12,10 +12,11 @@ from headrace.cli.model_flags import read_pins
 from headrace.cli.serve_classifiers import check_fallbacks, classifier_lines
 from headrace.cli.serve_flags import read_host, read_model_keep_alive
 from headrace.cli.serve_models import Wishes
-from headrace.registry import Loader, Registry
+from headrace.errors import ConfigError
+from headrace.registry import Loader, Model, Registry
 from headrace.registry.budget import Budget
 from headrace.registry.loader import KEEP_ALIVE_SECONDS
-from headrace.registry.reload import serve_instead
+from headrace.registry.reload import read_again
 from headrace.server import monitor
 from headrace.server.app import create_app
 from headrace.server.http_server import Companion, HttpServer, Service
@@ -41,6 +42,7 @@ def load_engines(
     server.run(registry.start())
     server.run(check_fallbacks(registry))
     monitor.log_load(registry)
+    registry.read_wanted = partial(_wanted_now, wishes, args.argv)
 
     companions: list[Companion] = []
     if grpc_address:
@@ -52,11 +54,18 @@ def load_engines(
 
         companions.append(heartbeat(registry, args.controller_address, args.worker_address or url))
 
-    reloads = {"models": lambda: server.run(serve_instead(registry, Wishes(args.argv).models()))}
+    reloads = {"models": lambda: server.run(read_again(registry))}
     if args.config or args.pin_prompt:
         reloads["pins"] = partial(_read_pins_again, registry, server)
     lines = start_lines(registry, url) + classifier_lines(registry)
     return Service(create_app(registry), companions, loader.close, reloads), lines
+
+
+def _wanted_now(at_start: Wishes, argv: Sequence[str]) -> list[Model]:
+    wishes = Wishes(argv)
+    if wishes.serves_machine != at_start.serves_machine:
+        raise ConfigError("--config: going from named models to the machine's, or back, takes a restart")
+    return wishes.models()
 
 
 def _read_pins_again(registry: Registry, server: HttpServer) -> None:

@@ -47,8 +47,8 @@ class Budget:
         for place in {place for needs in all_needs for place in needs.places}:
             self._extras[place] = self._level(place, [needs for needs in all_needs if place in needs.places])
 
-    def claim_for(self, slot: Slot) -> Claim:
-        """Blocks. Raises ConfigError for a model that cannot fit even alone."""
+    def claim_for(self, slot: Slot, beside: Claim | None = None) -> Claim:
+        """Blocks. Its extra gives way to the claim `beside`. Raises ConfigError for a model that cannot fit alone."""
         if not self.is_in_force:
             return Claim(slot.config)
         needs = self._needs_of(slot)
@@ -57,6 +57,8 @@ class Budget:
             extra = max(usable // _MODELS_AT_ONCE - needs.modest, 0)
         else:
             extra = min(self._extras.get(place, 0) for place in needs.places)
+        if beside and not set(beside.places).isdisjoint(needs.places):
+            extra = min(extra, max(usable - beside.size - needs.modest, 0))
         size = max(min(needs.with_extra(extra), usable), needs.least)
         return Claim(with_share(slot.config, size - needs.draft, needs.places), size, needs.places)
 

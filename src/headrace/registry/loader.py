@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import IO
 
-from headrace.errors import EngineDeadError, OverloadedError
+from headrace.errors import EngineDeadError, HeadraceError, OverloadedError
 from headrace.llm.async_llm import is_healthy
 from headrace.registry.budget import Budget, Claim
 from headrace.registry.model import Model
@@ -43,6 +43,7 @@ class Loader:
         self.budget = budget or Budget()
         self.claims: dict[Slot, Claim] = {}  # from before an engine's process starts until it has ended
         self.after_load: Callable[[Slot], None] = lambda slot: None
+        self.after_failure: Callable[[Slot, HeadraceError], None] = lambda slot, error: None
         self._keep_alive = keep_alive
         self._numbered = 0
         self._turns: IO[bytes] | None = None
@@ -145,11 +146,15 @@ class Loader:
 
     async def _load(self, slot: Slot, beside: Slot | None) -> None:
         try:
-            claim = await on_own_thread(partial(self.budget.claim_for, slot))
+            kept = self.claims.get(beside) if beside else None
+            claim = await on_own_thread(partial(self.budget.claim_for, slot, kept))
             async with self._line:
                 await self._make_room(slot, claim, beside)
             if slot.leases:  # or all who asked for it have left
                 await self._start_engine(slot, claim)
+        except HeadraceError as error:
+            self.after_failure(slot, error)
+            raise
         finally:
             slot.loading = None
             self._rest_if_idle(slot)

@@ -1,7 +1,7 @@
 """The names, and what each stands for."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from headrace.errors import UnknownModelError
 from headrace.llm.async_llm import AsyncLLM, is_healthy
@@ -31,6 +31,7 @@ class Registry:
         self.replica = replica  # the name of this server, if it is one of several
         self.models: list[Model] = []  # those that were given, and then those that were found
         self.given: list[Model] = []
+        self.read_wanted: Callable[[], Sequence[Model]] = list  # what the operator's files say now; it may block
         self.changing = asyncio.Lock()  # held by whoever takes a while to change the given models
         self._found: list[Model] = []
         self.give(models)

@@ -13,8 +13,7 @@ from headrace.registry.tasks import on_own_thread
 async def serve_instead(registry: Registry, wanted: Sequence[Model]) -> None:
     """Make these the given models. One that cannot load keeps what it had, and the error says so."""
     async with registry.changing:
-        if len({model.slot for model in wanted}) > 1:
-            registry.loader.expect_several()
+        _make_ready_for(registry, wanted)
         faults = []
         chosen: list[Model] = []
         for model in wanted:
@@ -30,12 +29,26 @@ async def serve_instead(registry: Registry, wanted: Sequence[Model]) -> None:
         raise ConfigError("; ".join(faults))
 
 
-async def renew(registry: Registry, model: Model) -> Model:
-    """Move one model to its files as they are now, if they have changed."""
+async def read_again(registry: Registry) -> None:
+    """What SIGHUP does."""
+    await registry.refresh()
+    await serve_instead(registry, await on_own_thread(registry.read_wanted))
+
+
+async def renew(registry: Registry, name: str) -> None:
+    """Move one name to its settings and files as they are now. It may be a new one."""
+    await registry.refresh()
     async with registry.changing:
-        if model not in registry.given:  # a scan of the machine renews those that it finds
-            return model
-        return await _move(registry, replace(model, slot=model.slot.empty_copy()))
+        wanted = await on_own_thread(registry.read_wanted)
+        _make_ready_for(registry, wanted)
+        for model in wanted:
+            if name in model.names:
+                await _move(registry, model)
+
+
+def _make_ready_for(registry: Registry, wanted: Sequence[Model]) -> None:
+    if len({model.slot for model in wanted}) > 1:
+        registry.loader.expect_several()
 
 
 async def _move(registry: Registry, model: Model) -> Model:
@@ -50,7 +63,7 @@ async def _move(registry: Registry, model: Model) -> Model:
         return old
 
     model.slot.name = model.names[0]
-    if old and old.slot is not model.slot:
+    if old and old.slot.llm and not model.slot.metrics and _is_last_name_on_its_engine(registry, old):
         model.slot.succeed(old.slot)
     await _prepare(registry, model, old)
     if old is None:
@@ -70,6 +83,11 @@ async def _prepare(registry: Registry, model: Model, old: Model | None) -> None:
             if model.slot not in registry.slots:  # it may have loaded, and only its attachment failed
                 loader.retire(model.slot)
             raise
+
+
+def _is_last_name_on_its_engine(registry: Registry, model: Model) -> bool:
+    """But for its adapters, which move with it."""
+    return all(each is model or each.parent or each.slot is not model.slot for each in registry.given)
 
 
 def _successor(each: Model, old: Model, new: Model) -> Model:

@@ -72,3 +72,4 @@ def log_load(registry: Registry) -> None:
         if slot.llm:
             follow(slot)
     registry.loader.after_load = announce
+    registry.loader.after_failure = lambda slot, error: logger.error("%s did not load: %s", slot.name, error)

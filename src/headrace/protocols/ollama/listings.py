@@ -21,6 +21,7 @@ from headrace.protocols.ollama.model import served_name
 from headrace.registry import Model, Registry, Slot
 from headrace.registry.description import Description, describe
 from headrace.registry.names import tagged
+from headrace.tenants import current_tenant
 
 _NEVER = "2300-01-01T00:00:00Z"
 
@@ -122,7 +123,8 @@ def _details(model: Model, card: Card) -> Json:
 def _expiry(slot: Slot) -> str:
     if slot.keep_alive == math.inf:
         return _NEVER
-    idle_seconds = 0 if slot.leases else time.monotonic() - slot.last_used
+    may_know = current_tenant.get().is_operator  # when a model was last used tells of other tenants' requests
+    idle_seconds = time.monotonic() - slot.last_used if may_know and not slot.leases else 0
     return (datetime.now(timezone.utc) + timedelta(seconds=slot.keep_alive - idle_seconds)).isoformat()
 
 

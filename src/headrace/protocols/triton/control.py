@@ -10,13 +10,13 @@ from headrace.registry.reload import renew
 
 
 async def load(registry: Registry, name: str, has_parameters: bool) -> None:
-    """It stays until it is unloaded, or its room is needed. One whose files have changed is reloaded with no gap."""
+    """It stays until it is unloaded, or its room is needed. One that has changed is reloaded with no gap."""
     refuse_with_replicas(registry, "loading a model")
     if has_parameters:
         raise InvalidRequestError("a load takes no parameters: a model's settings and files come from the server's own")
-    await registry.refresh()
-    for model in reversed(registry.versions(check_named(name))):  # the highest last, so that it is the one to stay
-        with await registry.loader.lease(await renew(registry, model)) as loaded:
+    await renew(registry, check_named(name))
+    for model in reversed(registry.versions(name)):  # the highest last, so that it is the one to stay
+        with await registry.loader.lease(model) as loaded:
             registry.loader.keep_alive(loaded.slot, math.inf)
 
 
