@@ -146,7 +146,8 @@ def test_a_pull_reports_its_progress_and_its_faults(machine):
             if line.completed == 60_000:
                 registry.go_on.set()
         assert (lines[0].status, lines[-1].status) == ("pulling manifest", "success")
-        assert [line.completed for line in lines if line.total == 100_000][-2:] == [60_000, 100_000]
+        counts = [line.completed for line in lines if line.total == 100_000]
+        assert (60_000 in counts, counts[-1], counts) == (True, 100_000, sorted(counts))
         assert f"{name}:latest" in [model.id for model in machine.client.models.list()]
         for stream in (False, True):
             with pytest.raises(ollama.ResponseError, match="has no model"):
