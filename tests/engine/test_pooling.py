@@ -9,7 +9,6 @@ from headrace.backends.interface import BackendInfo
 from headrace.config import EngineConfig
 from headrace.engine.engine import Engine
 from headrace.engine.messages import Abort, Pool
-from headrace.errors import ConfigError
 from headrace.models.blocks import Dense, Pooler
 from headrace.pooling import Pooling
 from headrace.tenants import CacheScope
@@ -181,8 +180,8 @@ def test_an_encoder_has_a_speed_for_max_ttft_and_takes_no_pins():
     backend = EncoderBackend()
     engine_on(backend, max_ttft=1.0)
     assert computed(backend) == 16
-    with pytest.raises(ConfigError, match="generates text"):
-        Engine(EngineConfig(model="test"), backend, [[1, 2]])
+    assert not Engine(EngineConfig(model="test"), backend, [[1, 2]]).cache.pins
+    assert computed(backend) == 16
 
 
 def test_with_states_the_inputs_of_a_request_compute_what_they_share_once():

@@ -51,3 +51,14 @@ def test_the_next_turn_goes_on_from_where_the_template_rewrites_this_one(llm):
         (output,) = llm.chat(messages, GREEDY)
         assert output.num_cached_tokens == shared(earlier, output) < len(earlier.prompt_token_ids)
         earlier = output
+
+
+def test_inputs_that_are_classified_one_by_one_share_their_question(llm):
+    def classify(text):
+        (result,) = llm.classify(text, ["card", "transfer"], SYSTEM["content"], use_tqdm=False)
+        return result
+
+    classify("Where is my card? " * 10)
+    second = classify("Can I top up?")
+    third = classify("My transfer failed.")
+    assert second.num_cached_tokens == third.num_cached_tokens > 200

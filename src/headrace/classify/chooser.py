@@ -22,7 +22,11 @@ from headrace.classify.together import together
 from headrace.errors import InvalidRequestError
 from headrace.inputs.workers import MEDIUM_SIZE
 from headrace.tenants import CacheScope, current_tenant
+from headrace.text.chat_format import ChatFormat
 from headrace.text.conversation import Message, parts_of
+from headrace.text.marked_text import MarkedText
+from headrace.text.samples import QUESTION
+from headrace.text.sandbox import Budget
 
 _CACHED_TRIES = 64
 
@@ -51,6 +55,7 @@ class _Labels(NamedTuple):
 class _Prepared(NamedTuple):
     prompt: "array[int]"  # compact, as all of a call's prompts are held at once
     root: Node
+    landmarks: tuple[int, ...]
 
 
 # Timing tells a hit, so tenants and salts share no tries.
@@ -112,11 +117,13 @@ class Chooser:
             if field in str(error):
                 raise
             raise InvalidRequestError(f"{field}: {error}", field) from None
-        ids = (await prompts.from_marked(marked, salt, field)).token_ids
+        prompt = await prompts.from_marked(marked, salt, field)
+        prompt = await prompts.with_landmarks(prompt, partial(_with_another_input, question), texts[0])
+        ids = prompt.token_ids
         labels = await self._labels(tuple(question.labels), salt)
         kept = len(ids) - labels.replaced
         prompts.check_length(kept + labels.deepest_fork, field)
-        return _Prepared(array("I", ids[:kept]), labels.root)
+        return _Prepared(array("I", ids[:kept]), labels.root, prompt.landmarks)
 
     async def _labels(self, texts: tuple[str, ...], salt: str | None) -> _Labels:
         key = (CacheScope(current_tenant.get().name, salt or ""), texts)
@@ -147,12 +154,17 @@ class Chooser:
         return _Labels(root, len(before) - shared, root.deepest_fork())
 
 
+def _with_another_input(question: Question, chat_format: ChatFormat, budget: Budget) -> list[MarkedText]:
+    return [question.prompt([QUESTION], "input", chat_format, budget)]
+
+
 async def _rank(labels: list[str], prepared: _Prepared, forks: Forks) -> Classification:
     prompt = prepared.prompt.tolist()
     cached_counts: list[int] = []
 
     async def score(path: list[int], tokens: list[int]) -> list[float]:
-        logprobs, cached_tokens = await forks.score(prompt, path, tokens, is_root=not cached_counts)
+        is_root = not cached_counts
+        logprobs, cached_tokens = await forks.score(prompt + path, prepared.landmarks, tokens, is_root)
         cached_counts.append(cached_tokens)
         return logprobs
 

@@ -33,9 +33,9 @@ class Forks:
         self._slots = asyncio.Semaphore(llm.config.max_num_seqs)
 
     async def score(
-        self, prompt: list[int], path: list[int], tokens: list[int], is_root: bool
+        self, prompt: list[int], landmarks: tuple[int, ...], tokens: list[int], is_root: bool
     ) -> tuple[list[float], int]:
-        """The log probability of each token after `prompt` and `path`, and how much of those was cached."""
+        """The log probability of each token after `prompt`, and how much of that was cached."""
         refusable = self._next_is_refusable
         self._next_is_refusable = False
         if not refusable:
@@ -52,7 +52,7 @@ class Forks:
         async with self._slots:
             mailbox = await self._llm.add_request(
                 f"classify-fork-{next(_request_numbers)}",
-                Prompt(prompt + path, None, self._cache_salt),
+                Prompt(prompt, None, self._cache_salt, landmarks=landmarks),
                 params,
                 priority=self._priority,
                 refusable=refusable,

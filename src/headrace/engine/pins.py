@@ -26,6 +26,8 @@ class Pins:
 
     def begin_with(self, prompts: Iterable[list[int]], compute: Callable[[Add], None]) -> None:
         """Before any other request. One that does not fit is a ConfigError."""
+        if not self._info.generates:  # the flag reaches every model of a server
+            return
         for tokens in prompts:
             self._check(tokens, longest_sequence(self._info, self._cache, None))
             compute(self._request_for(tokens))
@@ -40,6 +42,8 @@ class Pins:
 
     def change_to(self, prompts: list[list[int]]) -> list[Add]:
         """Unpin all others. Returns the requests that compute the new ones."""
+        if not self._info.generates:
+            return []
         for pin in list(self._cache.pins):
             if pin.tokens not in prompts:
                 self._cache.unpin(pin)
@@ -67,8 +71,6 @@ class Pins:
             logger.warning("A prompt of %d tokens is no longer pinned: the KV cache has no room for it", len(tokens))
 
     def _check(self, tokens: list[int], longest: int) -> None:
-        if not self._info.generates:
-            raise ConfigError("pin_prompt needs a model that generates text")
         rows = self._info.vocabulary_size
         if rows is not None and max(tokens) >= rows:
             raise ConfigError(f"a pinned prompt holds token {max(tokens)}, which the tokenizer has and the model lacks")
