@@ -42,6 +42,10 @@ def retrieval_environment():
     return _environment("retrieval", [], ["langchain-openai", "langchain-cohere", "numpy"])
 
 
+def langchain_environment():
+    return _environment("langchain", [], ["langchain-ollama", "langchain-openai", "numpy"])
+
+
 def node_packages():
     """A folder whose `node_modules` has zod and Vercel's AI SDK."""
     packages = ["zod@4", "zod-to-json-schema", "ai", "@ai-sdk/openai", "@ai-sdk/anthropic"]
