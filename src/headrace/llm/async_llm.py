@@ -240,6 +240,8 @@ class AsyncLLM:
 
     async def prepare_pins(self, texts: Sequence[str]) -> Callable[[], None]:
         """Check texts to pin in place of the present ones, and give what does it. Raises ConfigError."""
+        if not self.generates:  # pins are for the other models of a server
+            return lambda: None
         pins = await asyncio.to_thread(self._pins.for_texts, texts)
         pins.check_fit(self.info.max_model_len, self.info.kv_capacity_tokens)
 

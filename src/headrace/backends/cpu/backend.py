@@ -16,6 +16,7 @@ from headrace.backends.cpu.heavy_units import split_heavy_units
 from headrace.backends.cpu.native_draws import from_native, to_native
 from headrace.backends.cpu.program import LOGIT_ROWS, ModelProgram
 from headrace.backends.cpu.resources import usable_cores
+from headrace.backends.cpu.short_inputs import ShortInputs
 from headrace.backends.cpu.weights import Weights
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
 from headrace.config import EngineConfig
@@ -44,6 +45,7 @@ class CpuBackend:
         heavy_parts = split_heavy_units(model, weights)
 
         self.program = ModelProgram(model, heavy_parts, weights, self._caches, step_tokens)
+        self._short_inputs = ShortInputs.of(model, weights, self._caches, self.pool, threads, step_tokens)
         self._vocabulary = min(tokenizer_size, model.vocabulary_size)
         if model.head:
             self._vocabulary = min(self._vocabulary, model.head.weight.shape[0])
@@ -74,6 +76,8 @@ class CpuBackend:
         draws = [draw for chunk in chunks for draw in chunk.draws]
         native_draws = [to_native(draw, self._vocabulary) for draw in draws]
         kernels.check_draws(self._vocabulary, native_draws)
+        if self._short_inputs:
+            chunks = self._short_inputs.run(chunks)
         batch = self.program.batch_of(chunks)
         self._timed("prepare_caches", self._caches.prepare, self.pool, copies, chunks, batch)
 
@@ -87,7 +91,8 @@ class CpuBackend:
         return list(map(from_native, draws, results))
 
     def hidden_states(self) -> Vector:
-        return self.program.hidden_states(self.pool, self._hidden_rows.start, len(self._hidden_rows))
+        states = self.program.hidden_states(self.pool, self._hidden_rows.start, len(self._hidden_rows))
+        return self._short_inputs.among(states) if self._short_inputs else states
 
     def seconds_by_op(self) -> dict[str, float]:
         """The time spent in native code so far."""
