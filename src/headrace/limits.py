@@ -37,6 +37,7 @@ MAX_PROMPT_ENTRIES = 4_000_000  # tokens of prompts that a reply repeats, with t
 
 MAX_INPUTS = 2048  # texts to embed or classify, or pairs to score
 MAX_INPUT_TOKENS = 512 * MAX_INPUTS  # of all those together
+MAX_INPUT_CHARACTERS = 32_000_000  # likewise, with a query or a prompt counted each time that it is used
 
 # Of gRPC streams: the requests in flight, with the responses that they may yet be owed.
 MAX_STREAM_REQUESTS = 2048

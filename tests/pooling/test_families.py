@@ -190,8 +190,14 @@ NOMIC = {
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "labels"),
-    [("bert", None), ("distilbert", None), ("roberta", None), ("nomic_bert", None)]
-    + [("roberta", ["score"]), ("distilbert", LABELS)],
+    [
+        ("bert", None),
+        ("distilbert", None),
+        ("roberta", None),
+        ("nomic_bert", None),
+        ("roberta", ["score"]),
+        ("distilbert", LABELS),
+    ],
 )
 def test_llama_cpps_file_gives_what_its_folder_does(tmp_path, family, labels):
     write_encoder(tmp_path, family, labels, **({"type_vocab_size": 1} if family == "roberta" else {}))

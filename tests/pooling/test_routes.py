@@ -119,7 +119,8 @@ def test_a_long_input_is_cut_on_request_and_keeps_its_frame(embedder, words):
     ],
 )
 def test_a_bad_request_is_refused_with_its_cause(embedder, path, body, message):
-    status, reply = embedder.request("POST", path, {"model": "test"} | body)
+    named = {} if "/models/" in path else {"model": "test"}
+    status, reply = embedder.request("POST", path, named | body)
     assert status == 400 and message in reply.decode()
 
 
@@ -182,7 +183,11 @@ def test_a_cross_encoder_scores_under_each_spelling_and_embeds_nothing(tmp_path)
         replies = [server.post(path, body)[1] for path in ("/score", "/v1/score") for body in bodies]
         _, raw = server.post("/score", bodies[0] | {"use_activation": False})
         _, ranked = server.post("/rerank", {"query": "q", "documents": ["a", "bc"], "return_documents": False})
-        assert "input" not in server.post("/rerank", {"query": "q", "documents": ["a", LONG]})[1]["error"]["message"]
+        _, refusal = server.post("/rerank", {"query": "q", "documents": ["a", LONG]})
+        assert "is 160 tokens, and pair 1 has 1204 tokens" in refusal["error"]["message"]
+        many = {"documents": ["a"] * MAX_INPUTS, "truncate_prompt_tokens": -1}
+        _, refusal = server.post("/rerank", {"query": LONG * 20} | many)
+        assert "the limit of a request is 32,000,000" in refusal["error"]["message"]
         with pytest.raises(openai.BadRequestError, match="does not make embeddings: it scores and reranks"):
             embed(server, "a")
     scores = [1 / (1 + np.exp(-each["score"])) for each in raw["data"]]
@@ -204,6 +209,22 @@ def test_a_model_that_generates_embeds_only_for_ollama_and_fastchat_unless_it_is
         assert embed(server, "the mill") == last != mean
         _, reply = server.post("/v1/embeddings", {"messages": CHAT})
         assert [reply["data"][0]["embedding"]] == embed(server, "<|im_start|>user\nHello<|im_end|>\n")
+
+
+def test_every_route_counts_in_a_tenants_usage_and_quota(tmp_path):
+    write_encoder(tmp_path)
+    (tmp_path / "tenants.yaml").write_text("tenants:\n  a: {keys: [key], requests_per_minute: 3}\n")
+    bodies = {
+        "/v1/embeddings": {"input": ["ab", "c"]},
+        "/api/embed": {"model": "test", "input": "abc"},
+        "/rerank": {"query": "a", "documents": ["b"]},
+        "/worker_get_embeddings": {"input": ["a"]},
+    }
+    roster = Roster(read_tenants(tmp_path / "tenants.yaml"))
+    with serve_in_thread(EngineConfig(model=str(tmp_path), threads=1), roster=roster) as server:
+        statuses = [server.request("POST", *each, {"authorization": "Bearer key"})[0] for each in bodies.items()]
+    assert statuses == [200, 200, 200, 429]
+    USAGE
 
 
 def test_a_client_that_leaves_aborts_its_inputs(embedder):

@@ -15,6 +15,7 @@ from sentence_transformers.sentence_transformer import modules
 
 from headrace import LLM, InvalidRequestError, PoolingParams
 from headrace.checkpoints.locate import locate
+from headrace.checkpoints.text_assets import load_text_assets
 from headrace.errors import CheckpointError, ContextOverflowError
 from headrace.models.load import load_model
 from tests.support.models.tiny_encoders import write_encoder
@@ -22,9 +23,10 @@ from tests.support.models.tiny_models import tiny_model, tiny_tokenizer, write_t
 
 DATA = Path(__file__).parents[1] / "data"
 PROSE = (DATA / "prose.txt").read_text()
-SENTENCES = [sentence.strip() for sentence in re.split(r"(?<=[.?!])\s", PROSE) if sentence.strip()][:40]
-ODD = ["", "a", "  spaces  ", "我的银行卡还没有到。", "Où est ma carte ?", "🙂 [SEP] ok", "12345 67890", PROSE[:3000]]
-TEXTS = [*SENTENCES, *ODD, (DATA / "code.txt").read_text()[:500]]
+SENTENCES = [sentence.strip() for sentence in re.split(r"(?<=[.?!])\s", PROSE) if sentence.strip()][:24]
+WORDS = ["", "a", "yes", "ok thanks", "no thanks", "hello"]
+ODD = [" Some  spaces\n", "我的银行卡还没有到。", "Où est ma carte ?", "🙂 [SEP] ok", "12345 67890", PROSE[:3000]]
+TEXTS = [*SENTENCES, *WORDS, *ODD, (DATA / "code.txt").read_text()[:500]]
 SHORT = ["the mill", "water turns the wheel.", "a", "when the gate is open the stream is strong, and it runs"]
 QUIET = {"use_tqdm": False}
 CUT = {"truncate_prompt_tokens": -1, **QUIET}
@@ -84,8 +86,7 @@ def test_real_vectors_match_in_int8_and_are_the_same_in_any_batch(name):
 def test_real_rerank_scores_match_in_int8():
     name = "cross-encoder/ms-marco-MiniLM-L6-v2"
     documents = [text for text in TEXTS if text]
-    queries = [SENTENCES[index // 2][:60] for index in range(2 * len(documents) // 3)] * 2
-    queries = queries[: len(documents)]
+    queries = [documents[index // 2 * 2][:60] for index in range(len(documents))]  # every other one is its own start
     theirs = CrossEncoder(str(locate(name)), device="cpu").predict(list(zip(queries, documents, strict=True)))
     with opened(name) as llm:
         ours = scores_of(llm.score(queries, documents, **CUT))
@@ -186,6 +187,14 @@ def test_modules_that_we_would_compute_wrongly_are_refused(every_module, name, e
         path.write_text(original)
 
 
+def test_the_tokenizers_settings_say_whether_case_is_lowered(tmp_path):
+    write_encoder(tmp_path)
+    path = tmp_path / "tokenizer_config.json"
+    path.write_text(json.dumps({"tokenizer_class": "BertTokenizer", "do_lower_case": False}))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)("A b").input_ids
+    assert load_text_assets(tmp_path).tokenizer.encode("A b").ids == theirs == [2, 0, 6, 3]
+
+
 def test_pairs_are_framed_and_cut_as_a_cross_encoder_does(tmp_path):
     write_encoder(tmp_path, labels=["score"])
     pairs = [("q" * first, "d" * second) for first in (2, 9, 10, 30) for second in (3, 9, 10, 31)]
@@ -200,6 +209,7 @@ def test_a_decoder_reranks_with_its_own_template(tmp_path):
     write_tiny_model(tmp_path / "plain", "qwen3")
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["yes", "no"])
+    tokenizer.pad_token = "<|endoftext|>"
     tokenizer.chat_template = RANKER_TEMPLATE
     tokenizer.save_pretrained(tmp_path / "plain")
     tiny_model("qwen3", vocab_size=352).save_pretrained(tmp_path / "plain")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, normalizers, pre_tokenizers
 
 from headrace.checkpoints.files import read_json, read_optional_json, read_text, validate
 from headrace.checkpoints.gguf.chat_templates import read_chat_templates
@@ -137,6 +137,7 @@ def _from_folder(folder: Path) -> TextAssets:
         tokenizer = _read_word_list(folder / WORD_LIST, settings, special_tokens)
     else:
         tokenizer = _read_tokenizer(folder / TOKENIZER)
+        _follow_class(tokenizer, settings)
     # Some exports list added tokens only in tokenizer_config.json.
     for token in config.added_tokens_decoder.values():
         if tokenizer.token_to_id(token.content) is None:
@@ -156,6 +157,23 @@ def _read_tokenizer(path: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def _follow_class(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    """Where tokenizer.json and tokenizer_config.json disagree, transformers goes by the latter."""
+    kind = str(settings.get("tokenizer_class")).removesuffix("Fast")
+    splitter = tokenizer.pre_tokenizer
+    if kind in ("XLMRobertaTokenizer", "CamembertTokenizer") and isinstance(splitter, pre_tokenizers.Metaspace):
+        # Otherwise a text that ends with a space or a newline gets a token for it.
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), splitter])
+    lowers_case = settings.get("do_lower_case")
+    normalizer = tokenizer.normalizer
+    if (
+        kind in _BERT_TOKENIZERS
+        and isinstance(normalizer, normalizers.BertNormalizer)
+        and isinstance(lowers_case, bool)
+    ):
+        normalizer.lowercase = lowers_case
 
 
 def _read_word_list(path: Path, settings: dict[str, Any], special_tokens: dict[str, str]) -> Tokenizer:

@@ -1,6 +1,6 @@
 """From texts, ids or pairs to the inputs of a pooling request. What is too long is refused, or cut on request."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
@@ -12,7 +12,7 @@ from headrace.inputs.frames import NO_FRAME, Frame, PairTemplate, pair_frame, pa
 from headrace.inputs.prompts import COUNTED_EXCESS, PromptBuilder, check_salt
 from headrace.inputs.truncation import encode_end
 from headrace.inputs.workers import INLINE_SIZE
-from headrace.limits import MAX_INPUT_TOKENS, MAX_INPUTS
+from headrace.limits import MAX_INPUT_CHARACTERS, MAX_INPUT_TOKENS, MAX_INPUTS
 from headrace.pooling import Pooling, PoolingParams
 from headrace.text.encoder import TooManyTokensError
 
@@ -49,7 +49,7 @@ class InputBuilder:
         job = _Job(self, pooling, params, "input")
         prompt = prompt_of(pooling, params.prompt_name, params.prompt)
         size = _size(texts) + len(prompt) * len(texts)
-        return await self.prompts.workers.run(partial(job.texts, texts, prompt), size)
+        return await self._run(partial(job.texts, texts, prompt), size, "input")
 
     async def from_pairs(self, pairs: Sequence[tuple[str, str]], pooling: Pooling, params: PoolingParams) -> Inputs:
         """Each query and document as one input."""
@@ -64,6 +64,12 @@ class InputBuilder:
         else:
             work = partial(job.pairs, pairs, "" if template else instruction)
         size = _size(text for pair in pairs for text in pair) + len(instruction) * len(pairs)
+        return await self._run(work, size, "documents")
+
+    async def _run(self, work: Callable[[], Inputs], size: int, name: str) -> Inputs:
+        if size > MAX_INPUT_CHARACTERS:
+            cause = f"the inputs come to about {size:,} characters"
+            raise InvalidRequestError(f"{cause}, and the limit of a request is {MAX_INPUT_CHARACTERS:,}", name)
         return await self.prompts.workers.run(work, size)
 
     def _pair_template(self, pooling: Pooling, has_instruction: bool) -> PairTemplate | None:

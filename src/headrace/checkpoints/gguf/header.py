@@ -32,7 +32,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path, vocabulary: bool = False) -> Header:
-    """Lists of strings come back empty unless `vocabulary` is set, as only the tokenizer needs them."""
+    """Lists of strings, but for a classifier's labels, come back empty unless `vocabulary` is set."""
     with open_file(path) as file:
         if file.read(4) != b"GGUF":
             raise CheckpointError(f"{path} is not a GGUF file")
@@ -41,10 +41,10 @@ def read_header(path: Path, vocabulary: bool = False) -> Header:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap, keep_strings: bool) -> None:
+    def __init__(self, path: Path, data: mmap.mmap, keep_vocabulary: bool) -> None:
         self._path = path
         self._data = data
-        self._keep_strings = keep_strings
+        self._keep_vocabulary = keep_vocabulary
         self._position = 4
 
     def header(self) -> Header:
@@ -52,7 +52,7 @@ class _Parser:
         if version not in (2, 3):
             raise CheckpointError(f"{self._path}: only little-endian GGUF of version 2 or 3 is supported")
         tensor_count, key_count = self._numbers(_U64, 2)
-        metadata = {self._string(): self._value() for _ in range(key_count)}
+        metadata = dict(self._entry() for _ in range(key_count))
         if metadata.get("general.type") == "adapter":
             raise adapter_error(str(self._path))
         tensors = [self._tensor() for _ in range(tensor_count)]
@@ -66,15 +66,19 @@ class _Parser:
         shape = self._numbers(_U64, self._number(_U32))[::-1]
         return TensorEntry(name, shape, self._number(_U32), self._number(_U64))
 
-    def _value(self) -> Any:
+    def _entry(self) -> tuple[str, Any]:
+        key = self._string()
+        return key, self._value(keep_strings=self._keep_vocabulary or key.endswith(".output_labels"))
+
+    def _value(self, keep_strings: bool) -> Any:
         kind = self._number(_U32)
         if kind != _ARRAY:
             return self._string() if kind == _STRING else self._number(kind)
         kind = self._number(_U32)
         count = self._number(_U64)
-        return self._strings(count) if kind == _STRING else self._numbers(kind, count)
+        return self._strings(count, keep_strings) if kind == _STRING else self._numbers(kind, count)
 
-    def _strings(self, count: int) -> list[str]:
+    def _strings(self, count: int, keep: bool) -> list[str]:
         """Runs for every token and merge, so it checks its bounds with as few calls as it can."""
         data = self._data
         position = self._position
@@ -83,7 +87,7 @@ class _Parser:
         while count and position <= last:
             start = position + _LENGTH.size
             position = start + _LENGTH.unpack_from(data, position)[0]
-            if self._keep_strings and position <= _MAX_HEADER_BYTES:
+            if keep and position <= _MAX_HEADER_BYTES:
                 strings.append(data[start:position].decode(errors="replace"))
             count -= 1
         self._move_to(position + count * _LENGTH.size)
