@@ -20,6 +20,7 @@ from headrace.inputs.model_path import locate_model
 from headrace.inputs.model_text import load_model_text
 from headrace.models.load import load_model
 from tests.support.models.gguf_models import write_gguf
+from tests.support.models.tiny_encoders import write_encoder
 from tests.support.models.tiny_models import CHAT_TEMPLATE, tiny_model, tiny_tokenizer, write_tiny_model
 from tests.support.servers.hub import COMMIT, OTHER_COMMIT, REPO, serve_hub
 from tests.support.servers.server import HEADRACE, PATIENCE_SECONDS, REAL_MODEL, wait_until
@@ -428,3 +429,17 @@ def test_a_real_model_downloads_and_then_opens_from_the_cache(tmp_path, monkeypa
     assert load_text_assets(folder).eos_token_ids == {2}
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", None)
     assert locate(REAL_MODEL, download_dir=str(tmp_path)) == folder
+
+
+def test_an_embedders_modules_and_word_list_come_with_it(hub, tmp_path):
+    write_encoder(tmp_path / "model")
+    (tmp_path / "model/tokenizer.json").rename(tmp_path / "model/vocab.txt")
+    hub.add_folder(tmp_path / "model")
+    kinds = {"": "Transformer", "1_Pooling": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    wanted = ["1_Pooling/config.json", "2_Dense/config.json", f"2_Dense/{WEIGHTS}", "sentence_bert_config.json"]
+    wanted += ["config_sentence_transformers.json"]
+    hub.files |= stand_ins([*wanted, "onnx/config.json"]) | {"modules.json": json.dumps(modules).encode()}
+    snapshot = locate(REPO)
+    assert all((snapshot / name).is_file() for name in [*wanted, "vocab.txt"])
+    assert not (snapshot / "onnx").exists()

@@ -18,6 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from headrace import AsyncLLM, EngineDeadError
 from headrace.config import EngineConfig
 from headrace.limits import MAX_INPUTS
+from headrace.tenants.file import read_tenants
+from headrace.tenants.roster import Roster
 from tests.support.models.tiny_encoders import write_encoder
 from tests.support.models.tiny_models import write_tiny_model
 from tests.support.servers.fastchat import listed_models, program
@@ -213,7 +215,7 @@ def test_a_model_that_generates_embeds_only_for_ollama_and_fastchat_unless_it_is
 
 def test_every_route_counts_in_a_tenants_usage_and_quota(tmp_path):
     write_encoder(tmp_path)
-    (tmp_path / "tenants.yaml").write_text("tenants:\n  a: {keys: [key], requests_per_minute: 3}\n")
+    (tmp_path / "tenants.yaml").write_text("version: 1\ntenants:\n  a: {keys: [key], requests_per_minute: 3}\n")
     bodies = {
         "/v1/embeddings": {"input": ["ab", "c"]},
         "/api/embed": {"model": "test", "input": "abc"},
@@ -224,9 +226,11 @@ def test_every_route_counts_in_a_tenants_usage_and_quota(tmp_path):
     with serve_in_thread(EngineConfig(model=str(tmp_path), threads=1), roster=roster) as server:
         statuses = [server.request("POST", *each, {"authorization": "Bearer key"})[0] for each in bodies.items()]
     assert statuses == [200, 200, 200, 429]
-    USAGE
+    usage = roster.accounts["a"].usage
+    assert (usage.requests, usage.input_tokens, usage.output_tokens) == (3, 7 + 5 + 6, 0)
 
 
+@pytest.mark.full
 def test_a_client_that_leaves_aborts_its_inputs(embedder):
     before = embedder.llm.stats.computed_tokens
     with embedder.post_without_reading("/v1/embeddings", {"input": ["word " * 200] * 2000}):
