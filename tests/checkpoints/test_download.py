@@ -291,7 +291,11 @@ def test_a_repository_of_one_gguf_model_needs_no_tag(hub):
         (REPO, ["adapter_config.json", "adapter_model.safetensors"], "belongs to a LoRA adapter"),
         (REPO, [*SMALL, WEIGHTS, INDEX, *SHARDS], f"has both {WEIGHTS} and {INDEX}"),
         (REPO, [*SMALL, INDEX, SHARDS[0]], f"does not have {SHARDS[1]}"),
-        ("owner/other", SMALL, "owner/other is not on this machine .*Repository Not Found"),
+        (
+            "owner/other",
+            SMALL,
+            "owner/other is not on this machine .*no such repository; for a private one, set HF_TOKEN",
+        ),
     ],
 )
 def test_a_repository_that_cannot_be_served_is_refused_before_downloading(hub, name, files, message):
