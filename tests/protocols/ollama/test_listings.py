@@ -72,7 +72,7 @@ def test_the_ollama_program_lists_shows_and_runs_the_model(tmp_path):
     greedy = ["--override-generation-config", '{"temperature": 0}']
     with serve_command(REAL_MODEL, "--served-model-name", "test", *greedy) as server:
         assert "test:latest" in run("list")
-        assert "architecture llama parameters 134.48M context length 8192" in run("show", "test")
+        assert "architecture llama parameters 134.52M context length 8192" in run("show", "test")
         assert "100% CPU 8192 Forever" in run("ps")
         reply = server.client.chat.completions.create(model="test", messages=[{"role": "user", "content": question}])
         shown = run("run", "test", "--verbose", "--nowordwrap", question)

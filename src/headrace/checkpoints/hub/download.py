@@ -101,7 +101,7 @@ class _Download:
         if not found and self._remote.listing is None:
             raise NoRepositoryError("the server has no such repository or revision")
         if "tokenizer.json" not in found:
-            found |= self._find(["vocab.txt"])
+            found |= self._find(["vocab.txt", "tekken.json"])
         if missing := request.missing_file(found):
             raise CheckpointError(f"{request.repo} has no {missing}")
 

@@ -32,7 +32,8 @@ class Request:
         """One that a folder cannot do without, if it is not among `names`."""
         if self.with_weights and "config.json" not in names:
             return "config.json"
-        return None if "tokenizer.json" in names or "vocab.txt" in names else "tokenizer.json"
+        has_tokenizer = any(name in names for name in ("tokenizer.json", "vocab.txt", "tekken.json"))
+        return None if has_tokenizer else "tokenizer.json"
 
     def gguf_model(self, names: Collection[str]) -> Path | None:
         """The GGUF model that is meant, among a repository's files. None means its folder."""

@@ -20,6 +20,7 @@ Json = dict[str, Any]
 # The values of GGUF's `general.file_type`.
 _FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 32: "BF16"}
 _FILE_TYPES |= dict(enumerate(["Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K"], 11))
+_FILE_TYPES |= {4: "MXFP4", 21: "Q2_K_S", 25: "IQ4_NL", 30: "IQ4_XS", 38: "MXFP4", 39: "NVFP4"}
 _FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _MAX_HEADER_BYTES = 100_000_000
 _PACKED_TYPES = ("I32", "U8")
@@ -93,7 +94,9 @@ def _describe_folder(folder: Path) -> tuple[Json, str]:
     config = read_json(folder / "config.json")
     family = config.get("model_type", "unknown")
     info = {"general.architecture": family, "general.parameter_count": _count_parameters(folder)}
-    info |= {f"{family}.{key}": config[name] for name, key in _GGUF_KEYS.items() if name in config}
+    text_config = config.get("text_config")  # of a model that also takes images
+    sizes = text_config if isinstance(text_config, dict) else config
+    info |= {f"{family}.{key}": sizes[name] for name, key in _GGUF_KEYS.items() if name in sizes}
     method = (config.get("quantization_config") or {}).get("quant_method", "").upper()
     return info, method or _FLOAT_TYPES.get(config.get("dtype") or config.get("torch_dtype", ""), "unknown")
 
