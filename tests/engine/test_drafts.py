@@ -59,6 +59,20 @@ def test_where_a_row_costs_as_much_as_a_token_drafts_stop():
     assert seconds < 1.03 * plain_seconds
 
 
+def test_a_drafter_that_is_slower_than_the_model_is_soon_left_alone_though_it_is_right():
+    class Slow(LedgerDrafter):
+        def guess(self, drafts):
+            backend.now += 3 * backend.reading
+            return super().guess(drafts)
+
+    _, plain_seconds, _ = timed_run(None, tokens=400)
+    backend = TimedBackend(reading=0.05, row=0.003)
+    engine = Engine(EngineConfig(model="ledger"), backend, clock=lambda: backend.now)
+    engine.speculate(Slow(wrong_every=1000))
+    run_to_end(engine, request(0, [5], 400))
+    assert backend.now < 1.15 * plain_seconds
+
+
 def test_under_load_nothing_is_guessed():
     class Unused(LedgerDrafter):
         def guess(self, drafts):

@@ -1,4 +1,6 @@
-"""Random arrivals, aborts and steps, with forced tokens, pins, windows, states and drafts, in far too little memory."""
+"""Random arrivals, aborts, steps and rejections, with grammars, pins, windows, states and drafts, in little memory."""
+
+from unittest.mock import patch
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -46,7 +48,7 @@ class EngineMachine(RuleBasedStateMachine):
         if states:
             info["state_count"] = states + len(self.pinned)
         settings = {"max_num_seqs": sequences, "enable_prefix_caching": caching, "max_model_len": MAX_LENGTH}
-        self.engine, _ = stepping_engine(info, self.pinned, **settings)
+        self.engine, self.backend = stepping_engine(info, self.pinned, **settings)
         if drafter:
             self.engine.speculate(drafter)
         self.caching = caching
@@ -103,6 +105,26 @@ class EngineMachine(RuleBasedStateMachine):
                 if update.request >= 0:
                     self.check(update)
             self.every_page_is_accounted_for()
+
+    @precondition(lambda self: self.open)
+    @rule(parity=st.integers(0, 1))
+    def rejected_step(self, parity):
+        step = self.backend.step
+
+        def reject_some(copies, chunks):
+            if any(chunk.start % 2 == parity for chunk in chunks):
+                raise ValueError("rejected")
+            return step(copies, chunks)
+
+        with patch.object(self.backend, "step", reject_some), patch("headrace.engine.engine.logger"):
+            updates = self.engine.step()
+        for update in updates:
+            if update.request < 0:
+                continue
+            if update.finish_reason == "error":
+                self.texts.append(self.open.pop((update.request, update.choice)))
+            else:
+                self.check(update)
 
     @precondition(lambda self: self.caching)
     @rule(pinned=PINS)

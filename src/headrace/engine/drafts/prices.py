@@ -4,12 +4,14 @@ While a step is bound by reading the weights, one more row is nearly free. Under
 experts, it costs almost a whole token. Nothing here knows which is the case: it compares each step with the one before.
 """
 
+from collections import deque
 from typing import NamedTuple
 
 _SMOOTHING = 0.2
 _MEMORY = 0.998  # for each step, so that a price that stopped all drafts is put to the test again
 _PRIOR_WEIGHT = 1.0  # as much as one step with one more row
 _PRIOR_ROWS = 3.0  # a row is first taken to cost this many over the least work of a step
+_TELLING_ROUNDS = 4
 _LEAST_ROW_COST = 0.1  # a longer shot is not worth the error in these estimates
 
 
@@ -24,6 +26,7 @@ class Prices:
         self._step_seconds = 0.0  # in the back end
         self._guess_seconds = 0.0  # for all of a step's rounds
         self._round_seconds = 0.0
+        self._complete_rounds = deque([0.0], maxlen=_TELLING_ROUNDS)  # their seconds
         self._tokens_per_stream = 1.0  # in a step
         self._last: _Step | None = None
         self._equal_drafts = 0  # how many steps in a row have drafted, and had as many rows as the one before
@@ -48,9 +51,15 @@ class Prices:
     def of_round(self, streams: int) -> float:
         return self._round_seconds * self._tokens_per_second(streams)
 
-    def record_round(self, seconds: float) -> None:
-        """One in which a draft model caught up on a prompt says little about the next."""
-        self._round_seconds += _SMOOTHING * (min(seconds, self._step_seconds) - self._round_seconds)
+    def record_round(self, seconds: float, is_complete: bool) -> None:
+        """One in which a draft model caught up on a prompt says little about the next.
+
+        So it counts for a step at most, unless the last few that gave every stream a guess all took longer.
+        """
+        if is_complete:
+            self._complete_rounds.append(seconds)
+        credible = max(self._step_seconds, min(self._complete_rounds))
+        self._round_seconds += _SMOOTHING * (min(seconds, credible) - self._round_seconds)
 
     def record_step(self, streams: int, drafted: int, accepted: int, seconds: float, guess_seconds: float) -> None:
         rows = streams + drafted

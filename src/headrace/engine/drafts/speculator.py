@@ -103,7 +103,7 @@ class Speculator:
         guesses = self._drafter.guess({stream: draft.tokens for stream, draft in drafts.items()})
         seconds = self._clock() - began
         self._guess_seconds += seconds
-        self._prices.record_round(seconds)
+        self._prices.record_round(seconds, is_complete=len(guesses) == len(drafts))
         return guesses
 
     def _acceptance(self, stream: Generation) -> Acceptance:
