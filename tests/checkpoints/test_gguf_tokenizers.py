@@ -168,6 +168,15 @@ def test_ollamas_gemma_4_merges_by_rank_though_it_claims_scores(tmp_path):
     assert tokenizer.encode("abc a").tokens == ["<bos>", "a", "bc", "▁", "a"]
 
 
+@pytest.mark.parametrize(("architecture", "first"), [("gemma2", []), ("gemma3", []), ("llama", ["▁"])])
+def test_gemma_gets_no_leading_space_though_ollama_does_not_say_so(tmp_path, architecture, first):
+    tokens = ["<unk>", "<bos>", "<eos>", "a", "▁"]
+    tokenizer = gguf_assets(
+        tmp_path, architecture=architecture, model="llama", tokens=tokens, scores=[0.0] * 5
+    ).tokenizer
+    assert tokenizer.encode("a").tokens == ["<bos>", *first, "a"]
+
+
 def test_gemmas_turn_markers_are_special_whatever_the_file_says(tmp_path):
     tokens = ["<unk>", "<bos>", "<eos>", "<start_of_turn>", "<end_of_turn>"]
     assets = gguf_assets(tmp_path, model="llama", tokens=tokens, scores=[0.0] * 5, add_space_prefix=False)

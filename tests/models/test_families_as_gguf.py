@@ -166,6 +166,7 @@ AS_OLLAMA_WRITES = {
             "rope.freq_base_swa": None,
             "rope.global.freq_base": 1e4,
             "rope.local.freq_base": 100.0,
+            "final_logit_softcapping": 30.0,
             "rope.scaling.type": None,
             "rope.scaling.factor": None,
         }
@@ -185,6 +186,7 @@ AS_OLLAMA_WRITES = {
             "rope.scaling.mscale_all_dim": 1.0,
         }
     },
+    "qwen3_moe": {"keys": {"expert_feed_forward_length": None, "norm_top_k_prob": True}},
     "qwen3_5_moe": {
         "keys": {"attention.head_count_kv": [0, 2, 0, 2], "ssm.v_head_reordered": True, "feed_forward_length": 0},
         "renames": {"ssm_dt.bias": "ssm_dt"},

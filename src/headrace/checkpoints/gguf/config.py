@@ -16,7 +16,6 @@ _USUAL_KEYS = {
     "rotary_dim": "rope.dimension_count",
     "num_local_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
 }
 # Of two keys, the second is Ollama's.
 _SCALING_KEYS = {
@@ -71,6 +70,7 @@ def read_config(metadata: Metadata, dialect: GgufDialect) -> dict[str, Any]:
     }
     copied = {setting: metadata.get(key) for setting, key in {**_USUAL_KEYS, **dialect.keys}.items()}
     copied["intermediate_size"] = _same_in_every_layer(metadata.get("feed_forward_length"))
+    copied["moe_intermediate_size"] = metadata.get("expert_feed_forward_length") or _expert_size(metadata)
     config |= {setting: value for setting, value in copied.items() if value}  # llama.cpp takes 0 to mean "not given"
     if dialect.has_windows:
         config |= _windows(metadata)
@@ -87,6 +87,13 @@ def rope_scaling(metadata: Metadata, default_kind: str = "linear") -> dict[str, 
         values = [metadata.get(f"rope.scaling.{key}") for key in keys]
         scaling[setting] = next(filter(None, values), None)
     return scaling | {"rope_type": kind, "factor": factor}
+
+
+def _expert_size(metadata: Metadata) -> int | None:
+    """Ollama's files of some families have no key for it."""
+    last = f"blk.{metadata.layers - 1}"
+    fused_size = metadata.rows(f"{last}.ffn_gate_up_exps.weight")
+    return fused_size // 2 if fused_size else metadata.rows(f"{last}.ffn_up_exps.weight")
 
 
 def _windows(metadata: Metadata) -> dict[str, Any]:

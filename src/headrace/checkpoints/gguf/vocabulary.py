@@ -104,10 +104,13 @@ def read_vocabulary(metadata: dict[str, Any], path: Path) -> Vocabulary:
         raise CheckpointError(f"{path} holds no tokenizer")
     if keys.get("pre") == "gemma4" or keys.get("model") == "gemma4":
         keys |= {"model": "gemma4", "add_bos_token": True, "add_space_prefix": False}
+    architecture = str(metadata.get("general.architecture"))
+    if architecture.startswith("gemma"):  # Ollama's files do not say so
+        keys.setdefault("add_space_prefix", False)
     vocabulary = validate(_DEFAULTS.get(str(keys.get("model")), {}) | keys, Vocabulary, path)
 
     if vocabulary.model == "gpt2" and vocabulary.pre in (None, "", "default"):
-        vocabulary.pre = _known_pre(vocabulary, str(metadata.get("general.architecture"))) or vocabulary.pre
+        vocabulary.pre = _known_pre(vocabulary, architecture) or vocabulary.pre
 
     # The output layer's spare rows have made-up tokens, which must stay outside the vocabulary.
     while vocabulary.tokens and _FILLER.fullmatch(vocabulary.tokens[-1]):

@@ -115,6 +115,8 @@ def _gguf_settings(metadata: Metadata) -> dict[str, Any]:
         return settings | {"sliding_window": metadata.get("attention.sliding_window", default=4096) or None}
     if not metadata.get("attention.sliding_window"):
         settings["sliding_window_pattern"] = 1
+    if metadata.get("rope.global.freq_base"):  # Ollama's first converter also wrote a cap that the model does not have
+        settings["final_logit_softcapping"] = None
     return settings | _gguf_ropes(metadata)
 
 

@@ -92,9 +92,8 @@ def _gguf_settings(metadata: Metadata) -> dict[str, Any]:
     has_factor = bool(metadata.get("rope.scaling.factor"))
     size = metadata.rows("blk.0.ffn_up_exps.weight")
     fused_size = metadata.rows("blk.0.ffn_gate_up_exps.weight")
-    if (
-        fused_size and metadata.architecture == "gptoss"
-    ):  # Ollama's first files interleave the two, as transformers does
+    # Ollama's first files interleave the two, as transformers does.
+    if fused_size and metadata.architecture == "gptoss":
         size = fused_size // 2
     return {
         "rope_scaling": rope_scaling(metadata, "yarn" if has_factor else "none") | {"truncate": False},
