@@ -15,7 +15,7 @@ from tests.support.models import llama_cpp
 from tests.support.models.checkpoint_tools import edit_json, edit_tensors, relative_error
 from tests.support.models.families import TOKENS, write_family
 from tests.support.models.interpreter import interpreted_logits
-from tests.support.models.quantized_models import write_compressed_tensors
+from tests.support.models.quantized_models import pack_gptq, round_to_groups, write_compressed_tensors
 from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 
 EXACT = 2e-5  # the relative error that the order of sums in float32 leaves
@@ -96,6 +96,34 @@ def test_safetensors_give_the_logits_of_transformers(tmp_path, write, tolerance,
     dummy = load_model(tmp_path, "dummy")
     assert four_bit_forms(outline_model(tmp_path)) == four_bit_forms(dummy) == four_bit_forms(model)
     assert 0.1 < interpreted_logits(dummy, TOKENS[:4]).std() < 10
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4_moe"])
+def test_each_matrix_of_a_mixture_may_have_its_own_order_and_each_role_its_own_type(tmp_path, name):
+    """As GPTQ with `desc_act` and settings by module writes it. The routers and the delta net's gates stay floats."""
+    floats = reference_logits(write_family(tmp_path, name), TOKENS)
+    error_of_int8 = typical_error(backend_logits(cpu_backend(tmp_path, threads=1), TOKENS), floats)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for key in [key for key, stack in tensors.items() if ".experts." in key and stack.ndim == 3]:
+        module, _, role = key.rpartition(".")
+        roles = ("gate_proj", "up_proj") if role == "gate_up_proj" else (role,)
+        for index, matrix in enumerate(tensors[key]):
+            parts = zip(roles, matrix.chunk(len(roles)), strict=True)
+            tensors |= {f"{module}.{index}.{role}.weight": part for role, part in parts}
+        tensors[key] = None
+    for key in [key for key in tensors if key.endswith(("_proj.weight", "in_proj_qkv.weight"))]:
+        bits = 8 if "up_proj" in key else 4
+        rounded = round_to_groups(tensors[key], bits, 32, symmetric=False, scattered=True, lowest_zero=0)
+        tensors |= {key.removesuffix("weight") + part: tensor for part, tensor in pack_gptq(rounded, 1).items()}
+        tensors[key] = None
+    edit_tensors(tmp_path, tensors)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": {".*up_proj": {"bits": 8}}}
+    edit_json(tmp_path / "config.json", quantization_config=settings)
+
+    expected = interpreted_logits(load_model(tmp_path), TOKENS)
+    # The tiny models differ in how much they magnify rounding.
+    assert typical_error(backend_logits(cpu_backend(tmp_path, threads=1), TOKENS), expected) < 1.5 * error_of_int8
+    assert error_in_logits(step_logprobs(torch_backend(tmp_path, dtype="float32"), TOKENS, VOCAB_SIZE), expected) < 1e-4
 
 
 def test_fp8_is_rounded_again_as_its_floats_would_be_and_says_so(tmp_path):

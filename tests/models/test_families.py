@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -174,3 +175,15 @@ def test_a_multimodal_checkpoint_opens_without_its_towers(tmp_path, wrapper):
     assert error_of(tmp_path, reference_logits(reference, TOKENS)) < EXACT
     for stand_in in (outline_model(tmp_path), load_model(tmp_path, "dummy")):
         assert len(stand_in.matrices) == len(load_model(tmp_path).matrices)
+
+
+def test_a_text_model_may_be_nested_thrice(written, tmp_path):
+    """As some versions of transformers saved Qwen3.5, with its tower inside the text model."""
+    folder = shutil.copytree(written("qwen3_5").folder, tmp_path / "model")
+    changes = {"model.language_model.visual.pos_embed.weight": torch.ones(4)}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if name.startswith("model."):
+            rest = name.removeprefix("model.").removeprefix("language_model.")
+            changes |= {name: None, f"model.{'language_model.' * 3}{rest}": tensor}
+    edit_tensors(folder, changes)
+    assert error_of(folder, written("qwen3_5").logits) < EXACT

@@ -106,6 +106,8 @@ def test_a_weight_that_nothing_reads_is_refused(copy_of, name, tensor):
     ("name", "tensor", "changes"),
     [
         ("llama", "model.layers.0.self_attn.rotary_emb.inv_freq", {}),
+        ("llama", "model.layers.0.self_attn.rotary_emb.cos_cached", {}),
+        ("llama", "model.layers.0.self_attn.k_scale", {}),
         ("llama", "v_head.summary.weight", {}),
         ("gpt2", "transformer.h.0.attn.bias", {}),
         ("gemma4_e2b", "model.layers.4.self_attn.k_proj.weight", {}),

@@ -1,6 +1,5 @@
 """A folder as transformers and the quantising tools write it."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +17,19 @@ from headrace.checkpoints.weights import FloatType, Matrix
 
 _FLOAT_TYPES: dict[str, FloatType] = {"float32": "float32", "bfloat16": "bfloat16"}
 _TEXT_MODEL = "language_model"
+# What a name may have in place of its root, such as `model`.
+_ROOTS = (
+    "{root}.language_model.",  # a multimodal model's two ways
+    "language_model.{root}.",
+    "{root}.language_model.language_model.language_model.",  # how some versions of transformers saved Qwen3.5
+    "{root}.",
+    "language_model.",  # a model that was saved without a head
+    "",
+)
 _MAX_NAME_PARTS = 32
-# Buffers that older versions of transformers saved, draft layers, the value head of training, and a stray tower.
-_NEVER_READ = re.compile(r"(^|\.)(inv_freq$|position_ids$|mtp\.|v_head\.|visual\.)")
+# What trainers save besides weights, and the KV cache's scales, which a model of floats may have too.
+_BUFFERS = ("inv_freq", "cos_cached", "sin_cached", "position_ids", "k_scale", "v_scale", "kv_scale")
+_OTHER_MODULES = frozenset(["mtp", "v_head", "visual"])  # draft layers, the value head of training, and a stray tower
 
 
 class SafetensorsOutline(Checkpoint):
@@ -89,16 +98,18 @@ class SafetensorsCheckpoint(SafetensorsOutline):
         has_towers = _TEXT_MODEL in self._names or f"model.{_TEXT_MODEL}" in self._names
         for name in sorted(self._matrices.unread()):
             is_in_tower = has_towers and _TEXT_MODEL not in name and not name.startswith(HEAD)
-            if not is_in_tower and not _NEVER_READ.search(name) and self._skipped.isdisjoint(enclosing_names(name)):
+            *modules, last = name.split(".")
+            is_never_read = last in _BUFFERS or not _OTHER_MODULES.isdisjoint(modules)
+            if not is_in_tower and not is_never_read and self._skipped.isdisjoint(enclosing_names(name)):
                 raise self._tensors[name].error("is not supported in this architecture")
 
     def _stored_name(self, name: str) -> str:
-        """A multimodal model nests its text model in one of two ways, and a model saved without a head has no root."""
         root, _, rest = name.partition(".")
         if root == HEAD:
             return f"{_TEXT_MODEL}.{name}" if f"{_TEXT_MODEL}.{HEAD}" in self._names else name
         child = rest.partition(".")[0]
-        for prefix in (f"{root}.{_TEXT_MODEL}.", f"{_TEXT_MODEL}.{root}.", f"{root}.", f"{_TEXT_MODEL}.", ""):
+        for form in _ROOTS:
+            prefix = form.format(root=root)
             if prefix + child in self._names:
                 return prefix + rest
         return name
