@@ -11,7 +11,9 @@ from headrace.errors import CheckpointError
 WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TOKENIZER = "tokenizer.json"
+TEKKEN = "tekken.json"  # all that some of Mistral's models have for a tokenizer
 WORD_LIST = "vocab.txt"  # all that some BERT models have for a tokenizer
+TOKENIZER_FILES = (TOKENIZER, WORD_LIST, TEKKEN)  # the first that is there is used
 PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")  # if not in config.json
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")

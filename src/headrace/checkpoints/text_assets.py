@@ -12,7 +12,8 @@ from headrace.checkpoints.gguf.chat_templates import read_chat_templates
 from headrace.checkpoints.gguf.header import read_header
 from headrace.checkpoints.gguf.tokenizer import build_tokenizer
 from headrace.checkpoints.gguf.vocabulary import Vocabulary, read_vocabulary
-from headrace.checkpoints.layout import PROCESSOR_FILES, TOKENIZER, WORD_LIST
+from headrace.checkpoints.layout import PROCESSOR_FILES, TEKKEN, TOKENIZER, TOKENIZER_FILES, WORD_LIST
+from headrace.checkpoints.tekken import TEKKEN_TOKENS, read_tekken
 from headrace.checkpoints.wordpiece import wordpiece_tokenizer
 from headrace.errors import CheckpointError
 
@@ -133,8 +134,14 @@ def _from_folder(folder: Path) -> TextAssets:
     special_tokens = _special_tokens(settings)
     if "added_tokens_decoder" not in settings:  # an older export, for which transformers prefers this file
         special_tokens |= _special_tokens(read_optional_json(folder / "special_tokens_map.json"))
-    if (folder / WORD_LIST).exists() and not (folder / TOKENIZER).exists():
+    templates = _chat_templates(folder, config)
+    source = next((name for name in TOKENIZER_FILES if (folder / name).exists()), TOKENIZER)
+    if source == WORD_LIST:
         tokenizer = _read_word_list(folder / WORD_LIST, settings, special_tokens)
+    elif source == TEKKEN:
+        tokenizer, own_templates = read_tekken(folder / TEKKEN)
+        templates = own_templates | templates
+        special_tokens = TEKKEN_TOKENS | special_tokens
     else:
         tokenizer = _read_tokenizer(folder / TOKENIZER)
         _follow_class(tokenizer, settings)
@@ -145,7 +152,7 @@ def _from_folder(folder: Path) -> TextAssets:
     eos = tokenizer.token_to_id(special_tokens["eos_token"]) if "eos_token" in special_tokens else None
     if eos is not None:
         ends.append(eos)
-    return TextAssets(tokenizer, _chat_templates(folder, config), special_tokens, frozenset(ends), generation)
+    return TextAssets(tokenizer, templates, special_tokens, frozenset(ends), generation)
 
 
 def _read_tokenizer(path: Path) -> Tokenizer:

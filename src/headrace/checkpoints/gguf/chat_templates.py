@@ -3,8 +3,9 @@
 Ollama writes prompts with code of its own, so the files that it converts often have none. They get one of ours.
 """
 
-from pathlib import Path
 from typing import Any
+
+from headrace.checkpoints.own_templates import own_template
 
 _KEY = "tokenizer.chat_template"
 _STAND_INS = {
@@ -29,7 +30,5 @@ def read_chat_templates(metadata: dict[str, Any]) -> dict[str, str]:
     by_llama_cpp = "general.type" in metadata  # it keeps a template if there is one, so this is a base model
     if templates.get("default") or by_llama_cpp or stand_in is None:
         return templates
-    source = (Path(__file__).parent / "templates" / f"{stand_in}.jinja").read_text(encoding="utf-8")
-    if metadata.get("gemma4.attention.shared_kv_layers"):
-        source = "{%- set is_small = true -%}" + source
-    return templates | {"default": source}
+    is_small = bool(metadata.get("gemma4.attention.shared_kv_layers"))
+    return templates | {"default": own_template(stand_in, is_small=is_small)}
