@@ -3,6 +3,7 @@
 #include <nanobind/stl/array.h>
 
 #include "linear/gathered.h"
+#include "linear/low_rank.h"
 #include "linear/router.h"
 #include "linear/row_ops.h"
 
@@ -135,12 +136,29 @@ void bind_products(nb::module_& m) {
   nb::class_<SumRouted, Op>(m, "SumRouted").def(nb::init<std::shared_ptr<Routes>, BufferPtr, RowSink>());
 }
 
+void bind_adapters(nb::module_& m) {
+  nb::class_<ThinMatrix>(m, "ThinMatrix")
+      .def("__init__",
+           [](ThinMatrix* self, const Table& values, std::shared_ptr<Arena> arena) {
+             require(values.dtype() == kFloat16, "an array has the wrong type");
+             new (self) ThinMatrix(static_cast<int>(values.shape(0)), static_cast<int>(values.shape(1)),
+                                   static_cast<const uint16_t*>(values.data()), std::move(arena));
+           })
+      .def_static("bytes", &ThinMatrix::bytes);
+  nb::class_<UpProjection>(m, "UpProjection").def(nb::init<int, ThinMatrix, float>());
+  nb::class_<LowRank>(m, "LowRank").def(nb::init<ThinMatrix, std::vector<UpProjection>>());
+  nb::class_<AddLowRank, Op>(m, "AddLowRank")
+      .def(nb::init<RowSource, std::vector<RowSink>, int>())
+      .def("set", &AddLowRank::set, "place"_a, "matrices"_a.none());
+}
+
 }  // namespace
 
 void bind_linear(nb::module_& m) {
   bind_matrices(m);
   bind_rows(m);
   bind_products(m);
+  bind_adapters(m);
 }
 
 }  // namespace headrace

@@ -42,6 +42,7 @@ class RowSource {
   int rows() const;
   int width() const { return buffer_->width(); }
   int padded_width() const { return buffer_->padded_width(); }
+  bool reads(const Buffer& buffer) const { return &buffer == buffer_.get() || &buffer == gate_.get(); }
 
   // The result is the buffer's own row or `work`, which has room for one.
   const float* row(int index, float* work) const;

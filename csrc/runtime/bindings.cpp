@@ -21,7 +21,7 @@ void bind_runtime(nb::module_& m) {
   nb::class_<Batch>(m, "Batch")
       .def(nb::init<>())
       .def("add", &Batch::add, "tokens"_a, "start"_a, "pages"_a, "kept"_a, "window_pages"_a = nb::tuple(),
-           "drafted"_a = 0, "states"_a = nb::none(), "second_segment"_a = nb::none());
+           "drafted"_a = 0, "states"_a = nb::none(), "second_segment"_a = nb::none(), "adapter"_a = nb::none());
   nb::class_<Op>(m, "Op");
   nb::class_<KeepRows, Op>(m, "KeepRows").def(nb::init<std::vector<BufferPtr>>());
   nb::class_<Program>(m, "Program")

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from headrace.learning.prediction import Prediction
     from headrace.llm.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
     from headrace.llm.llm import LLM
+    from headrace.lora import LoRARequest
     from headrace.outputs import CompletionOutput, PoolingRequestOutput, RequestOutput
     from headrace.pooling import PoolingParams
     from headrace.sampling import RepetitionDetectionParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -27,6 +28,7 @@ __all__ = [
     "EngineDeadError",
     "HeadraceError",
     "InvalidRequestError",
+    "LoRARequest",
     "OverloadedError",
     "PoolingParams",
     "PoolingRequestOutput",
@@ -42,6 +44,7 @@ _HOMES = (
     "errors",
     "sampling",
     "pooling",
+    "lora",
     "outputs",
     "llm.async_llm",
     "llm.llm",

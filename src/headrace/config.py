@@ -6,6 +6,7 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from headrace.errors import ConfigError
+from headrace.limits import MAX_ADAPTER_SETTING
 
 Dtype = Literal["auto", "float32", "float", "float16", "half", "bfloat16"]
 
@@ -20,6 +21,8 @@ _COUNTS = (
     "threads",
     "kv_cache_memory_bytes",
     "engine_memory_bytes",
+    "max_lora_rank",
+    "max_loras",
     "max_model_len",
     "max_num_seqs",
     "max_num_batched_tokens",
@@ -67,6 +70,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     seed: int | None = None
     scheduling_policy: Literal["priority", "fcfs"] = "priority"  # of one tenant's requests; fcfs is strictly by arrival
 
+    enable_lora: bool = False
+    max_loras: int = 8  # adapters that the engine holds at once
+    max_lora_rank: int = 16
+
     speculation: bool | None = None  # None: on with the CPU back end, and wherever `speculative_config` is set
     speculative_config: dict[str, Any] | None = None
 
@@ -88,6 +95,9 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise ConfigError(f"{name} must be a whole number of at least 1, not {value!r}")
+        for name in ("max_loras", "max_lora_rank"):
+            if getattr(self, name) > MAX_ADAPTER_SETTING:
+                raise ConfigError(f"{name} must be at most {MAX_ADAPTER_SETTING}, not {getattr(self, name)}")
         if not isinstance(self.max_logprobs, int) or self.max_logprobs < 0:
             raise ConfigError(f"max_logprobs must be a whole number of at least 0, not {self.max_logprobs!r}")
         for name in ("max_ttft", "step_timeout"):
@@ -96,6 +106,10 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
                 raise ConfigError(f"{name} must be a number of seconds above 0, not {value!r}")
         if self.pin_prompt and not self.enable_prefix_caching:
             raise ConfigError("pin_prompt needs prefix caching")
+
+    @property
+    def adapter_places(self) -> int:
+        return self.max_loras if self.enable_lora else 0
 
     @property
     def keeps_floats(self) -> bool:

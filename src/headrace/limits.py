@@ -56,3 +56,7 @@ MAX_LEARNT_LABELS = 1000
 def max_characters(max_model_len: int) -> int:
     """The longest text that is rendered or tokenised. Prose has about four characters to a token."""
     return max(1_000_000, 32 * max_model_len)
+
+
+MAX_ADAPTER_SETTING = 1024  # of `max_loras` and of `max_lora_rank`
+MAX_ADAPTER_NAME_CHARACTERS = 256

@@ -63,7 +63,7 @@ def test_a_model_that_ollama_pulled_is_found_by_its_name(hub, tmp_path, name, ma
     [
         ({"digest": "sha256:../../outside"}, "names no GGUF file"),
         ({"kinds": ["tensor"]}, "names no GGUF file"),
-        ({"kinds": ["model", "adapter"]}, "LoRA adapter"),
+        ({"kinds": ["model", "adapter", "adapter"]}, "several LoRA adapters"),
     ],
 )
 def test_an_ollama_model_that_is_not_one_gguf_file_is_refused(hub, tmp_path, manifest, message):

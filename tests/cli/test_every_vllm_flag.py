@@ -130,7 +130,7 @@ def test_what_changes_answers_or_security_stops_the_start(flags):
         "--no-hf-token --hf-token true",
         "--load-format runai_streamer --kv-cache-dtype bfloat16 --h11-max-header-count 256 --tokenizer-revision main",
         "--structured-outputs-config.backend xgrammar --structured-outputs-config.disable_additional_properties true",
-        "--max-lora-rank 64 --disable-lora --cpu-offload-gb 4 --enable-chunked-prefill False --enable-log-stats",
+        "--max-cpu-loras 64 --disable-lora --cpu-offload-gb 4 --enable-chunked-prefill False --enable-log-stats",
         "--quantization None --max-model-len None --reasoning-parser= --rope-scaling None --enforce-eager=true",
         "-O 2 -O.level=3 -ac.backend FLASH_ATTN -cc.custom_ops+ a,b -dpl 1 -pp 2 -ep --cudagraph-capture-sizes 1 2 4",
     ],

@@ -46,8 +46,8 @@ def test_other_ways_to_say_the_defaults(line):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--enable-lora",
-        "--lora-modules a=b c=d",
+        "--enable-tower-connector-lora",
+        "--lora-target-modules q_proj v_proj",
         "--hf-overrides {}x",
         "--middleware auth.Check",
         "--kv-cache-dtype fp8",
@@ -62,7 +62,7 @@ def test_a_flag_that_would_change_answers_or_security_is_refused_by_name(flags, 
 def test_engine_arguments_from_a_file_follow_the_same_table():
     arguments = {"model": "m", "enforce_eager": True, "enable_lora": False, "max_model_len": "2k", "seed": None}
     assert engine_config(arguments) == EngineConfig(model="m", max_model_len=2000)
-    for name, value in {"enable_lora": True, "max_modle_len": 1, "max_num_seqs": "many"}.items():
+    for name, value in {"disable_sliding_window": True, "max_modle_len": 1, "max_num_seqs": "many"}.items():
         with pytest.raises(ConfigError, match=name):
             engine_config(arguments | {name: value})
 
@@ -116,7 +116,7 @@ def test_help_leaves_out_the_flags_that_do_nothing(capsys):
     with pytest.raises(SystemExit):
         main(["serve", "--help"])
     shown = capsys.readouterr().out
-    assert "--pin-prompt" in shown and "--enforce-eager" not in shown and "--enable-lora" not in shown
+    assert "--pin-prompt" in shown and "--enforce-eager" not in shown and "--hf-overrides" not in shown
 
 
 def load(folder, *flags):

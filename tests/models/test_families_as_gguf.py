@@ -6,7 +6,6 @@ import shutil
 import gguf
 import numpy as np
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from headrace.checkpoints.gguf.header import read_header
@@ -16,8 +15,8 @@ from tests.models.test_families import EXACT, error_of, write_wrapper
 from tests.models.test_families_on_cpu import FLOAT_TOLERANCE, ROUNDING_ALLOWANCE, small_backend, typical_error
 from tests.support.backends.native import backend_logits
 from tests.support.models import llama_cpp
-from tests.support.models.checkpoint_tools import edit_json, edit_tensors, relative_error
-from tests.support.models.families import FAMILIES, TOKENS, rope, write_family
+from tests.support.models.checkpoint_tools import edit_json, relative_error
+from tests.support.models.families import FAMILIES, TOKENS, ready_to_convert, rope, write_family
 from tests.support.models.interpreter import interpreted_logits
 from tests.support.models.tiny_models import reference_logits, tiny_tokenizer
 
@@ -33,22 +32,10 @@ def converted(written, tmp_path_factory):
     @functools.cache
     def convert(name, kind="F32", **options):
         folder = shutil.copytree(written(name).folder, tmp_path_factory.mktemp(name) / "model")
-        if name.startswith("granite4"):  # as they are published; the converter does not know transformers' new name
-            edit_json(folder / "config.json", layer_types=["attention"] * 2)
-        if name.startswith("qwen3_5"):
-            add_draft_layer(folder)
+        ready_to_convert(folder, name)
         return llama_cpp.convert(folder, folder / "model.gguf", kind, model_name="tiny", **options)
 
     return convert
-
-
-def add_draft_layer(folder):
-    """As the published Qwen3.5 has one, which the converter expects."""
-    tensors = load_file(folder / "model.safetensors")
-    draft = {f"mtp.layers.0.{key.split('layers.1.')[1]}": tensors[key] for key in tensors if "layers.1." in key}
-    norms = {f"mtp.{name}.weight": torch.ones(128) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
-    edit_tensors(folder, draft | norms | {"mtp.fc.weight": torch.ones(128, 256)})
-    edit_json(folder / "config.json", mtp_num_hidden_layers=1)
 
 
 def rewritten(source, path, keys=None, renames=None, architecture=None, tensors=None):

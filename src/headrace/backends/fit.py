@@ -6,6 +6,7 @@ These are bounds: the back end makes the exact plan once it has the files.
 import ctypes
 import math
 
+from headrace.backends.adapter_room import adapter_bytes
 from headrace.backends.cpu.caches import demand_of
 from headrace.backends.cpu.memory_plan import WORKING_BYTES, plan_pools, size_text
 from headrace.backends.cpu.resources import free_memory
@@ -53,7 +54,9 @@ def engine_bytes(config: EngineConfig, model: Model, length: int) -> int:
     The settings' back end and device must be settled.
     """
     weight_bytes = math.ceil(_SLACK * sum(_most_bytes(matrix, config) for matrix in _distinct_matrices(model)))
-    cache_bytes = _most_cache_bytes(config, model, length)
+    value_bytes = 2 if config.backend == "cpu" else _torch_float_bytes(config)
+    # Ranks may each have to hold one of an adapter's two factors whole.
+    cache_bytes = _most_cache_bytes(config, model, length) + adapter_bytes(config, model, value_bytes)
     if config.backend == "cpu":
         return weight_bytes + WORKING_BYTES + cache_bytes
     ranks = config.tensor_parallel_size

@@ -79,6 +79,7 @@ class Chunk:
     states: StateMove | None = None  # for a model with recurrent layers
     hidden_rows: int = 0  # how many of the last tokens' hidden states are wanted; such a chunk has no draws
     second_segment: int | None = None  # the position from which tokens are in segment 1, and not in 0
+    adapter: int | None = None  # the place of the adapter that these tokens are computed with
 
 
 class PageCopy(NamedTuple):
@@ -107,6 +108,7 @@ class BackendInfo:
     is_causal: bool = True  # if not, there are no pages, and `max_step_tokens` must hold the longest input
     generates: bool = True  # if not, the model has no head, and no chunk has draws
     pooler: "Pooler | None" = None  # the model's
+    adapter_places: int = 0
 
 
 class Backend(Protocol):
@@ -123,3 +125,6 @@ class Backend(Protocol):
 
         Such chunks are the last of their step. The next step may overwrite the result.
         """
+
+    def load_adapter(self, place: int, path: str) -> None:
+        """Put an adapter in a place, for later steps. After a CheckpointError the place holds nothing of use."""

@@ -16,7 +16,10 @@ WORD_LIST = "vocab.txt"  # all that some BERT models have for a tokenizer
 TOKENIZER_FILES = (TOKENIZER, WORD_LIST, TEKKEN)  # the first that is there is used
 PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")  # if not in config.json
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+PICKLED_ADAPTER = "adapter_model.bin"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, PICKLED_ADAPTER)
 
 _GGUF_PART = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 # Image projectors, importance matrices and draft models lie beside models, in the same format.
@@ -76,7 +79,7 @@ def refuse_adapter(folder: Path, names: Collection[str]) -> None:
 
 
 def adapter_error(what: str) -> CheckpointError:
-    return CheckpointError(f"{what} belongs to a LoRA adapter, which is not supported; merge it into its base model")
+    return CheckpointError(f"{what} belongs to a LoRA adapter, which is no model: serve it with --lora-modules")
 
 
 def gguf_parts(path: Path) -> list[Path]:

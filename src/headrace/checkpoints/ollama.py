@@ -43,6 +43,7 @@ class StoredModelfile:
     messages: list[dict[str, str]] = field(default_factory=list)  # each has a role and content
     options: dict[str, Any] = field(default_factory=dict)
     template: str = ""  # in Go's language
+    adapter: Path | None = None
 
 
 class _Layer(msgspec.Struct, rename="camel"):
@@ -77,6 +78,7 @@ def read_modelfile(name: str, path: Path) -> StoredModelfile | None:
         messages=_read_messages(blobs["messages"]) if "messages" in blobs else [],
         options=read_json(blobs["params"]) if "params" in blobs else {},
         template=_read_template(blobs),
+        adapter=blobs.get("adapter"),
     )
 
 
@@ -135,6 +137,8 @@ def _stores() -> list[Path]:
 def _blobs(store: Path, manifest: Path) -> dict[str, Path]:
     """By the layer's type. A digest of any other form could name a file outside the store."""
     listed = validate(read_json(manifest), _Manifest, manifest)
+    if sum(layer.media_type == f"{_MEDIA_TYPE}adapter" for layer in listed.layers) > 1:
+        raise CheckpointError(f"{manifest} has several LoRA adapters, which is not supported")
     digests = {layer.media_type.removeprefix(_MEDIA_TYPE): layer.digest for layer in listed.layers}
     if listed.config:
         digests["config"] = listed.config.digest
@@ -147,8 +151,8 @@ def _blobs(store: Path, manifest: Path) -> dict[str, Path]:
 
 def model_blob(store: Path, manifest: Path) -> Path:
     blobs = _blobs(store, manifest)
-    if "adapter" in blobs:
-        raise CheckpointError(f"{manifest} has a LoRA adapter, which is not supported")
+    if "adapter" in blobs and not blobs["adapter"].is_file():
+        raise CheckpointError(f"{manifest} has a LoRA adapter, but {blobs['adapter']} is missing")
     if "model" not in blobs:
         raise CheckpointError(f"{manifest} names no GGUF file")
     return blobs["model"]

@@ -59,6 +59,13 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
     add("--convert", choices=("auto", "none", "embed", "classify"), help="what to make of a model that generates")
     add("--pooler-config", action=_Merge, metavar="JSON", help="pooling_type, use_activation, is_matryoshka, ...")
 
+    add = parser.add_argument_group("LoRA adapters").add_argument
+    if several:
+        add("--lora-modules", nargs="+", action="extend", metavar="NAME=PATH", help="adapters to serve by these names")
+    add("--enable-lora", action=argparse.BooleanOptionalAction, help="keep room for adapters that are loaded later")
+    add("--max-loras", type=int, metavar="N", help="most adapters in memory, and so in a step (default: 8)")
+    add("--max-lora-rank", type=int, metavar="N", help="the largest rank that an adapter may have (default: 16)")
+
     add = parser.add_argument_group("engine").add_argument
     add("--backend", metavar="NAME", help="cpu or torch (default: auto)")
     add("--device", metavar="NAME", help="cpu, cuda, cuda:N or cuda:N,M (default: auto)")

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from headrace.batch.journal import Journal
 from headrace.batch.lines import Lines
 from headrace.batch.run import run_batch
+from headrace.checkpoints.adapters.files import find_adapter
 from headrace.cli.model_flags import add_model_flags
 from headrace.cli.result_files import check_outputs, naming, prepare_folder
 from headrace.cli.serve_flags import add_model_names_flag
@@ -20,6 +21,7 @@ from headrace.cli.serve_models import Wishes
 from headrace.errors import ConfigError
 from headrace.process.progress import progress_bar
 from headrace.registry import Loader, Model, Registry
+from headrace.registry.model import Adapter
 from headrace.text_files import at_home
 
 logger = logging.getLogger(__name__)
@@ -106,7 +108,15 @@ def _job(lines: Lines, models: list[Model]) -> str:
         [*model.names, model.slot.chat_template, *(getattr(model.slot.config, name) for name in _DECIDING_SETTINGS)]
         for model in models
     ]
-    return sha256(ascii((lines.digest, settings)).encode()).hexdigest()
+    adapters = [_adapter_digest(model) for model in models]
+    return sha256(ascii((lines.digest, settings, adapters)).encode()).hexdigest()
+
+
+def _adapter_digest(model: Model) -> str | None:
+    config = model.slot.config
+    if not isinstance(model.attachment, Adapter):
+        return None
+    return find_adapter(model.attachment.source, config.download_dir, config.hf_token).digest
 
 
 def _file(text: str) -> Path:

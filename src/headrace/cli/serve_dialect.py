@@ -35,7 +35,7 @@ _HONOURED = """
     max_num_queued_reqs max_num_queued_tokens max_num_seqs model override_generation_config port quantization
     reasoning_parser revision root_path scheduling_policy seed shutdown_timeout ssl_ca_certs ssl_cert_reqs ssl_certfile
     disable_access_log_for_endpoints enable_force_include_usage otlp_traces_endpoint convert pooler_config runner
-    spec_method spec_model spec_tokens speculative_config
+    enable_lora lora_modules max_lora_rank max_loras spec_method spec_model spec_tokens speculative_config
     ssl_ciphers ssl_keyfile tensor_parallel_size tokenizer tool_call_parser
 """
 _NEWEST = """

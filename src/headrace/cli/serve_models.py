@@ -6,11 +6,13 @@ from typing import NoReturn
 
 from headrace.cli.flag_names import FlagNames
 from headrace.cli.model_flags import add_model_flags, read_config, read_template
+from headrace.cli.serve_adapters import adapter_models
 from headrace.cli.serve_classifiers import classifier_models, keep_loaded
 from headrace.cli.serve_flags import add_model_names_flag, add_server_flags
 from headrace.cli.spelling import plain_words, words_by_model
 from headrace.errors import ConfigError, blaming
 from headrace.registry import Model, Slot
+from headrace.registry.adapters import adapter_model
 from headrace.registry.machine import Machine
 
 _AddFlags = Callable[[argparse.ArgumentParser], None]
@@ -43,6 +45,7 @@ class Wishes:
             self.own_args[name] = parser.parse_args(all_words)
             self.own_args[name].model = own.model_flag[:1] if own.model_flag else [name]
             self.own_args[name].served_model_name = own.served_model_name
+            self.own_args[name].lora_modules = own.lora_modules
 
     @property
     def named(self) -> list[str]:
@@ -69,6 +72,7 @@ class Wishes:
             models = self._named_models()
         else:
             models = [self._model(name, on_demand=True) for name in self.own_args]
+        models += self._adapters(models)
         models += classifier_models(self.args, models)
         _refuse_doubled_names(models)
         _share_slots(models)
@@ -86,6 +90,13 @@ class Wishes:
             raise ConfigError(f"--models-dir: {args.models_dir} is not a folder")
         return Machine(slot_for(args, {"model": "any"}, on_demand=True), args.models_dir)
 
+    def _adapters(self, bases: list[Model]) -> list[Model]:
+        models = adapter_models(self.args.lora_modules, bases)
+        for name, args in self.own_args.items():
+            own = [model for model in bases if model.slot.origin == _origin(name) or name in model.names]
+            models += adapter_models(args.lora_modules, own) if own else []
+        return models
+
     def _named_models(self) -> list[Model]:
         models = [self._model(name) for name in self.named]
         names = self.args.served_model_name
@@ -100,22 +111,28 @@ class Wishes:
 
     def _model(self, name: str, on_demand: bool = False) -> Model:
         args = self.args_of(name)
-        origin = f"--config: {name}" if name in self.own_args else ""
+        origin = _origin(name) if name in self.own_args else ""
         return Model(slot_for(args, on_demand=on_demand, origin=origin), args.served_model_name or [name])
 
     def _of_repository(self) -> list[Model]:
         """`--served-model-name` gives the first more names."""
-        from headrace.protocols.triton.repository import read_repository
+        from headrace.protocols.triton.repository import read_adapters, read_repository
 
         if self.named:
             raise ConfigError("give MODEL or --model-repository, not both")
         models = []
-        for found in read_repository(self.args.model_repository):
+        entries = read_repository(self.args.model_repository)
+        for found in entries:
             args = self.own_args.get(found.name, self.args)
             args = argparse.Namespace(**vars(args) | {"model": None})
             models.append(Model(slot_for(args, found.engine_args, origin=str(found.file)), [found.name], found.version))
         models[0].names = list(dict.fromkeys([*(self.args.served_model_name or ()), *models[0].names]))
-        return models
+        adapters = [
+            adapter_model(base, [f"{found.name}/{name}"], source)
+            for base, found in zip(models, entries, strict=True)
+            for name, source in read_adapters(found.file, found.engine_args).items()
+        ]
+        return models + adapters
 
 
 def slot_for(
@@ -127,11 +144,15 @@ def slot_for(
     return Slot(config, template, on_demand=on_demand, origin=origin, pin_files=args.pin_prompt or ())
 
 
+def _origin(entry: str) -> str:
+    return f"--config: {entry}"
+
+
 def _parse_entry(name: str, words: list[str]) -> argparse.Namespace:
     parser = _Parser()
     add_model_names_flag(parser)
     add_model_flags(parser, several=True)
-    with blaming(f"--config: {name}"):
+    with blaming(_origin(name)):
         own, others = parser.parse_known_args(words)
     if others:
         raise ConfigError(f"--config: {name}: {others[0].partition('=')[0]} is not a flag that a model can have")

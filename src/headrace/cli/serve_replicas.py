@@ -13,6 +13,7 @@ from headrace.cluster.connection import connect, require_ray
 from headrace.cluster.settings import Settings
 from headrace.errors import ConfigError
 from headrace.registry import Model
+from headrace.registry.model import Adapter
 from headrace.server.http_server import HttpServer, Service
 
 
@@ -21,10 +22,10 @@ def load_replicas(
 ) -> tuple[Service, list[str]]:
     """Blocks until all have loaded. Also gives a line about them."""
     _refuse_what_cannot_work(args)
-    model = _only_model(args)
+    model, *adapters = _only_model(args)
     slot = model.slot
     require_ray()
-    settings = _read_settings(args, model, url)
+    settings = _read_settings(args, model, adapters, url)
     least_cpus = settings.replicas * (settings.engine.threads or 1)
     cleanup.enter_context(connect(args.ray_address, least_cpus))
 
@@ -57,18 +58,20 @@ def _refuse_what_cannot_work(args: argparse.Namespace) -> None:
         raise ConfigError(f"--ray-address takes the head's HOST:PORT or 'auto', not {args.ray_address!r}")
 
 
-def _only_model(args: argparse.Namespace) -> Model:
+def _only_model(args: argparse.Namespace) -> list[Model]:
+    """It comes first, and then its adapters."""
     wishes = Wishes(args.argv)
     if len(wishes.named) != 1:
         raise ConfigError("replicas serve one model: name exactly one, such as HuggingFaceTB/SmolLM2-135M-Instruct")
-    return wishes.models()[0]
+    return wishes.models()
 
 
-def _read_settings(args: argparse.Namespace, model: Model, url: str) -> Settings:
+def _read_settings(args: argparse.Namespace, model: Model, adapters: list[Model], url: str) -> Settings:
     return Settings(
         engine=model.slot.config,
         replicas=args.data_parallel_size,
         names=list(model.names),
+        adapters=[(each.names[0], each.attachment.source) for each in adapters if isinstance(each.attachment, Adapter)],
         chat_template=model.slot.chat_template,
         force_include_usage=bool(args.enable_force_include_usage),
         fastchat=(args.controller_address, args.worker_address or url) if args.controller_address else None,

@@ -18,6 +18,7 @@ from headrace.llm.async_llm import is_healthy
 from headrace.protocols.fastchat.heartbeat import heartbeat
 from headrace.receipt import current_receipt
 from headrace.registry import Model, Registry, Slot
+from headrace.registry.adapters import adapter_model
 from headrace.server import monitor
 from headrace.server.app import create_app
 from headrace.tenants import current_tenant
@@ -35,9 +36,11 @@ class Replica:
         self._llm = slot.load()
         self._pinned = list(settings.engine.pin_prompt or ())
         name = serve.get_replica_context().replica_id.unique_id
-        registry = Registry(
-            [Model(slot, settings.names)], force_include_usage=settings.force_include_usage, replica=name
-        )
+        model = Model(slot, settings.names)
+        adapters = [adapter_model(model, [adapter], source) for adapter, source in settings.adapters]
+        registry = Registry([model, *adapters], force_include_usage=settings.force_include_usage, replica=name)
+        for adapter in adapters:
+            await registry.loader.lease(adapter)
         self._app = create_app(registry)
         monitor.log_load(registry)
         self._companions = AsyncExitStack()

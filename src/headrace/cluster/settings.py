@@ -12,6 +12,7 @@ class Settings:
     engine: EngineConfig
     replicas: int
     names: Sequence[str]
+    adapters: Sequence[tuple[str, str]] = ()  # the name of each, and where every replica finds it
     chat_template: str | None = None  # its text
     force_include_usage: bool = False
     fastchat: tuple[str, str] | None = None  # the controller's URL, and the gateway's

@@ -7,9 +7,10 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from headrace.delivery.adapter_places import AdapterPlaces
 from headrace.delivery.mailbox import Mailbox
 from headrace.delivery.vector_box import VectorBox
-from headrace.engine.messages import Abort, Add, Pool, Refused, SetPins, Stats, Step, Update
+from headrace.engine.messages import Abort, AdapterLoaded, Add, Pool, Refused, SetPins, Stats, Step, Update
 from headrace.errors import EngineDeadError, InvalidRequestError, OverloadedError, QuotaError
 from headrace.metrics.recorder import Recorder
 from headrace.process.engine_process import EngineProcess
@@ -52,6 +53,8 @@ class Dispatcher:
         self._standing_refusals: dict[str, StandingRefusal] = {}  # by tenant
         self._pins: SetPins | None = None  # if they are no longer those that an engine starts with
         self._closed = False
+        self.adapters = AdapterPlaces(recorder.info.adapter_places, lambda message: self._link.send(message))
+        self._places: dict[int, int] = {}  # of the requests that have an adapter
 
     @property
     def stats(self) -> Stats:
@@ -59,7 +62,7 @@ class Dispatcher:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.mailboxes)
+        return bool(self.mailboxes) or self.adapters.is_loading
 
     def connect(self) -> EngineLink:
         """The link to a running engine. Raises EngineDeadError while there is none."""
@@ -88,6 +91,8 @@ class Dispatcher:
             message.scope.tenant, current_bill.get(), bills_prompt, current_receipt.get()
         )
         self._unanswered[message.request] = message
+        if message.adapter is not None:
+            self._places[message.request] = self.adapters.share(message.adapter)
 
     def pin(self, prompts: list[list[int]]) -> None:
         """Replace the pinned prefixes, in this engine and in any that follows it."""
@@ -166,6 +171,9 @@ class Dispatcher:
         error = self._overloaded(refusal, self._payers[refusal.request].bill)
         self._forget(refusal.request).fail(error)
 
+    def on_adapter(self, answer: AdapterLoaded) -> None:
+        self.adapters.on_loaded(answer)
+
     def on_death(self, death: EngineDeadError) -> None:
         self._fail_all(death)
         self._supervisor.restart(death, partial(self._take_over, asyncio.get_running_loop()))
@@ -219,6 +227,7 @@ class Dispatcher:
         return OverloadedError(f"the server is overloaded: {cause}", refusal.retry_after)
 
     def _fail_all(self, death: EngineDeadError) -> None:
+        self.adapters.on_death(death)
         for number, mailbox in list(self.mailboxes.items()):
             mailbox.fail(EngineDeadError(*death.args))
             self._finish(number)
@@ -233,4 +242,6 @@ class Dispatcher:
         del self.numbers[mailbox.request_id]
         del self._payers[number]
         self._unanswered.pop(number, None)
+        if number in self._places:
+            self.adapters.give_back(self._places.pop(number))
         return mailbox

@@ -72,6 +72,7 @@ class Batch:
         chunk = sequence.next_chunk(count)
         chunk.window_pages = sequence.table.window_pages
         chunk.states = sequence.table.states
+        chunk.adapter = sequence.request.adapter
         work = self.pacer.chunk_work(chunk)
         self.chunks[sequence] = chunk
         self.tokens += count

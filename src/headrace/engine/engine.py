@@ -17,7 +17,7 @@ from headrace.engine.capacity import longest_sequence, new_cache
 from headrace.engine.drafts.drafter import Drafter
 from headrace.engine.drafts.speculator import Speculator
 from headrace.engine.grammars.matcher import Matcher
-from headrace.engine.messages import Abort, Add, Pool, Refused, Stats, Update
+from headrace.engine.messages import Abort, AdapterLoaded, Add, LoadAdapter, Pool, Refused, Stats, Update
 from headrace.engine.pacer import Pacer
 from headrace.engine.page_tree import Match
 from headrace.engine.pins import Pins
@@ -26,6 +26,7 @@ from headrace.engine.scheduler import Scheduler
 from headrace.engine.sequence import Sequence
 from headrace.engine.speedometer import Speedometer
 from headrace.engine.stops import Stops
+from headrace.errors import CheckpointError
 from headrace.sampling import SamplingParams
 from headrace.tenants import CacheScope
 
@@ -44,6 +45,7 @@ class Engine:
         backend: Backend,
         pinned: Iterable[list[int]] = (),
         clock: Callable[[], float] = time.monotonic,
+        own_adapter: str | None = None,
     ) -> None:
         info = backend.info
         self.info = info
@@ -65,6 +67,10 @@ class Engine:
         self._arrivals = count()
         self._seeds: dict[str, random.Random] = defaultdict(lambda: random.Random(config.seed))  # by tenant
         self._stats = Stats(total_pages=info.page_count)
+
+        self._usual_adapter = None if own_adapter is None else 0  # the place for requests that name none
+        if own_adapter:
+            backend.load_adapter(0, own_adapter)
 
         self.max_model_len = longest_sequence(info, self.cache, None)
         self._pins.begin_with(pinned, self._compute)
@@ -93,6 +99,8 @@ class Engine:
         A request with a grammar holds its place in the queue, but does not run before `release`.
         """
         request = self._new_request(spec)
+        if request.adapter is None:
+            request.adapter = self._usual_adapter
         request.match = self.cache.match(request.prompt, request.reusable, spec.scope, Match())
         self._requests[request.number] = request
         refusals = self._refuse(self.admission.judge(request, self._clock()))
@@ -131,6 +139,13 @@ class Engine:
             self.abort(Abort(number))
         for spec in self._pins.change_to(prompts):
             self.add(spec)
+
+    def load_adapter(self, message: LoadAdapter) -> AdapterLoaded:
+        try:
+            self._backend.load_adapter(message.place, message.path)
+        except CheckpointError as error:
+            return AdapterLoaded(message.place, str(error))
+        return AdapterLoaded(message.place)
 
     def step(self) -> list[Update]:
         """Compute one batch. The engine must not be idle."""

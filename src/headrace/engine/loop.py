@@ -4,7 +4,18 @@ from headrace.engine.channel import Channel
 from headrace.engine.engine import Engine
 from headrace.engine.grammars.compiler import GrammarCompiler
 from headrace.engine.grammars.matcher import Matcher
-from headrace.engine.messages import Abort, Add, Pool, Refused, SetPins, Step, ToEngine, Update, UseTokenizer
+from headrace.engine.messages import (
+    Abort,
+    Add,
+    LoadAdapter,
+    Pool,
+    Refused,
+    SetPins,
+    Step,
+    ToEngine,
+    Update,
+    UseTokenizer,
+)
 from headrace.engine.turns import Turns
 
 COMPILER_POLL_MILLISECONDS = 1
@@ -62,6 +73,8 @@ class Loop:
                 self._engine.abort(message)
             case SetPins():
                 self._engine.pin(message.prompts)
+            case LoadAdapter():
+                self._channel.send(self._engine.load_adapter(message))
             case UseTokenizer():
                 self._compiler.start(message)
 

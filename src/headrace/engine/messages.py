@@ -45,6 +45,7 @@ class Start(Message):
     tokenizer_size: int  # ids from here up are padding in the output layer, and are never sampled
     pinned: list[list[int]] = []  # prefixes to compute now and keep for good
     speculation: Speculation = Speculation()
+    own_adapter: str | None = None  # the path of one that is part of the model, so that every request gets it
 
 
 class UseTokenizer(Message):
@@ -67,6 +68,7 @@ class Add(Message):
     arrived: float = 0.0  # by `time.monotonic`, which all processes of a machine share
     terms: Terms = Terms()  # its tenant's, which hold from now on for those that came before it too
     landmarks: list[int] = []  # places in the prompt that later requests are likely to go on from
+    adapter: int | None = None  # the place of the one that `scope` names
 
     @property
     def prompt_tokens(self) -> int:
@@ -86,6 +88,7 @@ class Pool(Message):
     refusable: bool = False
     arrived: float = 0.0
     terms: Terms = Terms()
+    adapter: int | None = None
 
     @property
     def prompt_tokens(self) -> int:
@@ -96,6 +99,18 @@ class SetPins(Message):
     """Keep these prefixes in place of those that are pinned."""
 
     prompts: list[list[int]]
+
+
+class LoadAdapter(Message):
+    """For a place that no request is using. The engine answers with `AdapterLoaded`."""
+
+    place: int
+    path: str
+
+
+class AdapterLoaded(Message):
+    place: int
+    error: str | None = None
 
 
 class Abort(Message):
@@ -120,6 +135,7 @@ class Ready(Message):
     pooling: Pooling | None = None
     needs_landmarks: bool = False  # the model has states or windows, which are kept only at a few places
     has_draft_model: bool = False
+    adapter_places: int = 0
 
 
 class Failed(Message):
@@ -198,5 +214,5 @@ class Step(Message):
     unenforced: dict[int, tuple[str, ...]] = {}  # for new requests, the keywords that their grammars leave out
 
 
-ToEngine = Start | UseTokenizer | SetPins | Add | Pool | Abort
-FromEngine = Loading | Ready | Failed | Refused | Step
+ToEngine = Start | UseTokenizer | SetPins | LoadAdapter | Add | Pool | Abort
+FromEngine = Loading | Ready | Failed | AdapterLoaded | Refused | Step

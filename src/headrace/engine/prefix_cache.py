@@ -95,7 +95,8 @@ class PrefixCache:
         """Find the longest cached prefix of `tokens[:limit]`, going on from an earlier match of the same tokens."""
         if not self._enabled:
             return Match()
-        pin = None if scope == PINNED else self._longest_pin(tokens, limit)
+        # Pins were computed without the adapter.
+        pin = None if scope == PINNED or scope.adapter else self._longest_pin(tokens, limit)
         root = self._roots.get((scope, pin))
         known = earlier.longer or earlier
         if known.pin is pin and known.shared is not None and known.shared.parent is not None:

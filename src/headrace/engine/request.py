@@ -20,6 +20,7 @@ class Request(ABC):
 
     def __init__(self, spec: Add | Pool, order: tuple[int, int], prompt: list[int], choices: int) -> None:
         self.spec = spec
+        self.adapter = spec.adapter
         self.order = order  # (priority, arrival): within a tenant, lower runs sooner and gives way later
         self.prompt = prompt  # of its first sequence
         self.unmade = list(range(choices))  # the choices that have no sequence yet, and so cost no memory

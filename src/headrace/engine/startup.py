@@ -17,11 +17,11 @@ logger = logging.getLogger(__name__)
 def start_engine(start: Start, progress: Progress) -> tuple[Engine, Ready]:
     draft_engine = _load_draft(start)  # first, since the model's cache may take all the memory that is left
     backend = load_backend(start.config, start.model_path, start.tokenizer_size, progress)
-    engine = Engine(start.config, backend, start.pinned)
+    engine = Engine(start.config, backend, start.pinned, own_adapter=start.own_adapter)
     drafter = _choose_drafter(start.speculation, backend.info, draft_engine)
     if drafter:
         engine.speculate(drafter, start.speculation.longest_draft)
-    return engine, _ready(engine, drafter)
+    return engine, _ready(engine, drafter, start)
 
 
 def _load_draft(start: Start) -> Engine | None:
@@ -56,7 +56,7 @@ def _fault_of_draft(model: BackendInfo, draft: BackendInfo) -> str | None:
     return None
 
 
-def _ready(engine: Engine, drafter: Drafter | None) -> Ready:
+def _ready(engine: Engine, drafter: Drafter | None, start: Start) -> Ready:
     info = engine.info
     return Ready(
         max_model_len=engine.max_model_len,
@@ -68,4 +68,5 @@ def _ready(engine: Engine, drafter: Drafter | None) -> Ready:
         pooling=info.pooler.pooling if info.pooler else None,
         needs_landmarks=bool(engine.cache.memories),
         has_draft_model=isinstance(drafter, DraftModel),
+        adapter_places=0 if start.own_adapter else info.adapter_places,
     )

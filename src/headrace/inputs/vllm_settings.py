@@ -119,7 +119,7 @@ _REPORTING = {
     **ignored(SEVERAL, "collect_detailed_traces"),
 }  # fmt: skip
 
-# These only tune a model, an input, an adapter or a route that is itself refused.
+# These only tune vLLM's way with adapters, or a model, an input or a route that is itself refused.
 _OF_WHAT_IS_REFUSED = {
     **ignored(NOTHING, """
         cohere_is_reasoning_model disable_chunked_mm_input disable_mm_preprocessor_cache enable_flash_late_interaction
@@ -135,17 +135,17 @@ _OF_WHAT_IS_REFUSED = {
         kda_prefill_backend limit_mm_per_prompt lora_dtype lora_extra_vocab_size lora_split_k_reduction mamba_backend
         mamba_block_size mamba_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
         mamba_prefill_backend mamba_ssm_cache_dtype mamba_ssu_algorithm max_cpu_loras max_expert_lora_rank
-        max_lora_cls_labels max_lora_rank max_loras max_prompt_adapter_token max_prompt_adapters media_io_kwargs
+        max_lora_cls_labels max_prompt_adapter_token max_prompt_adapters media_io_kwargs
         mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_margin
         mm_encoder_fp8_scale_save_path mm_encoder_tp_mode mm_hasher_algorithm mm_ipc_gpu_memory_gb
         mm_processor_cache_gb mm_processor_cache_type mm_processor_device mm_processor_kwargs mm_shm_cache_buffer_name
         mm_shm_cache_max_object_size_mb mm_tensor_ipc mm_tensor_refs_config
         replayssm_buffer_len video_pruning_method video_pruning_rate
     """),
-    **ignored(SEVERAL, "allowed_media_domains long_lora_scaling_factors lora_target_modules"),
+    **ignored(SEVERAL, "allowed_media_domains long_lora_scaling_factors"),
 }  # fmt: skip
 
-_ADAPTERS = "adapters are not supported: merge them into the weights"
+_ADAPTERS = "only LoRA adapters are supported, which `serve` takes as --lora-modules"
 _MEDIA = "images and audio are not supported"
 _OVERRIDES = "edit the model's config.json instead"
 _PLUG_INS = "plug-ins are not supported"
@@ -165,12 +165,11 @@ def _no_limit_below(least: int) -> Callable[[object], bool]:
 _CHANGE_ANSWERS = {
     "aux_output_config": refused(ONE, _OUTPUTS),
     "config_format": refused(ONE, "the model is read from its config.json", "auto", "hf"),
-    "default_mm_loras": refused(ONE, _ADAPTERS),
+    "default_mm_loras": refused(ONE, _MEDIA),
     "diffusion_config": refused(ONE, "diffusion models are not supported"),
     "disable_sliding_window": refused(NOTHING, "set max_model_len to the window's length instead"),
-    "enable_lora": refused(NOTHING, _ADAPTERS),
     "enable_return_routed_experts": refused(NOTHING, _OUTPUTS),
-    "enable_tower_connector_lora": refused(NOTHING, _ADAPTERS),
+    "enable_tower_connector_lora": refused(NOTHING, _MEDIA),
     "enable_trace_replay": refused(NOTHING, "requests cannot dictate their answers"),
     "exclude_tools_when_tool_choice_none": refused(NOTHING, "a request's tools are always in its prompt"),
     "hf_config_path": refused(ONE, _OVERRIDES),
@@ -179,7 +178,7 @@ _CHANGE_ANSWERS = {
     "kv_cache_dtype": refused(ONE, "keys and values are kept in 16 bits", "auto", "bfloat16", "float16"),
     "logits_processors": refused(SEVERAL, _PLUG_INS),
     "logprobs_mode": refused(ONE, "logprobs are always the model's own", "raw_logprobs"),
-    "lora_modules": refused(SEVERAL, _ADAPTERS),
+    "lora_target_modules": refused(SEVERAL, "all of an adapter is applied"),
     "masked_token_ids": refused(SEVERAL, "list them as suppress_tokens in the model's generation_config.json"),
     "mm_encoder_only": refused(NOTHING, _MEDIA),
     "model_class_overrides": refused(ONE, _PLUG_INS),

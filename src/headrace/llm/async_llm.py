@@ -1,6 +1,7 @@
 """The engine as seen from an event loop."""
 
 import asyncio
+import copy
 import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from headrace.checkpoints.adapters.files import AdapterFiles, find_adapter
 from headrace.checks import check_integer
 from headrace.config import EngineConfig
 from headrace.delivery.arrival import arrival_time
@@ -17,8 +19,9 @@ from headrace.delivery.mailbox import Mailbox
 from headrace.delivery.vector_box import VectorBox
 from headrace.engine.grammars.parser import TokenizerSpec
 from headrace.engine.messages import Add, Pool, Stats, UseTokenizer
-from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError
+from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError, OverloadedError
 from headrace.inputs.prompts import PromptLike
+from headrace.lora import LoRARequest, source_of
 from headrace.metrics.recorder import Recorder
 from headrace.outputs import Pooled, RequestOutput
 from headrace.pooling import Method, Pooling, PoolingParams, purpose
@@ -68,6 +71,8 @@ class AsyncLLM:
         self._dispatcher = Dispatcher(self._supervisor, self.metrics)
         self._holdback = Holdback()
         self._pins = self._model.pins
+        self._adapter: AdapterFiles | None = None  # in what `with_adapter` gives
+        self._base: AsyncLLM | None = None  # likewise; the engine ends when that is dropped
 
     @classmethod
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
@@ -112,6 +117,26 @@ class AsyncLLM:
     def sequences_of(self, tenant: str) -> int:
         return self._dispatcher.sequences_of(tenant)
 
+    async def with_adapter(self, source: str) -> "AsyncLLM":
+        """The same engine, answering with the adapter in a folder, a GGUF file or a repository of the hub.
+
+        Raises CheckpointError for one that does not fit the model.
+        """
+        if not self.info.adapter_places:
+            cause = "it has one of its own, or its back end has none" if self.config.enable_lora else "set enable_lora"
+            raise InvalidRequestError(f"this model takes no adapter: {cause}", "lora_request")
+        adapter = await asyncio.to_thread(find_adapter, source, self.config.download_dir, self.config.hf_token)
+        self._dispatcher.connect()
+        self._dispatcher.adapters.give_back(await self._dispatcher.adapters.take(adapter))
+        adapted = copy.copy(self)
+        adapted._adapter = adapter
+        adapted._base = self._base or self
+        return adapted
+
+    async def for_request(self, lora_request: LoRARequest | None) -> "AsyncLLM":
+        source = source_of(lora_request)
+        return await self.with_adapter(source) if source else self
+
     async def add_request(
         self,
         request_id: str,
@@ -121,6 +146,7 @@ class AsyncLLM:
         priority: int = 0,
         refusable: bool = True,
         bills_prompt: bool = True,
+        lora_request: LoRARequest | None = None,
     ) -> Mailbox:
         """Check a request and hand it to the engine. Read its outputs with `await mailbox.get()` or `async for`.
 
@@ -130,6 +156,7 @@ class AsyncLLM:
         arrived = arrival_time.get(time.monotonic())
         self.check_generates()
         self._check_entry(priority, refusable)
+        llm = await self.for_request(lora_request)
         prompt = await self.prompts.build(prompt)
         self._model.check_known(prompt.token_ids)
         fitted = self._model.params.fit(params, len(prompt.token_ids))
@@ -141,7 +168,8 @@ class AsyncLLM:
         ends = () if fitted.ignore_eos and not grammar else self.eos_ids  # nothing can follow a grammar's end
         stop_ids = sorted({*(fitted.stop_token_ids or ()), *ends})
         dispatcher = self._dispatcher
-        self._pins.renew(dispatcher.pin)
+        if llm._adapter is None:
+            self._pins.renew(dispatcher.pin)
         number = dispatcher.next_number()
         tenant = current_tenant.get()
         scope = CacheScope(tenant.name, prompt.cache_salt or "")
@@ -151,8 +179,25 @@ class AsyncLLM:
         )
         message.landmarks = list(prompt.landmarks)
         mailbox = Mailbox(request_id, prompt, fitted, self.vocabulary, dispatcher.abort, self._holdback)
-        dispatcher.add(message, mailbox, bills_prompt)
+        await llm._send(message, mailbox, bills_prompt)
         return mailbox
+
+    async def _send(self, message: Add | Pool, box: Mailbox | VectorBox, bills_prompt: bool = True) -> None:
+        """With an adapter, this may have to wait for a place in the engine."""
+        adapter = self._adapter
+        if adapter is None:
+            self._dispatcher.add(message, box, bills_prompt)
+            return
+        self._dispatcher.connect()
+        places = self._dispatcher.adapters
+        if message.refusable and places.waiting >= self.config.max_num_queued_reqs and not places.holds(adapter):
+            raise OverloadedError("the server is overloaded: too many wait for their adapters (max_num_queued_reqs)")
+        message.scope = message.scope._replace(adapter=adapter.digest)
+        message.adapter = await places.take(adapter)
+        try:
+            self._dispatcher.add(message, box, bills_prompt)
+        finally:
+            places.give_back(message.adapter)
 
     def _send_tokenizer(self) -> None:
         """An engine needs it before its first grammar."""
@@ -164,10 +209,17 @@ class AsyncLLM:
             link.has_tokenizer = True
 
     async def generate(
-        self, prompt: PromptLike, sampling_params: SamplingParams, request_id: str, *, priority: int = 0
+        self,
+        prompt: PromptLike,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        priority: int = 0,
+        lora_request: LoRARequest | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield a request's outputs. Cancelling or closing the generator aborts the request."""
-        with await self.add_request(request_id, prompt, sampling_params, priority=priority) as mailbox:
+        adding = self.add_request(request_id, prompt, sampling_params, priority=priority, lora_request=lora_request)
+        with await adding as mailbox:
             async for output in mailbox:
                 yield output
 
@@ -227,7 +279,7 @@ class AsyncLLM:
                 tenant.terms,
             )
             box = VectorBox(f"\0pool-{message.request}", self._dispatcher.abort)
-            self._dispatcher.add(message, box)
+            await self._send(message, box)
             await box.wait()
             return box
 

@@ -18,6 +18,7 @@ from headrace.inputs.prompts import Prompt, PromptLike
 from headrace.llm.async_llm import AsyncLLM
 from headrace.llm.bulk import as_inputs, as_pairs, in_parts
 from headrace.llm.loop_thread import LoopThread
+from headrace.lora import LoRARequest, source_of
 from headrace.outputs import (
     ClassificationOutput,
     EmbeddingOutput,
@@ -57,10 +58,11 @@ class LLM:
         *,
         use_tqdm: bool = True,
         priority: Sequence[int] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[RequestOutput]:
         """Complete one prompt or several; the outputs are in the same order."""
         batch = [prompts] if isinstance(prompts, str) or not isinstance(prompts, Sequence) else prompts
-        return self._run(batch, self._llm.prompts.build, sampling_params, priority, use_tqdm)
+        return self._run(batch, self._llm.prompts.build, sampling_params, priority, lora_request, use_tqdm)
 
     def chat(
         self,
@@ -72,6 +74,7 @@ class LLM:
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several; the outputs are in the same order."""
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
@@ -83,7 +86,7 @@ class LLM:
             tools=tools,
             tool_choice="none",  # the template shows them, and the caller parses the reply
         )
-        return self._run(messages if several else [messages], build, sampling_params, None, use_tqdm)
+        return self._run(messages if several else [messages], build, sampling_params, None, lora_request, use_tqdm)
 
     def embed(
         self,
@@ -92,9 +95,11 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """A vector for one text or several, in the same order."""
-        answers = self._pool(self._llm.embed, as_inputs(prompts), pooling_params, truncate_prompt_tokens, use_tqdm)
+        embed = self._adapted(lora_request).embed
+        answers = self._pool(embed, as_inputs(prompts), pooling_params, truncate_prompt_tokens, use_tqdm)
         return self._one_by_one(answers, EmbeddingOutput)
 
     def embed_array(
@@ -104,11 +109,13 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
     ) -> "NDArray[np.float32]":
         """The vectors of `embed` as one array, with a row for each text."""
         import numpy as np
 
-        answers = self._pool(self._llm.embed, as_inputs(prompts), pooling_params, truncate_prompt_tokens, use_tqdm)
+        embed = self._adapted(lora_request).embed
+        answers = self._pool(embed, as_inputs(prompts), pooling_params, truncate_prompt_tokens, use_tqdm)
         return np.concatenate([answer.vectors for answer in answers] or [np.empty((0, 0), np.float32)])
 
     def score(
@@ -119,10 +126,12 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         truncate_prompt_tokens: int | None = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequest | None = None,
     ) -> list[PoolingRequestOutput[ScoringOutput]]:
         """How well each document of `text_2` answers its query. `text_1` is one query, or one for each."""
         pairs = as_pairs(text_1, text_2)
-        answers = self._pool(self._llm.score, pairs, pooling_params, truncate_prompt_tokens, use_tqdm)
+        score = self._adapted(lora_request).score
+        answers = self._pool(score, pairs, pooling_params, truncate_prompt_tokens, use_tqdm)
         return self._one_by_one(answers, lambda row: ScoringOutput(row[0]))
 
     @overload
@@ -183,29 +192,38 @@ class LLM:
         build: Callable[[Any], Awaitable[Prompt]],
         params: SamplingParams | Sequence[SamplingParams] | None,
         priority: Sequence[int] | None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None,
         show_progress: bool,
     ) -> list[RequestOutput]:
         self._llm.check_generates()
         params = self.get_default_sampling_params() if params is None else params
         each_params = _one_each("sampling_params", params, len(inputs))
         each_priority = _one_each("priority", priority or 0, len(inputs))
+        sources = [source_of(each) or "" for each in _one_each("lora_request", lora_request, len(inputs))]
+        by_adapter = sorted(range(len(inputs)), key=sources.__getitem__)  # so that each is loaded once
 
         async def run_all() -> list[RequestOutput]:
             prompts = [await build(item) for item in inputs]
             with ExitStack() as running:
-                add = partial(self._llm.add_request, refusable=False)
-                mailboxes = [
-                    running.enter_context(await add(next(self._request_ids), prompt, _final_only(own), priority=rank))
-                    for prompt, own, rank in zip(prompts, each_params, each_priority, strict=True)
-                ]
+                request_ids = [next(self._request_ids) for _ in prompts]
+                mailboxes = {}
+                for source, indices in itertools.groupby(by_adapter, sources.__getitem__):
+                    llm = await self._llm.with_adapter(source) if source else self._llm
+                    for index in indices:
+                        request = (request_ids[index], prompts[index], _final_only(each_params[index]))
+                        mailbox = await llm.add_request(*request, priority=each_priority[index], refusable=False)
+                        mailboxes[index] = running.enter_context(mailbox)
                 outputs: list[RequestOutput] = []
-                for mailbox in mailboxes:
-                    progress(len(outputs), len(mailboxes))
-                    outputs.append(await mailbox.get())
+                for index in range(len(prompts)):
+                    progress(index, len(prompts))
+                    outputs.append(await mailboxes[index].get())
                 return outputs
 
         with progress_bar("Generating", show_progress) as progress:
             return self._thread.wait(run_all)
+
+    def _adapted(self, lora_request: LoRARequest | None) -> AsyncLLM:
+        return self._thread.wait(lambda: self._llm.for_request(lora_request))
 
     def _pool(
         self,

@@ -12,6 +12,7 @@ from headrace.inputs.generation_config import GenerationConfig, read_generation_
 from headrace.inputs.model_path import locate_model
 from headrace.inputs.model_text import load_model_text
 from headrace.inputs.modelfile import Modelfile
+from headrace.inputs.own_adapter import with_own_adapter
 from headrace.inputs.params import ParamsFitter
 from headrace.inputs.pooling_inputs import InputBuilder
 from headrace.inputs.prompts import PromptBuilder
@@ -67,9 +68,11 @@ def load_model(config: EngineConfig, chat_template: str | None, supervisor: Supe
             modelfile.check_template(chat_format, assets.special_tokens)
     pins = Pins(config.pin_prompt or (), encoder, chat_format)
     speculation = plan_speculation(config, assets.tokenizer)
+    engine_config, adapter = with_own_adapter(config, path)
+    start = Start(engine_config, str(path), vocabulary.size, pins.prefixes, speculation, adapter)
 
     with progress_bar("Loading", shown=sys.stderr is not None and sys.stderr.isatty()) as progress:
-        info = supervisor.load(Start(config, str(path), vocabulary.size, pins.prefixes, speculation), progress)
+        info = supervisor.load(start, progress)
 
     known_ids = min(vocabulary.size, info.vocabulary_size or vocabulary.size)
     eos_ids = sorted(token for token in assets.eos_token_ids if 0 <= token < known_ids)

@@ -29,6 +29,8 @@ class PrefixSampler:
             return
         if request.scope.salt:  # it asks that the prompt be compared with no other
             return
+        if request.scope.adapter:  # the same text under another adapter could not have been reused
+            return
         if request.params.prompt_logprobs is not None:  # a scored prompt is never reused
             return
         longest_pause = _KEPT * _SECONDS_EACH

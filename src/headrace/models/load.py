@@ -1,6 +1,7 @@
 """From a path to a model whose matrices are still on disk."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from headrace.checkpoints.checkpoint import Checkpoint
@@ -57,6 +58,8 @@ def build_model(checkpoint: Checkpoint, wishes: Wishes = NO_WISHES) -> Model:
     _check_class(checkpoint)
     model = build_for_purpose(family.build, checkpoint, wishes)
     checkpoint.refuse_what_is_unread()
+    if isinstance(checkpoint, GgufOutline):
+        return replace(model, gguf_architecture=checkpoint.metadata.architecture)
     return model
 
 

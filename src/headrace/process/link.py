@@ -7,7 +7,7 @@ import asyncio
 from typing import Protocol
 
 from headrace.engine.framing import frame
-from headrace.engine.messages import Refused, Step, ToEngine
+from headrace.engine.messages import AdapterLoaded, Refused, Step, ToEngine
 from headrace.errors import EngineDeadError
 from headrace.process import watchdog
 from headrace.process.engine_process import FORKED, EngineProcess
@@ -21,6 +21,8 @@ class Listener(Protocol):
     def on_step(self, step: Step) -> None: ...
 
     def on_refusal(self, refusal: Refused) -> None: ...
+
+    def on_adapter(self, answer: AdapterLoaded) -> None: ...
 
     def on_death(self, death: EngineDeadError) -> None:
         """The engine has ended or hangs. It has been killed, and the link is closed."""
@@ -111,6 +113,8 @@ class EngineLink:
         for message in messages:
             if isinstance(message, Refused):
                 self._listener.on_refusal(message)
+            elif isinstance(message, AdapterLoaded):
+                self._listener.on_adapter(message)
             else:
                 assert isinstance(message, Step)
                 self._listener.on_step(message)

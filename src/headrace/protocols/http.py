@@ -73,6 +73,12 @@ class Exchange:
             await self.write(piece)
         await self._send({"type": "http.response.body", "body": pieces[-1]})
 
+    async def reply_text(self, text: str) -> None:
+        body = text.encode()
+        headers = [(b"content-length", b"%d" % len(body)), (b"content-type", b"text/plain; charset=utf-8")]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        await self._send({"type": "http.response.body", "body": body})
+
     async def start_stream(self, stream: StreamFormat) -> None:
         self.stream = stream
         headers = [

@@ -85,6 +85,14 @@ class Loader:
                 slot.waiting -= 1
         return Lease(self, model)
 
+    async def attach(self, model: Model) -> None:
+        """Makes its attachment ready. Only under a lease on its engine, which may be another model's."""
+        attaching = model.slot.attaching
+        if model.attachment:
+            if model not in attaching:
+                attaching[model] = start_shared(self._attach(model))
+            await asyncio.shield(attaching[model])
+
     def enter(self, slot: Slot) -> None:
         slot.leases += 1
         _cancel_expiry(slot)
@@ -130,16 +138,13 @@ class Loader:
             if slot.llm is None or slot.loading:
                 slot.loading = slot.loading or start_shared(self._load(slot, beside))
                 await asyncio.shield(slot.loading)
-            if model.attachment:
-                if model not in slot.attaching:
-                    slot.attaching[model] = start_shared(self._attach(model))
-                await asyncio.shield(slot.attaching[model])
+            await self.attach(model)
 
     async def _attach(self, model: Model) -> object:
-        assert model.attachment
+        assert model.attachment and model.slot.llm
         with Lease(self, model):
             try:
-                return await model.attachment.attach(model.llm)
+                return await model.attachment.attach(model.slot.llm)
             except BaseException:
                 del model.slot.attaching[model]  # the next request tries again
                 raise
@@ -239,7 +244,7 @@ class Loader:
         logger.info("Unloading %s %s.", slot.name, reason)
         _cancel_expiry(slot)
         slot.llm = None
-        slot.attaching = {}
+        slot.attaching.clear()
         slot.closers += 1
 
         async def finish() -> None:

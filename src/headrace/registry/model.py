@@ -18,6 +18,16 @@ class Attachment(Protocol):
         """Called once for each engine that is loaded, before the model's first lease on it. It takes no lease."""
 
 
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """The attachment of a LoRA adapter. No two are equal, so a reload reads its files again."""
+
+    source: str
+
+    async def attach(self, llm: AsyncLLM) -> AsyncLLM:
+        return await llm.with_adapter(self.source)
+
+
 @dataclass(eq=False)
 class Model:
     """One version of a model. It has its names whether or not it is loaded."""
@@ -29,12 +39,15 @@ class Model:
     parent: str | None = None  # the name of the model that it adapts
     aliases: Sequence[str] = ()  # it answers to these too, but listings leave them out
     is_listed: bool = True  # false for one that is only there to help another
+    is_configured: bool = False  # an adapter of the settings, which goes when they no longer name it
     created: int = field(default_factory=lambda: int(time.time()))
     _views: dict[Callable[["Model"], Any], Any] = field(default_factory=dict, init=False)
 
     @property
     def llm(self) -> AsyncLLM:
         """Only under a lease."""
+        if isinstance(self.attachment, Adapter):
+            return cast(AsyncLLM, self.attached)
         assert self.slot.llm is not None
         return self.slot.llm
 
@@ -52,7 +65,7 @@ class Model:
 
     def check_can_generate(self, priority: int) -> None:
         """Only under a lease. Raises OverloadedError while the engine is refusing such requests."""
-        if self.attachment is None:  # or that answers for itself
+        if self.attachment is None or self.parent:  # any other attachment answers for itself
             self.llm.check_generates()
         self.llm.check_admission(priority)
 

@@ -11,6 +11,7 @@ from headrace.backends.load import gpu_numbers, settle_backend, visible_gpus
 from headrace.config import EngineConfig
 from headrace.errors import HeadraceError
 from headrace.inputs.model_text import load_model_text
+from headrace.inputs.own_adapter import with_own_adapter
 from headrace.inputs.speculation import find_draft
 
 Place = int | Literal["host"]  # or a GPU's number
@@ -34,6 +35,7 @@ class Needs(NamedTuple):
 
 def measure(config: EngineConfig, path: Path) -> Needs:
     """Blocks."""
+    config, _ = with_own_adapter(config, path)
     own = _measure_alone(config, path)
     draft = _draft_bytes(config, path)
     return Needs(own.places, own.least + draft, own.modest + draft, own.most + draft, draft)

@@ -58,6 +58,7 @@ class Registry:
         self.given = list(models)
         taken = {comparable(name) for model in self.given for name in model.names}
         self.models = self.given + [model for model in self._found if comparable(model.names[0]) not in taken]
+        self.models.sort(key=lambda model: model.parent is not None)  # so that no adapter is the first
         for model in reversed(self.models):
             model.slot.name = model.names[0]
             model.slot.is_retired = False

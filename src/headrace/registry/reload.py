@@ -23,8 +23,9 @@ async def serve_instead(registry: Registry, wanted: Sequence[Model]) -> None:
                 faults.append(f"{model.names[0]}: {error}")
                 chosen += filter(None, [_predecessor(registry, model)])
         names = {name for model in chosen for name in model.names}
-        adapters = [model for model in registry.given if model.parent in names and names.isdisjoint(model.names)]
-        registry.give([*chosen, *adapters])
+        bases = names.union(*(model.names for model in registry.models if model not in registry.given))
+        adapters = [model for model in registry.given if model.parent in bases and names.isdisjoint(model.names)]
+        registry.give([*chosen, *(model for model in adapters if not model.is_configured)])
     if faults:
         raise ConfigError("; ".join(faults))
 
@@ -93,7 +94,8 @@ def _is_last_name_on_its_engine(registry: Registry, model: Model) -> bool:
 def _successor(each: Model, old: Model, new: Model) -> Model:
     if each is old:
         return new
-    return replace(each, slot=new.slot) if each.parent in old.names and each.slot is not new.slot else each
+    adapts_it = each.parent in old.names and each.version == old.version
+    return replace(each, slot=new.slot) if adapts_it and each.slot is not new.slot else each
 
 
 def _predecessor(registry: Registry, model: Model) -> Model | None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -40,7 +41,8 @@ class Slot:
         self.llm: AsyncLLM | None = None
         self.path: Path | None = None  # where the model was last found
         self.metrics: Recorder | None = None  # of all its engines so far
-        self.attaching: dict[object, asyncio.Task[Any]] = {}  # to the present engine, by model
+        # To the present engine, by model. One that has lost its name leaves with its last lease.
+        self.attaching: WeakKeyDictionary[object, asyncio.Task[Any]] = WeakKeyDictionary()
         self._supervisor: Supervisor | None = None
         self.contents: object = None  # differs once other files have been loaded
 

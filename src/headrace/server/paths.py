@@ -24,11 +24,11 @@ LIVE = "/live"
 
 _HEALTH = re.compile(r"/health|/ping|/v2/health/(live|ready)|/v2/models/.+/ready")
 _WORKER = re.compile(r"/worker_\w+|/count_token|/model_details")
-_CHANGING_MODELS = ("/api/pull", "/v2/repository/models/")
+_CHANGING_MODELS = ("/api/pull", "/v2/repository/models/", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 # Of the routes that take a POST, those that run no model. Any other counts against a quota.
 _FREE = re.compile(
     r"/ping|/(de)?tokenize|/v1/messages/count_tokens|/api/show|/api/pull|/v2/repository/.+"
-    r"|/worker_get_(status|conv_template)|/count_token|/model_details"
+    r"|/worker_get_(status|conv_template)|/count_token|/model_details|/v1/(un)?load_lora_adapter"
 )
 
 
@@ -46,7 +46,8 @@ def is_health_check(scope: Scope) -> bool:
 
 
 def changes_models(scope: Scope) -> bool:
-    return scope["method"] == "POST" and scope["path"].startswith(_CHANGING_MODELS)
+    path: str = scope["path"]
+    return scope["method"] == "POST" and path.startswith(_CHANGING_MODELS)
 
 
 def is_metered(scope: Scope) -> bool:

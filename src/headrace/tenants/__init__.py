@@ -53,6 +53,7 @@ class CacheScope(NamedTuple):
 
     tenant: str = ""
     salt: str = ""
+    adapter: str = ""  # the digest of its contents
 
 
 SOLE_TENANT = Tenant("", is_operator=True)  # everybody, where there are no keys

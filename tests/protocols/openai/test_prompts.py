@@ -73,7 +73,7 @@ def test_a_reply_bears_the_id_that_its_request_gave_even_if_another_has_it_too(s
 
 @pytest.mark.parametrize(
     ("path", "name"),
-    [("/pooling", "hidden states"), ("/v1/load_lora_adapter", "LoRA"), ("/v1/audio/speech", "audio")],
+    [("/pooling", "hidden states"), ("/v1/audio/speech", "audio")],
 )
 def test_what_is_absent_is_refused_by_name(server, path, name):
     status, reply = server.post(path, {"input": "hi"})

@@ -95,7 +95,7 @@ def test_what_triton_gets_wrong_works_here(server, script):
         ({"text_input": "a", "max_tokens": "many"}, "max_tokens"),
         ({"text_input": "a", "temperature": -1}, "temperature is wrong: Expected `float` >= 0"),
         ({"text_input": "a", "sampling_parameters": "{"}, "sampling_parameters is not valid JSON"),
-        ({"text_input": "a", "lora_name": "x"}, "lora_name is not supported"),
+        ({"text_input": "a", "lora_name": "x"}, "has no adapter 'x'"),
         ({"text_input": "a", "image": "AAAA"}, "image is not supported"),
         ({"text_input": "a", "embedding_request": "{}"}, "embedding_request is not supported"),
     ],

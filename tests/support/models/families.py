@@ -8,7 +8,9 @@ import copy
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 
+from tests.support.models.checkpoint_tools import edit_json, edit_tensors
 from tests.support.models.tiny_models import VOCAB_SIZE, tiny_model, tiny_tokenizer
 
 TOKENS = np.random.default_rng(0).integers(3, VOCAB_SIZE, 70).tolist()
@@ -143,3 +145,20 @@ def write_family(folder, name, dtype="float32", seed=0, **config):
     copy.deepcopy(model).to(getattr(torch, dtype)).save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return model
+
+
+def ready_to_convert(folder, name):
+    """Edits a written model into what llama.cpp's converter expects."""
+    if name.startswith("granite4"):  # the converter does not know transformers' new name
+        edit_json(folder / "config.json", layer_types=["attention"] * 2)
+    if name.startswith("qwen3_5"):
+        _add_draft_layer(folder)
+
+
+def _add_draft_layer(folder):
+    """As the published Qwen3.5 has one, which the converter expects."""
+    tensors = load_file(folder / "model.safetensors")
+    draft = {f"mtp.layers.0.{key.split('layers.1.')[1]}": tensors[key] for key in tensors if "layers.1." in key}
+    norms = {f"mtp.{name}.weight": torch.ones(128) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    edit_tensors(folder, draft | norms | {"mtp.fc.weight": torch.ones(128, 256)})
+    edit_json(folder / "config.json", mtp_num_hidden_layers=1)

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import multiprocessing
 import os
+import runpy
 import sys
 import types
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -29,6 +30,12 @@ def convert(folder, path, kind="F32", *, own_vocabulary=False, **options):
     `own_vocabulary` it is written in the family's own way. `options` are the converter's, such as `fuse_gate_up_exps`.
     """
     _call("converter", _convert, Path(folder), Path(path), kind, own_vocabulary, options)
+    return path
+
+
+def convert_adapter(folder, base, path, kind="f32"):
+    """Writes PEFT's adapter in `folder`, for the checkpoint in `base`, as GGUF. Returns `path`."""
+    _call("converter", _convert_adapter, [str(folder), f"--base={base}", f"--outfile={path}", f"--outtype={kind}"])
     return path
 
 
@@ -113,6 +120,12 @@ def _convert(folder, path, kind, own_vocabulary, options, write="write"):
         if not own_vocabulary:
             model.set_vocab = model._set_vocab_gpt2
         getattr(model, write)()
+
+
+def _convert_adapter(arguments):
+    _conversion()
+    sys.argv[1:] = arguments
+    runpy.run_path(str(llama_cpp_source() / "convert_lora_to_gguf.py"), run_name="__main__")
 
 
 @functools.cache

@@ -3,11 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+from headrace.backends.adapter_room import adapter_bytes, check_adapters
 from headrace.backends.costs import relative_costs, sparsity
 from headrace.backends.cpu import kernels
+from headrace.backends.cpu.adapters import Adapters
 from headrace.backends.cpu.balance import balance_channels
 from headrace.backends.cpu.caches import Caches
 from headrace.backends.cpu.embedding import packed_matrices
@@ -20,6 +23,7 @@ from headrace.backends.cpu.short_inputs import ShortInputs
 from headrace.backends.cpu.weights import Weights
 from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
 from headrace.config import EngineConfig
+from headrace.models.adapters.adapter import Adapter
 from headrace.models.blocks import Model, Vector
 from headrace.models.load import load_configured
 
@@ -38,13 +42,15 @@ class CpuBackend:
         model = load_configured(Path(model_path), config)
         step_tokens = _step_tokens(config, model)
         weights = Weights(packed_matrices(model), config.keeps_floats, exact=sensitive_matrices(model))
-        self._caches = Caches(model, config, weights.bytes, step_tokens)
+        self._caches = Caches(model, config, weights.bytes + adapter_bytes(config, model), step_tokens)
         weights.load(threads, progress)
         self.pool = kernels.ThreadPool(threads)
         balance_channels(model, weights, self._caches, self.pool)
         heavy_parts = split_heavy_units(model, weights)
 
-        self.program = ModelProgram(model, heavy_parts, weights, self._caches, step_tokens)
+        self._adapters = Adapters(model, heavy_parts, config.max_loras) if config.enable_lora else None
+        self._open_adapter = partial(Adapter, model=model, max_rank=config.max_lora_rank)
+        self.program = ModelProgram(model, heavy_parts, weights, self._caches, step_tokens, self._adapters)
         self._short_inputs = ShortInputs.of(model, weights, self._caches, self.pool, threads, step_tokens)
         self._vocabulary = min(tokenizer_size, model.vocabulary_size)
         if model.head:
@@ -69,6 +75,7 @@ class CpuBackend:
             is_causal=model.is_causal,
             generates=model.head is not None,
             pooler=model.pooler,
+            adapter_places=config.adapter_places,
         )
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
@@ -76,6 +83,7 @@ class CpuBackend:
         draws = [draw for chunk in chunks for draw in chunk.draws]
         native_draws = [to_native(draw, self._vocabulary) for draw in draws]
         kernels.check_draws(self._vocabulary, native_draws)
+        check_adapters(chunks, self.info.adapter_places)
         if self._short_inputs:
             chunks = self._short_inputs.run(chunks)
         batch = self.program.batch_of(chunks)
@@ -93,6 +101,10 @@ class CpuBackend:
     def hidden_states(self) -> Vector:
         states = self.program.hidden_states(self.pool, self._hidden_rows.start, len(self._hidden_rows))
         return self._short_inputs.among(states) if self._short_inputs else states
+
+    def load_adapter(self, place: int, path: str) -> None:
+        assert self._adapters
+        self._adapters.load(place, self._open_adapter(Path(path)))
 
     def seconds_by_op(self) -> dict[str, float]:
         """The time spent in native code so far."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from headrace.backends.cpu import kernels
+from headrace.backends.cpu.adapters import Adapters
 from headrace.backends.cpu.weights import PackedMatrix, Weights
 from headrace.models.blocks import Activation, Attention, Body, ClampedGate, LayerNorm, Linear, Model, Norm, Recurrent
 
@@ -52,10 +53,11 @@ class Builder:
     The two may be one buffer, so it reads all that it needs before it writes.
     """
 
-    def __init__(self, model: Model, weights: Weights, max_rows: int) -> None:
+    def __init__(self, model: Model, weights: Weights, max_rows: int, adapters: Adapters | None = None) -> None:
         self.weights = weights
         self.max_rows = max_rows
         self.ops: list[tuple[str, kernels.Op]] = []
+        self._adapters = adapters
         self._buffers: dict[tuple[str, int, int], kernels.Buffer] = {}
         self._lasting: list[kernels.Buffer] = []
         self._last_to_remember = _last_to_remember(model)
@@ -89,6 +91,10 @@ class Builder:
     def add_linears(self, name: str, source: Source, targets: Sequence[Target]) -> None:
         for op in self.linears(source, targets):
             self.add(name, op)
+        if self._adapters:
+            sinks = {linear: sink.native() for linear, sink in targets}
+            if low_rank := self._adapters.op_for(source.native(), sinks):
+                self.add("adapters", low_rank)
 
     def add_transfer(self, name: str, source: Source, sink: Sink) -> None:
         self.add(name, kernels.Transfer(source.native(), sink.native()))

@@ -68,7 +68,7 @@ def _relative_sizes(mlp: Mlp, weights: Weights) -> NDArray[np.float64]:
 
 def _take_units(mlp: Mlp, units: NDArray[np.intp], weights: Weights) -> Mlp:
     gate = _take_rows(mlp.gate, units, weights) if mlp.gate else None
-    down = Linear(_take_columns(mlp.down.weight, units, weights))  # its bias stays behind
+    down = mlp.down.with_inputs(_take_columns(mlp.down.weight, units, weights), units)  # its bias stays behind
     part = Mlp(gate, _take_rows(mlp.up, units, weights), down, mlp.activation)
     weights.load_exact([linear.weight for linear in part.linears])
     return part
@@ -82,7 +82,7 @@ def _take_rows(linear: Linear, units: NDArray[np.intp], weights: Weights) -> Lin
         row = cast(FloatRows, matrix.read(unit, unit + 1))
         rows.append(row)
         weights[matrix].native.write_floats(unit, np.zeros_like(row))
-    return Linear(_Excerpt(np.concatenate(rows), matrix.form), None if linear.bias is None else linear.bias[units])
+    return linear.with_outputs(_Excerpt(np.concatenate(rows), matrix.form), units)
 
 
 def _take_columns(matrix: Matrix, units: NDArray[np.intp], weights: Weights) -> Matrix:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.backends.cpu import kernels
+from headrace.backends.cpu.adapters import Adapters
 from headrace.backends.cpu.blocks import BlockLowering
 from headrace.backends.cpu.builder import Builder, Sink, Source
 from headrace.backends.cpu.caches import Caches
@@ -21,9 +22,15 @@ class ModelProgram:
     """A run keeps the last hidden state of each token that a draw reads or a chunk asks for, in their order."""
 
     def __init__(
-        self, model: Model, heavy_parts: Mapping[Mlp, Mlp], weights: Weights, caches: Caches, max_rows: int
+        self,
+        model: Model,
+        heavy_parts: Mapping[Mlp, Mlp],
+        weights: Weights,
+        caches: Caches,
+        max_rows: int,
+        adapters: Adapters | None = None,
     ) -> None:
-        builder = Builder(model, weights, max_rows)
+        builder = Builder(model, weights, max_rows, adapters)
         hidden = builder.lasting_buffer(model.hidden_size)
         self._embed = add_embedding(builder, model.embedding, hidden)
         layer_inputs = add_layer_inputs(builder, model.layer_inputs, hidden) if model.layer_inputs else []
@@ -51,6 +58,7 @@ class ModelProgram:
                 chunk.drafted,
                 chunk.states,
                 chunk.second_segment,
+                chunk.adapter,
             )
         self._embed.check(batch)
         return batch

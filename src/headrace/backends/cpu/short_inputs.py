@@ -72,8 +72,8 @@ class ShortInputs:
         return cls(ModelProgram(model, {}, halved, caches, max_rows), pool)
 
     def run(self, chunks: Sequence[Chunk]) -> list[Chunk]:
-        """Computes the short ones, and returns the others."""
-        are_short = [len(chunk.tokens) <= SHORT_TOKENS for chunk in chunks]
+        """Computes the short ones, and returns the others. Only the model's own program has the adapters."""
+        are_short = [len(chunk.tokens) <= SHORT_TOKENS and chunk.adapter is None for chunk in chunks]
         self._is_short = np.repeat(are_short, [chunk.hidden_rows for chunk in chunks])
         short = [chunk for chunk, is_short in zip(chunks, are_short, strict=True) if is_short]
         if short:

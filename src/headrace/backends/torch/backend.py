@@ -1,11 +1,13 @@
 """Loads one rank's share of a model onto its device, and runs its steps."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor, distributed
 
+from headrace.backends.adapter_room import check_adapters
 from headrace.backends.costs import relative_costs, sparsity
 from headrace.backends.cpu.memory_plan import plan_pools
 from headrace.backends.cpu.resources import free_memory
@@ -23,6 +25,7 @@ from headrace.backends.torch.token_counts import TokenCounts
 from headrace.backends.torch.transformer import Transformer
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
+from headrace.models.adapters.adapter import Adapter
 from headrace.models.blocks import Model, Vector
 from headrace.models.load import load_configured
 
@@ -65,6 +68,8 @@ class TorchBackend:
         self._max_draft = _max_draft(config, model)
         self._draw_checks = DrawChecks(self._vocabulary)
         self._counts = TokenCounts()
+        self._adapter_places = config.adapter_places
+        self._open_adapter = partial(Adapter, model=model, max_rank=config.max_lora_rank)
         self._hidden_states = torch.empty((0, model.hidden_size))
         self.step_bytes = 0  # the peak of the largest step; measured only on a GPU
         step_tokens = config.max_num_batched_tokens or max(DEFAULT_STEP_TOKENS, config.max_num_seqs)
@@ -98,11 +103,13 @@ class TorchBackend:
             is_causal=model.is_causal,
             generates=model.head is not None,
             pooler=model.pooler,
+            adapter_places=config.adapter_places,
         )
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
         with blaming_arguments():
             self._draw_checks.check(chunks)
+            check_adapters(chunks, self._adapter_places)
         hidden = self._runner.run(copies, chunks)
         draws = [draw for chunk in chunks for draw in chunk.draws]
         try:
@@ -117,6 +124,10 @@ class TorchBackend:
 
     def hidden_states(self) -> Vector:
         return self._hidden_states.numpy()
+
+    def load_adapter(self, place: int, path: str) -> None:
+        assert self.transformer.adapters
+        self.transformer.adapters.load(place, self._open_adapter(Path(path)))
 
     def _logits(self, hidden: Tensor, draws: list[Draw]) -> Iterator[tuple[Tensor, list[Draw]]]:
         """A few rows at a time, as they are asked for. Every rank must run through them all."""
@@ -137,8 +148,9 @@ class TorchBackend:
         """Returns the size of each pool. What does not fit is refused before any weight is read."""
         dtype = choose_dtype(config, model, self._device)
         length = self._max_length
-        outline = Transformer(model, self._rank, dtype, torch.device("meta"), length, self._max_draft)
-        weight_bytes = outline.weights.bytes
+        room = (length, self._max_draft, config.adapter_places, config.max_lora_rank)
+        outline = Transformer(model, self._rank, dtype, torch.device("meta"), *room)
+        weight_bytes = outline.weights.bytes + (outline.adapters.bytes if outline.adapters else 0)
         demand = Demand(outline.sizes, PAGE_SIZE, outline.groups.window, step_tokens, config.max_num_seqs)
         del outline
         gpu = gpu_memory(self._device)
@@ -147,12 +159,14 @@ class TorchBackend:
         else:
             counts = plan_pools(config, weight_bytes, demand, length, free_memory() // self._rank.ranks)
 
-        self.transformer = Transformer(model, self._rank, dtype, self._device, length, self._max_draft)
+        self.transformer = Transformer(model, self._rank, dtype, self._device, *room)
         if gpu:
             # The weights are allocated but unread: a step takes the same memory whatever they hold.
             one_of_each = Pools(*(min(count, 1) for count in counts))
             self._runner = Runner(self.transformer, one_of_each, step_tokens, pages_for(length))
-            self.step([], rehearsal(step_tokens, length, config.max_logprobs, draws=model.head is not None))
+            chunks = rehearsal(step_tokens, length, config.max_logprobs, draws=model.head is not None)
+            chunks[0].adapter = 0 if config.enable_lora else None
+            self.step([], chunks)
             # PyTorch keeps what it has taken, so what is free shows the peak, with what NCCL, cuBLAS and graphs hold.
             self.step_bytes = max(gpu.free - torch.cuda.mem_get_info(self._device)[0] - weight_bytes, 0)
             counts = gpu.pools(config, weight_bytes, self.step_bytes, demand, length)

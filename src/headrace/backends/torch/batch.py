@@ -21,6 +21,7 @@ class Layout(NamedTuple):
     sights: tuple[Sight, ...]
     has_segments: bool = False
     has_states: bool = False
+    has_adapters: bool = False  # in this step
 
 
 class Move(NamedTuple):
@@ -53,6 +54,7 @@ class Batch(NamedTuple):
     segments: Tensor  # [rows], if the layout has them
     moves: Tensor  # [chunks or padding, the fields of Move], if the layout has states
     tiles: dict[Sight, Tiles]
+    adapters: Tensor  # [rows], if the layout has them: a place, or NO_SLOT
 
 
 @dataclass(frozen=True)
@@ -66,13 +68,13 @@ class Plan:
     def batch(self, indices: Tensor) -> Batch:
         """Views of a tensor that begins with `self.indices`."""
         *fields, pages = indices.split_with_sizes([*self.sizes, len(indices) - sum(self.sizes)])
-        tokens, positions, segments, moves, *fields = fields
+        tokens, positions, segments, moves, adapters, *fields = fields
         tiles = {}
         for sight in self.layout.sights:
             key_positions, tables, parts, flat, *fields = fields
             max_parts = sight.tiling.max_parts(self.rows)
             tiles[sight] = Tiles(key_positions, tables, parts, flat.view(-1, len(Tile._fields)), pages, max_parts)
-        return Batch(tokens, positions, segments, moves.view(-1, len(Move._fields)), tiles)
+        return Batch(tokens, positions, segments, moves.view(-1, len(Move._fields)), tiles, adapters)
 
 
 def plan_step(
@@ -91,6 +93,7 @@ def plan_step(
     positions: list[int] = []
     segments: list[int] = []
     moves: list[int] = []
+    adapters: list[int] = []
     first_rows = {}
     for chunk in ordered:
         first_rows[id(chunk)] = len(tokens)
@@ -98,6 +101,8 @@ def plan_step(
             moves += _move(chunk, len(tokens), accepted(chunk))
         if layout.has_segments:
             segments += _segments(chunk)
+        if layout.has_adapters:
+            adapters += [NO_SLOT if chunk.adapter is None else chunk.adapter] * len(chunk.tokens)
         tokens += chunk.tokens
         positions += range(chunk.start, chunk.start + len(chunk.tokens))
 
@@ -109,7 +114,9 @@ def plan_step(
             segments += padding
         if layout.has_states:
             moves += Move() * (padded_rows - len(chunks))
-    fields = [tokens, positions, segments, moves]
+        if layout.has_adapters:
+            adapters += [NO_SLOT] * len(padding)
+    fields = [tokens, positions, segments, moves, adapters]
     pages: list[int] = []
     for sight in layout.sights:
         fields += plan_tiles(ordered, sight, padded_rows, pages)

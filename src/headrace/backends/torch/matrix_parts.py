@@ -6,8 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from headrace.checkpoints.weights import Factor, FloatRows, Matrix, QuantizedForm, QuantizedRows
-
-Indices = NDArray[np.integer]
+from headrace.models.blocks import Indices
 
 
 def input_groups(matrix: Matrix, form: QuantizedForm) -> NDArray[np.int32]:

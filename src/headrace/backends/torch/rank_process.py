@@ -17,9 +17,9 @@ from headrace.backends.torch.backend import TorchBackend
 from headrace.backends.torch.device import claim_device
 from headrace.backends.torch.sharding import Rank
 from headrace.backends.torch.step_checks import RejectedStepError
-from headrace.backends.torch.step_messages import Answer, StepReader
+from headrace.backends.torch.step_messages import ADAPTER_FOLLOWS, Answer, StepReader
 from headrace.config import EngineConfig
-from headrace.errors import ConfigError, HeadraceError
+from headrace.errors import CheckpointError, ConfigError, HeadraceError
 from headrace.models.load import load_configured
 
 TIMEOUT = timedelta(minutes=30)  # of a collective; one waits for the slowest rank to read its weights
@@ -49,7 +49,11 @@ def serve(
 def _answer_steps(pipe: Connection, rank: Rank, backend: TorchBackend) -> None:
     reader = StepReader()
     while True:
-        copies, chunks = reader.read(pipe.recv_bytes())
+        message = pipe.recv_bytes()
+        if message == ADAPTER_FOLLOWS:
+            pipe.send(_load_adapter(backend, *pipe.recv()))
+            continue
+        copies, chunks = reader.read(message)
         answer: Answer | ValueError
         try:
             drawn = backend.step(copies, chunks)
@@ -58,6 +62,14 @@ def _answer_steps(pipe: Connection, rank: Rank, backend: TorchBackend) -> None:
             answer = error
         if rank.number == 0:
             pipe.send(answer)
+
+
+def _load_adapter(backend: TorchBackend, place: int, path: str) -> CheckpointError | None:
+    try:
+        backend.load_adapter(place, path)
+    except CheckpointError as error:
+        return error
+    return None
 
 
 def _join(rendezvous: socket.socket, rank: Rank, device: torch.device) -> None:

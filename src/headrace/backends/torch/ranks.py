@@ -20,7 +20,7 @@ from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Pro
 from headrace.backends.torch.draw_checks import DrawChecks
 from headrace.backends.torch.sharding import Rank, check_ranks
 from headrace.backends.torch.step_checks import blaming_arguments
-from headrace.backends.torch.step_messages import Answer, StepWriter
+from headrace.backends.torch.step_messages import ADAPTER_FOLLOWS, Answer, StepWriter
 from headrace.config import EngineConfig
 from headrace.errors import EngineDeadError, HeadraceError
 from headrace.models.blocks import Vector
@@ -80,6 +80,17 @@ class Ranks:
     def hidden_states(self) -> Vector:
         assert self._hidden_states is not None
         return self._hidden_states
+
+    def load_adapter(self, place: int, path: str) -> None:
+        try:
+            for pipe in self._pipes:
+                pipe.send_bytes(ADAPTER_FOLLOWS)
+                pipe.send((place, path))
+            errors = [pipe.recv() for pipe in self._pipes]
+        except (EOFError, OSError):
+            raise EngineDeadError("a rank has ended") from None
+        for error in filter(None, errors):
+            raise error
 
     def close(self) -> None:
         with self._ending:

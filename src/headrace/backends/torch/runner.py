@@ -33,7 +33,9 @@ class Runner:
 
         # A graph reads and writes fixed addresses. All of them share these two buffers.
         layout = transformer.layout
-        blanks = [plan_step([], layout, rows) for rows in reversed(self.sizes)]
+        # A step with no adapter has graphs of its own, and so pays nothing for them.
+        layouts = [layout._replace(has_adapters=True), layout] if transformer.adapters else [layout]
+        blanks = [plan_step([], each, rows) for rows in reversed(self.sizes) for each in layouts]
         longest = max(len(blank.indices) + blank.rows * len(layout.sights) * sequence_pages for blank in blanks)
         # With -1 everywhere, no row has a page table and no tile or move has a row, so capturing changes no cache.
         self._indices = torch.full((longest,), -1, dtype=torch.int32, device=self._device)
@@ -45,7 +47,7 @@ class Runner:
         ]
         if self._device.type == "cuda":
             steps = capture(steps)
-        self._replays = {blank.rows: step for blank, step in zip(blanks, steps, strict=True)}
+        self._replays = {(blank.rows, blank.layout): step for blank, step in zip(blanks, steps, strict=True)}
 
     def run(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> Tensor:
         """The last hidden states that the draws read, then those that are asked for. Does not wait for the device."""
@@ -55,9 +57,9 @@ class Runner:
         self._states.record(chunks)
         self._copy(self._caches.full, [copy for copy in copies if not copy.of_window])
         self._copy(self._caches.windowed, [copy for copy in copies if copy.of_window])
-        if plan.rows in self._replays:
+        if replay := self._replays.get((plan.rows, plan.layout)):
             self._indices[: len(plan.indices)].copy_(staged(plan.indices, np.int32, self._device), non_blocking=True)
-            self._replays[plan.rows]()
+            replay()
             hidden = self._hidden
         else:
             hidden = self._transformer.run(plan.batch(upload(plan.indices, np.int32, self._device)), self._caches)
@@ -66,7 +68,8 @@ class Runner:
     def _plan(self, chunks: Sequence[Chunk]) -> Plan:
         rows = sum(len(chunk.tokens) for chunk in chunks)
         padded_rows = self.sizes[bisect_left(self.sizes, rows)] if rows <= self.sizes[-1] else None
-        plan = plan_step(chunks, self._transformer.layout, padded_rows, self._states.accepted)
+        layout = self._transformer.layout._replace(has_adapters=any(chunk.adapter is not None for chunk in chunks))
+        plan = plan_step(chunks, layout, padded_rows, self._states.accepted)
         if padded_rows and len(plan.indices) > len(self._indices):
             raise ValueError("the step's sequences are longer than max_model_len")
         return plan

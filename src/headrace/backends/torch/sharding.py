@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from headrace.backends.torch.matrix_parts import Columns, Indices, Rows, input_groups
+from headrace.backends.torch.matrix_parts import Columns, Rows, input_groups
 from headrace.checkpoints.weights import QuantizedForm
 from headrace.errors import ConfigError
 from headrace.models.blocks import (
@@ -21,6 +21,7 @@ from headrace.models.blocks import (
     DeltaNet,
     DistanceBias,
     Experts,
+    Indices,
     KeyValues,
     LayerInputMlp,
     Linear,
@@ -188,11 +189,12 @@ class _Cutter:
         return np.flatnonzero(units * ranks // (units.max() + 1) == self._rank.number)
 
     def _inputs(self, linear: Linear, columns: Indices) -> Linear:
-        return Linear(Columns(linear.weight, columns), linear.bias if self._rank.number == 0 else None)
+        bias = linear.bias if self._rank.number == 0 else None
+        return linear.with_inputs(Columns(linear.weight, columns), columns, bias)
 
 
 def _outputs(linear: Linear, rows: Indices) -> Linear:
-    return Linear(Rows(linear.weight, rows), None if linear.bias is None else linear.bias[rows])
+    return linear.with_outputs(Rows(linear.weight, rows), rows)
 
 
 def _channels(heads: Indices, size: int) -> Indices:

@@ -11,6 +11,8 @@ from headrace.backends.interface import Chunk, Draw, Drawn, PageCopy
 from headrace.models.blocks import Vector
 from headrace.sampling import SamplingParams
 
+ADAPTER_FOLLOWS = b""  # in place of a step: the next message is a place and a path, and every rank answers it
+
 _UNREAD_PARAMS = SamplingParams()
 _OTHER_FIELDS = attrgetter(*(field.name for field in fields(Chunk)[4:]))
 

@@ -5,6 +5,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from headrace.backends.memory import Groups, Pools
+from headrace.backends.torch.adapters import Adapters
 from headrace.backends.torch.batch import Batch, Layout
 from headrace.backends.torch.caches import Caches
 from headrace.backends.torch.kernels import kernels_for
@@ -15,6 +16,7 @@ from headrace.backends.torch.sharding import Rank, shard
 from headrace.backends.torch.step_checks import Bounds
 from headrace.backends.torch.tiles import ceil_div
 from headrace.backends.torch.weights import Weights
+from headrace.models.adapters.adapter import adaptable_linears
 from headrace.models.blocks import Model
 
 
@@ -29,6 +31,8 @@ class Transformer:
         device: torch.device,
         max_length: int | None = None,
         max_draft: int = 0,
+        adapter_places: int = 0,
+        max_lora_rank: int = 0,
     ) -> None:
         self._model = model = shard(whole, rank)
         self._rank = rank
@@ -40,7 +44,10 @@ class Transformer:
         self.hidden_size = model.hidden_size
         self.hidden_type = dtype if model.head else torch.float32
 
-        placer = Placer(self.weights, self.kernels, rank, self.groups)
+        self.adapters = None
+        if adapter_places:
+            self.adapters = Adapters(adapter_places, max_lora_rank, adaptable_linears(model), device)
+        placer = Placer(self.weights, self.kernels, rank, self.groups, self.adapters)
         self._head = placer.product(model.head) if model.head else None
         is_tied = model.head is not None and model.head.weight is model.embedding.tokens
         tokens = self._head.weights[0] if self._head and is_tied else None
@@ -73,6 +80,8 @@ class Transformer:
         """Write what the layers remember of the batch to `caches`, and return its last hidden states, normalised."""
         add_norm = self.kernels.add_norm
         step = Step(batch, caches)
+        if self.adapters:
+            self.adapters.begin_step(batch.adapters)
         # The stream is float32, as some models' values outgrow float16. A result joins it as the next block reads it.
         residual, delta = self._embedding.run(batch)
         joint = self._embedding.joint

@@ -37,7 +37,7 @@ class GgufOutline(Checkpoint):
         keys = headers[self.config_path].metadata
         if keys.get("split.count", 0) not in (0, len(headers)):
             raise CheckpointError(f"{path} is a part of a split model, whose files must keep their numbered names")
-        stored = [tensor for part, header in headers.items() for tensor in _stored(part, header)]
+        stored = [tensor for part, header in headers.items() for tensor in stored_tensors(part, header)]
         self._tensors = Tensors(path, {tensor.name: tensor for tensor in stored})
 
         self.metadata = Metadata(keys, self._tensors)
@@ -108,7 +108,7 @@ class GgufCheckpoint(GgufOutline):
         return tensor.expect_whole().read_float32()
 
 
-def _stored(path: Path, header: Header) -> list[StoredTensor]:
+def stored_tensors(path: Path, header: Header) -> list[StoredTensor]:
     return [
         StoredTensor(name, path, header.data_start + offset, TYPE_NAMES.get(type_id, f"number {type_id}"), shape)
         for name, shape, type_id, offset in header.tensors

@@ -33,6 +33,14 @@ class Header(NamedTuple):
 
 def read_header(path: Path, vocabulary: bool = False) -> Header:
     """Lists of strings, but for a classifier's labels, come back empty unless `vocabulary` is set."""
+    header = read_any_header(path, vocabulary)
+    if header.metadata.get("general.type") == "adapter":
+        raise adapter_error(str(path))
+    return header
+
+
+def read_any_header(path: Path, vocabulary: bool = False) -> Header:
+    """A model's or an adapter's."""
     with open_file(path) as file:
         if file.read(4) != b"GGUF":
             raise CheckpointError(f"{path} is not a GGUF file")
@@ -53,8 +61,6 @@ class _Parser:
             raise CheckpointError(f"{self._path}: only little-endian GGUF of version 2 or 3 is supported")
         tensor_count, key_count = self._numbers(_U64, 2)
         metadata = dict(self._entry() for _ in range(key_count))
-        if metadata.get("general.type") == "adapter":
-            raise adapter_error(str(self._path))
         tensors = [self._tensor() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:

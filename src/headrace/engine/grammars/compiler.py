@@ -82,4 +82,4 @@ class GrammarCompiler:
 
 def _key(spec: Add) -> GrammarKey:
     assert spec.grammar is not None
-    return GrammarKey(spec.scope, spec.grammar)
+    return GrammarKey(spec.scope._replace(adapter=""), spec.grammar)

@@ -5,7 +5,17 @@ The parts compare by identity: one that is used twice is computed or stored once
 """
 
 from headrace.models.blocks.attention import Attention, DistanceBias, KeyValues, QueryGrowth, Rope
-from headrace.models.blocks.layers import Activation, ClampedGate, LayerNorm, Linear, Norm, RmsNorm, Vector
+from headrace.models.blocks.layers import (
+    Activation,
+    ClampedGate,
+    Indices,
+    LayerNorm,
+    Linear,
+    Norm,
+    Origin,
+    RmsNorm,
+    Vector,
+)
 from headrace.models.blocks.mlp import Experts, LayerInputMlp, Mlp, Router
 from headrace.models.blocks.model import Block, Body, Branch, Embedding, LayerInputs, Model, Parallel
 from headrace.models.blocks.pooler import Dense, Pooler
@@ -23,6 +33,7 @@ __all__ = [
     "DistanceBias",
     "Embedding",
     "Experts",
+    "Indices",
     "KeyValues",
     "LayerInputMlp",
     "LayerInputs",
@@ -31,6 +42,7 @@ __all__ = [
     "Mlp",
     "Model",
     "Norm",
+    "Origin",
     "Parallel",
     "Pooler",
     "QueryGrowth",

@@ -76,6 +76,7 @@ class Model:
     logit_cap: float | None = None  # c in `c * tanh(logit / c)`
     layer_inputs: LayerInputs | None = None
     pooler: Pooler | None = None  # if it was made to embed, or to score
+    gguf_architecture: str | None = None  # if it was read from GGUF, which has some rows in an order of its own
 
     @property
     def hidden_size(self) -> int:

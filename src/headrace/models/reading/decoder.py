@@ -101,24 +101,17 @@ class Layer(_Module[S]):
 
     def projection(self, name: str, queries: int, keys: int) -> Linear:
         """`q`, which has `queries` outputs, or `k` or `v`, which have `keys`. One matrix may hold all three."""
-        sizes = {"q": queries, "k": keys, "v": keys}
+        sizes = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
         hidden = self.settings.hidden_size
-        bias = self.settings.needs_bias(name)
-        if not self.has("self_attn.qkv_proj"):
-            return self.linear(f"self_attn.{name}_proj", sizes[name], hidden, bias)
-        fused = self.linear("self_attn.qkv_proj", queries + 2 * keys, hidden, bias)
-        return split(fused, list(sizes.values()))["qkv".index(name)]
+        return self.at("self_attn").part(f"{name}_proj", "qkv_proj", sizes, hidden, self.settings.needs_bias(name))
 
     def mlp(self, name: str = "mlp", size: int | None = None, names: MlpNames = USUAL_MLP) -> Mlp:
         module = self.at(name)
         size = size or self.settings.intermediate_size
         hidden = self.settings.hidden_size
         bias = self.settings.mlp_bias
-        if module.has(names.gate_and_up):
-            gate, up = split(module.linear(names.gate_and_up, 2 * size, hidden, bias), (size, size))
-        else:
-            gate = module.linear(names.gate, size, hidden, bias)
-            up = module.linear(names.up, size, hidden, bias)
+        sizes = {names.gate: size, names.up: size}
+        gate, up = (module.part(name, names.gate_and_up, sizes, hidden, bias) for name in sizes)
         return Mlp(gate, up, module.linear(names.down, hidden, size, bias), self.settings.activation)
 
     def router(self, name: str, experts: int, top_k: int, bias: bool = False) -> Router:

@@ -9,7 +9,7 @@ from headrace.checkpoints.weights import Matrix
 from headrace.models.blocks import Attention, Block, DistanceBias, Embedding, KeyValues, LayerNorm, Linear, Mlp, Rope
 from headrace.models.number_types import Count, LayerCount, Positive, Size
 from headrace.models.reading.settings import ACTIVATIONS, ActivationName, NeutralValues, Settings
-from headrace.models.reading.weights import Weights, split
+from headrace.models.reading.weights import Weights
 
 # What the tasks of pre-training have left in a checkpoint.
 TRAINING_HEADS = ("cls", "lm_head", "vocab_transform", "vocab_layer_norm", "vocab_projector")
@@ -112,12 +112,8 @@ class Encoder:
         hidden = self._settings.hidden_size
         heads = self._settings.num_attention_heads
         size = self._settings.head_size
-        if layer.has(names.query_key_value):
-            query, key, value = split(self._linear(layer, names.query_key_value, 3 * hidden, hidden), [hidden] * 3)
-        else:
-            query = self._linear(layer, names.query, hidden, hidden)
-            key = self._linear(layer, names.key, hidden, hidden)
-            value = self._linear(layer, names.value, hidden, hidden)
+        sizes = dict.fromkeys((names.query, names.key, names.value), hidden)
+        query, key, value = (layer.part(name, names.query_key_value, sizes, hidden, self._has_biases) for name in sizes)
         output = self._linear(layer, names.output, hidden, hidden)
         key_values = KeyValues(key, value, heads, size)
         return Attention(query, key_values, output, heads, size**-0.5, rope, causal=False, distance_bias=bias)

@@ -1,6 +1,7 @@
 """Reading the tensors of one module of a checkpoint, and taking fused ones apart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +10,7 @@ from headrace.checkpoints.checkpoint import Checkpoint
 from headrace.checkpoints.views import RowRun, RowSelection
 from headrace.checkpoints.weights import Matrix
 from headrace.errors import CheckpointError
-from headrace.models.blocks import LayerNorm, Linear, Vector
+from headrace.models.blocks import LayerNorm, Linear, Origin, Vector
 
 
 class Weights:
@@ -41,10 +42,25 @@ class Weights:
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False) -> Linear:
         """`bias` demands one. It is used anyway if it is there, as no setting announces it in GGUF."""
         weight = self.checkpoint.matrix(self._prefix + name, outputs, inputs, transposed)
+        origins = (Origin(self._prefix + name, (outputs, inputs)),)
         if not bias and not self.has(f"{name}.bias"):
-            return Linear(weight)
+            return Linear(weight, None, origins)
         values = self.vector(f"{name}.bias", outputs)
-        return Linear(weight, values if values.any() else None)  # some GPTQ exports give every layer one of zeros
+        # Some GPTQ exports give every layer a bias of zeros.
+        return Linear(weight, values if values.any() else None, origins)
+
+    def part(self, name: str, fused: str, sizes: Mapping[str, int], inputs: int, bias: bool = False) -> Linear:
+        """One of the layers that `sizes` lists with their outputs. The layer `fused` may hold them all, end to end."""
+        index = list(sizes).index(name)
+        first = sum(list(sizes.values())[:index])
+        all_outputs = sum(sizes.values())
+        if self.has(fused):
+            linear = split(self.linear(fused, all_outputs, inputs, bias), list(sizes.values()))[index]
+        else:
+            linear = self.linear(name, sizes[name], inputs, bias)
+        apart = Origin(self._prefix + name, (sizes[name], inputs))
+        together = Origin(self._prefix + fused, (all_outputs, inputs), range(first, first + sizes[name]))
+        return replace(linear, origins=(apart, together))
 
     def layer_norm(self, name: str, size: int, eps: float) -> LayerNorm:
         return LayerNorm(self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size), eps)
@@ -58,12 +74,10 @@ def split(fused: Linear, sizes: Sequence[int]) -> list[Linear]:
     parts = []
     first = 0
     for size in sizes:
-        bias = None if fused.bias is None else fused.bias[first : first + size]
-        parts.append(Linear(RowRun(fused.weight, first, size), bias))
+        parts.append(fused.with_outputs(RowRun(fused.weight, first, size), range(first, first + size)))
         first += size
     return parts
 
 
 def select_outputs(linear: Linear, outputs: NDArray[np.intp]) -> Linear:
-    bias = None if linear.bias is None else linear.bias[outputs]
-    return Linear(RowSelection(linear.weight, outputs), bias)
+    return linear.with_outputs(RowSelection(linear.weight, outputs), outputs)

@@ -8,6 +8,7 @@ from starlette.routing import Route
 from headrace.protocols.engine_load import visible_load
 from headrace.protocols.failures import Failure, UnsupportedError
 from headrace.protocols.http import Endpoint, Exchange
+from headrace.protocols.openai.adapters import LoadAdapterRequest, UnloadAdapterRequest, load_adapter, unload_adapter
 from headrace.protocols.openai.chat import create_chat_completion
 from headrace.protocols.openai.classify import ClassifyRequest, classify
 from headrace.protocols.openai.completions import create_completion
@@ -31,7 +32,6 @@ _ABSENT = {
     "the hidden states of single tokens are not returned: use /v1/embeddings": ["/pooling"],
     "use /score with a reranker, or /v1/decisions with a chat model": ["/generative_scoring"],
     "audio is not supported": ["/v1/audio/{task}"],
-    "LoRA adapters are not supported": ["/v1/load_lora_adapter", "/v1/unload_lora_adapter"],
     "batches are not supported: requests that are sent together run together": ["/v1/chat/completions/batch"],
     "SageMaker's route is not supported: use /v1/chat/completions": ["/invocations"],
 }
@@ -58,6 +58,8 @@ def routes(registry: Registry) -> list[Route]:
         *(post(path, score, ScoreRequest) for path in ("/score", "/v1/score")),
         get("/v1/models", list_models),
         get("/v1/models/{name:path}", show_model),
+        post("/v1/load_lora_adapter", load_adapter, LoadAdapterRequest),
+        post("/v1/unload_lora_adapter", unload_adapter, UnloadAdapterRequest),
         get("/load", report_load),
         post("/tokenize", tokenize, TokenizeRequest),
         post("/detokenize", detokenize, DetokenizeRequest),
@@ -98,7 +100,7 @@ def _card(name: str, model: Model) -> object:
         "object": "model",
         "created": model.created,
         "owned_by": "headrace",
-        "root": name if slot.on_demand else slot.config.model,
+        "root": name if slot.on_demand or model.parent else slot.config.model,
         "parent": model.parent,
         "max_model_len": slot.metrics.info.max_model_len if slot.metrics else slot.config.max_model_len,
         "permission": [],

@@ -14,7 +14,8 @@ from headrace.protocols.triton.embedding import EmbeddingRequest
 from headrace.protocols.triton.request import InferRequest
 from headrace.protocols.triton.statistics import statistics_to_update
 from headrace.protocols.triton.tensors import Tensors
-from headrace.registry import Model
+from headrace.registry import Model, Registry
+from headrace.registry.adapters import adapted
 
 Send = Callable[[Tensors, bool], Awaitable[None]]  # a response, and whether it is the last
 Report = Callable[[Sequence[str]], None]  # is told the keywords of a schema that bind nothing, before each response
@@ -59,11 +60,12 @@ async def infer(llm: AsyncLLM, request: InferRequest, send: Send, report: Report
 
 
 async def infer_and_count(
-    model: Model, name: str, request: InferRequest, send: Send, report: Report | None = None
+    registry: Registry, model: Model, name: str, request: InferRequest, send: Send, report: Report | None = None
 ) -> None:
     start = time.monotonic()
     try:
-        summary = await infer(model.llm, request, send, report)
+        llm = await adapted(registry, model, request.lora_name) if request.lora_name else model.llm
+        summary = await infer(llm, request, send, report)
     except BaseException:  # a cancelled request counts as failed
         for statistics in statistics_to_update(model, name):
             statistics.add_failure(time.monotonic() - start)

@@ -25,7 +25,6 @@ _UNSUPPORTED: Unsupported = {
     "extra_args": ({},),
     "length_penalty": (1.0,),
     "logits_processors": ([],),
-    "lora_name": ("",),
     "prompt_logprob_start": (),
     "prompt_logprob_token_ids": (),
     "thinking_token_budget": (-1,),

@@ -1,11 +1,12 @@
 """Finds the vLLM models of a Triton model repository: MODEL/config.pbtxt and MODEL/VERSION/model.json."""
 
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from headrace.checkpoints.files import read_json, read_text
+from headrace.checkpoints.files import read_json, read_text, validate
 from headrace.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -50,6 +51,16 @@ def read_engine_args(file: Path, gpu: str | None) -> dict[str, Any]:
         for key, value in given.items()
         if key != "served_model_name"  # in Triton the folder names the model
     }
+
+
+def read_adapters(model_json: Path, engine_args: dict[str, Any]) -> dict[str, str]:
+    """Where each is, by its name. A relative path is looked for beside the file first."""
+    if not engine_args.get("enable_lora"):
+        return {}
+    file = model_json.with_name("multi_lora.json")
+    sources = validate(read_json(file), dict[str, str], file)
+    beside = {name: str(file.parent / source) for name, source in sources.items() if source}
+    return sources | {name: path for name, path in beside.items() if os.path.exists(path)}  # noqa: PTH110
 
 
 def _read_model(folder: Path) -> list[RepositoryModel]:

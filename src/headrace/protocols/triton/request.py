@@ -13,7 +13,11 @@ from headrace.protocols.triton.tensors import EXTRA_OUTPUTS, INPUTS, OUTPUTS, Te
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 _TRITONS_KEYS = {"id", "timeout", "sequence_id", "sequence_start", "sequence_end"}
-_REQUESTS_KEYS = {"cache_salt", "priority"}  # they count among the parameters, and inside `sampling_parameters`
+_REQUESTS_KEYS = {
+    "cache_salt",
+    "priority",
+    "lora_name",
+}  # they count as parameters and in `sampling_parameters`
 
 
 @dataclass(slots=True)
@@ -25,6 +29,7 @@ class InferRequest:
     cache_salt: str | None
     priority: int
     embedding: EmbeddingRequest | None = None  # if so, nothing is generated
+    lora_name: str = ""
 
 
 def read_request(
@@ -47,9 +52,13 @@ def read_request(
     fields = _fields(values.get("sampling_parameters"), parameters)
     cache_salt = fields.pop("cache_salt", None)
     priority = _priority(fields.pop("priority", 0))
+    lora_name = fields.pop("lora_name", None)
+    if lora_name is not None:
+        check_text("lora_name", lora_name)
     params = read_sampling_params(fields, defaults)
     params.output_kind = RequestOutputKind.DELTA if stream else RequestOutputKind.FINAL_ONLY
-    return InferRequest(values["text_input"], params, echo, _outputs(values, wanted), cache_salt, priority, embedding)
+    outputs = _outputs(values, wanted)
+    return InferRequest(values["text_input"], params, echo, outputs, cache_salt, priority, embedding, lora_name or "")
 
 
 def _fields(sampling_parameters: str | None, parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -134,11 +134,11 @@ async def _generate(registry: Registry, exchange: Exchange, as_events: bool) -> 
         await exchange.write(EVENTS.event(body(tensors)))
 
     if as_events:
-        await infer_and_count(model, name, request, send_event, exchange.report_unenforced)
+        await infer_and_count(registry, model, name, request, send_event, exchange.report_unenforced)
     else:
         request.params.output_kind = RequestOutputKind.FINAL_ONLY
         await infer_and_count(
-            model, name, request, lambda tensors, _: exchange.reply(body(tensors)), exchange.report_unenforced
+            registry, model, name, request, lambda tensors, _: exchange.reply(body(tensors)), exchange.report_unenforced
         )
 
 

@@ -24,6 +24,7 @@ class Batch:
         drafted: int = 0,
         states: tuple[int | None, int] | None = None,
         second_segment: int | None = None,
+        adapter: int | None = None,
     ) -> None: ...
 
 class Op: ...

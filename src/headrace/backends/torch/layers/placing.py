@@ -9,6 +9,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from headrace.backends.memory import Groups
+from headrace.backends.torch.adapters import Adapters, LowRank
 from headrace.backends.torch.batch import Batch
 from headrace.backends.torch.caches import Caches
 from headrace.backends.torch.device import multiprocessors
@@ -40,10 +41,14 @@ class Product:
     def __init__(self, weights: list[Weight], widths: list[int], kernels: Kernels) -> None:
         self.weights = weights
         self.widths = widths
+        self.low_rank: LowRank | None = None
         self._kernels = kernels
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _side_by_side([self._multiply(x, weight) for weight in self.weights])
+        products = _side_by_side([self._multiply(x, weight) for weight in self.weights])
+        if self.low_rank:
+            self.low_rank.add(x, products)
+        return products
 
     def apart(self, x: Tensor) -> list[Tensor]:
         """Each linear's output, as views of one tensor."""
@@ -60,13 +65,16 @@ class Product:
 
 
 class Placer:
-    def __init__(self, weights: Weights, kernels: Kernels, rank: Rank, groups: Groups) -> None:
+    def __init__(
+        self, weights: Weights, kernels: Kernels, rank: Rank, groups: Groups, adapters: Adapters | None = None
+    ) -> None:
         self.weights = weights
         self.kernels = kernels
         self.rank = rank
         self.dtype = weights.dtype
         self.stored: set[blocks.KeyValues] = set()  # those that an earlier layer computes
         self._groups = groups
+        self._adapters = adapters
 
     def vector(self, values: blocks.Vector) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.weights.device).contiguous()
@@ -81,7 +89,10 @@ class Placer:
         return Norm(self.vector(norm.weight), float(norm.eps), bias)
 
     def product(self, *linears: blocks.Linear, dtype: torch.dtype | None = None) -> Product:
-        return self.grouped_product([linears], dtype)
+        product = self.grouped_product([linears], dtype)
+        if self._adapters:
+            product.low_rank = self._adapters.for_product(linears, dtype or self.dtype)
+        return product
 
     def grouped_product(self, groups: Sequence[Sequence[blocks.Linear]], dtype: torch.dtype | None = None) -> Product:
         """Each group has linears of the same shapes and forms, and a row meets those of one group."""

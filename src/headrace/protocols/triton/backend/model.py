@@ -10,7 +10,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 import uvloop
 
-from headrace.errors import EngineDeadError, blaming
+from headrace.errors import EngineDeadError, InvalidRequestError, blaming
 from headrace.inputs.engine_args import engine_config
 from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols.failures import to_failure
@@ -19,7 +19,7 @@ from headrace.protocols.triton.backend.metrics import Metrics
 from headrace.protocols.triton.backend.responder import Responder
 from headrace.protocols.triton.backend.sender import Sender
 from headrace.protocols.triton.inference import infer
-from headrace.protocols.triton.repository import read_engine_args
+from headrace.protocols.triton.repository import read_adapters, read_engine_args
 
 _CODES = {400: "INVALID_ARG", 503: "UNAVAILABLE"}
 
@@ -49,8 +49,14 @@ class TritonPythonModel:
         file = Path(pb_utils.get_model_dir()) / "model.json"
         gpu = args["model_instance_device_id"] if args["model_instance_kind"] == "GPU" else None
         engine_args = read_engine_args(file, gpu)
+        sources = read_adapters(file, engine_args)
         with blaming(file):
             self._llm = AsyncLLM(engine_config(engine_args))
+        try:
+            self._adapters = uvloop.run(self._load_adapters(sources)) if sources else {}
+        except BaseException:
+            self._llm.shutdown()
+            raise
         self._metrics = None
         if "REPORT_CUSTOM_METRICS" in switched_on and not engine_args.get("disable_log_stats"):
             self._metrics = Metrics(self._name, args["model_version"], self._llm.info.max_model_len)
@@ -77,6 +83,9 @@ class TritonPythonModel:
         if self._metrics:
             self._metrics.close()
 
+    async def _load_adapters(self, sources: dict[str, str]) -> dict[str, AsyncLLM]:
+        return {name: await self._llm.with_adapter(source) for name, source in sources.items()}
+
     def _start(self, responder: Responder) -> None:
         task = self._loop.create_task(self._answer(responder))
         self._running.add(task)
@@ -85,7 +94,10 @@ class TritonPythonModel:
 
     async def _answer(self, responder: Responder) -> None:
         request = responder.read(self._llm.sampling_defaults)
-        summary = await infer(self._llm, request, responder.async_send)
+        llm = self._adapters.get(request.lora_name) if request.lora_name else self._llm
+        if llm is None:
+            raise InvalidRequestError(f"this model has no adapter {request.lora_name[:200]!r}", "lora_name")
+        summary = await infer(llm, request, responder.async_send)
         if self._metrics:
             self._sender.call(partial(self._metrics.record, summary))
 

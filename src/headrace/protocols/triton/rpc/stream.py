@@ -125,7 +125,7 @@ class InferStream:
         try:
             with current_caller.get().metered(size):
                 model.llm.check_admission(request.priority)
-                await infer_and_count(model, name, request, send)
+                await infer_and_count(self._registry, model, name, request, send)
         except Exception as error:
             await self._fail(encoder, to_failure(error))
 

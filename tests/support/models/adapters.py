@@ -1,0 +1,26 @@
+"""Random LoRA adapters, made and run by PEFT."""
+
+import copy
+
+import peft
+import torch
+from transformers.pytorch_utils import Conv1D
+
+
+def write_adapter(folder, model, seed=0, **config):
+    """On every linear layer but the head, unless `config` says otherwise. Returns PEFT's model."""
+    layers = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.Linear | Conv1D)}
+    defaults = {
+        "r": 8,
+        "lora_alpha": 12,
+        "target_modules": [name for name in layers if not name.startswith(("lm_head", "pooler"))],
+        "fan_in_fan_out": any(isinstance(each, Conv1D) for each in layers.values()),
+    }
+    adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**defaults | config))
+    adapted.eval().requires_grad_(False)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in adapted.named_parameters():
+        if ".lora_A." in name or ".lora_B." in name:
+            parameter.normal_(0, 0.5 * parameter.shape[1] ** -0.5, generator=generator)
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted
