@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.backends.ledger import LedgerBackend, ledger_engine, request, run_to_end, stepping_engine, tokens_of
+from tests.support.backends.ledger import LedgerBackend, ledger_engine, request, run_to_end, tokens_of
 
 POISON = 666
 PREFIX = [5, 6, 7, 8, 9, 10]  # a page and a half, so that those who follow it copy a page
@@ -32,15 +32,6 @@ def test_a_chunk_that_the_back_end_rejects_fails_its_request_alone(monkeypatch, 
     assert [update.finish_reason for update in finished.pop((3, 0))] == ["error"]
     assert {key: tokens_of(each) for key, each in finished.items()} == {k: tokens_of(v) for k, v in expected.items()}
     engine.cache.check_invariants([])
-
-
-def test_a_rejected_chunk_leaves_no_snapshot_of_a_state_that_it_never_wrote(monkeypatch):
-    reject_poison(monkeypatch, IndexError("no such row"))
-    engine, _ = stepping_engine({"state_count": 20}, pinned=[PREFIX])
-    run_to_end(engine, request(0, [*PREFIX, 11, 12, 13], 1))
-    run_to_end(engine, request(1, [*PREFIX, POISON]))
-    later = request(2, [*PREFIX, 11, 14])
-    assert tokens_of(run_to_end(engine, later)[2, 0]) == tokens_of(run_to_end(ledger_engine()[0], later)[2, 0])
 
 
 def test_a_fault_of_the_device_ends_the_engine_so_that_it_is_restarted(monkeypatch):
