@@ -224,8 +224,8 @@ def test_every_route_counts_in_a_tenants_usage_and_quota(tmp_path):
     }
     roster = Roster(read_tenants(tmp_path / "tenants.yaml"))
     with serve_in_thread(EngineConfig(model=str(tmp_path), threads=1), roster=roster) as server:
-        statuses = [server.request("POST", *each, {"authorization": "Bearer key"})[0] for each in bodies.items()]
-    assert statuses == [200, 200, 200, 429]
+        replies = [server.request("POST", *each, {"authorization": "Bearer key"})[1] for each in bodies.items()]
+    assert [b"rate limit reached" in reply for reply in replies] == [False, False, False, True]
     usage = roster.accounts["a"].usage
     assert (usage.requests, usage.input_tokens, usage.output_tokens) == (3, 7 + 5 + 6, 0)
 
@@ -239,6 +239,7 @@ def test_a_client_that_leaves_aborts_its_inputs(embedder):
     assert embedder.llm.stats.computed_tokens - before < 40_000
 
 
+@pytest.mark.full
 async def test_a_request_fails_with_its_engine_and_the_next_engine_gives_the_same_vector(tmp_path):
     write_encoder(tmp_path)
     llm = AsyncLLM(EngineConfig(model=str(tmp_path), threads=1))

@@ -205,6 +205,7 @@ def test_pairs_are_framed_and_cut_as_a_cross_encoder_does(tmp_path):
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+@pytest.mark.full
 def test_a_decoder_reranks_with_its_own_template(tmp_path):
     write_tiny_model(tmp_path / "plain", "qwen3")
     tokenizer = tiny_tokenizer()
