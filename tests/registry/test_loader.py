@@ -3,18 +3,21 @@
 import asyncio
 import math
 import random
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
+from headrace.checkpoints.stored import StoredModel
 from headrace.config import EngineConfig
 from headrace.durations import keep_alive_seconds
-from headrace.errors import CheckpointError, ConfigError, OverloadedError
-from headrace.registry import Loader, Model, Registry, Slot, budget, loader
+from headrace.errors import CheckpointError, ConfigError, OverloadedError, UnknownModelError
+from headrace.registry import Loader, Model, Registry, Slot, budget, description, loader, machine
 from headrace.registry.budget import Budget, Claim
 from headrace.registry.needs import Needs
 from headrace.registry.reload import serve_instead
+from headrace.tenants import Tenant, current_tenant
 
 GIB = 1 << 30
 
@@ -35,8 +38,11 @@ class FakeSlot(Slot):
     def __init__(self, weights, size=1, on_demand=True, **settings):
         config = EngineConfig(model=weights, backend="none:none", engine_memory_bytes=size * GIB, **settings)
         super().__init__(config, on_demand=on_demand)
-        self.path = Path(weights)
         self.loads = 0
+
+    def locate(self):
+        self.path = Path(self.config.model)
+        return self.path
 
     def load(self, config=None, turns=None):
         if self.config.model == "damaged":
@@ -125,6 +131,88 @@ async def test_a_failed_load_gives_its_room_back():
     with pytest.raises(CheckpointError):
         await use(registry, ["damaged"])
     await use(registry, "a")
+
+
+async def test_a_model_that_has_just_failed_costs_no_other_its_place_again():
+    registry = registry_of(1, damaged=1, a=1)
+    for error in (CheckpointError, ConfigError):
+        with pytest.raises(error, match="the weights are damaged"):
+            await use(registry, ["damaged"])
+        await use(registry, "a")
+    assert registry.find("a").slot.loads == 1
+    await serve_instead(registry, [Model(FakeSlot("damaged"), ["damaged"])])
+    with pytest.raises(CheckpointError):
+        await use(registry, ["damaged"])
+
+
+async def test_only_an_operator_cuts_short_the_stay_of_a_model_that_another_tenant_uses():
+    registry = registry_of(1, a=1)
+
+    async def stay_after(tenant, seconds):
+        current_tenant.set(tenant)
+        with await registry.lease("a") as model:
+            registry.loader.keep_alive(model.slot, seconds)
+        return model.slot.keep_alive
+
+    assert await stay_after(Tenant("ann"), 60) == 60
+    assert await stay_after(Tenant("bob"), 0) == 60
+    assert await stay_after(Tenant("bob"), 90) == 90
+    assert await stay_after(Tenant("boss", is_operator=True), 30) == 30
+
+
+async def test_a_classifier_can_lease_its_engine_again_while_an_unload_waits_for_it():
+    registry = registry_of(1, a=1)
+    with await registry.lease("a") as model:
+        model.slot.stays = True
+        unload = asyncio.create_task(registry.loader.unload(model.slot))
+        await asyncio.sleep(0)
+        await asyncio.wait_for(use(registry, "a"), 30)
+    await unload
+    assert loaded(registry) == ""
+
+
+async def test_new_weights_whose_caller_left_do_not_stay_loaded_without_a_name():
+    registry = registry_of(2, on_demand=False, a=1)
+    await registry.start()
+    new = FakeSlot("new", on_demand=False)
+    may_load = threading.Event()
+    load = new.load
+    new.load = lambda *settings: may_load.wait() and load(*settings)
+    move = asyncio.create_task(serve_instead(registry, [Model(new, ["a"])]))
+    await until(lambda: new in registry.loader.claims)
+    move.cancel()
+    await asyncio.wait([move])
+    may_load.set()
+    await asyncio.wait_for(until(lambda: new not in registry.loader.claims), 30)
+    assert (new.loads, registry.find("a").llm.config.model) == (1, "a")
+
+
+async def test_a_crowd_shares_scans_and_a_model_that_was_deleted_is_unknown(monkeypatch):
+    stored = [StoredModel("m", (), "folder", "m", None, Path("m"), 1, 0.0)]
+    scans = []
+    monkeypatch.setattr(machine, "stored_models", lambda *folders: scans.append(folders) or stored)
+    registry = Registry([], machine=machine.Machine(FakeSlot("any")))
+    await asyncio.gather(*(registry.look_for("other") for _ in range(50)))
+    assert (registry.names, len(scans)) == (["m"], 2)
+    stored.clear()
+    with pytest.raises(UnknownModelError):
+        await registry.lease("m")
+
+
+async def test_a_crowd_shares_one_reading_of_an_unloaded_models_files(monkeypatch):
+    readings = []
+    monkeypatch.setattr(description, "_read", readings.append)
+    slot = FakeSlot("a")
+    await asyncio.gather(*(description.describe(slot) for _ in range(50)))
+    assert readings == [slot]
+
+
+async def test_an_entry_that_loads_on_demand_is_found_before_any_request():
+    registry = registry_of(1, a=1)
+    await registry.start()
+    assert (registry.find("a").slot.path, loaded(registry)) == (Path("a"), "")
+    await serve_instead(registry, [Model(FakeSlot("b"), ["b"])])
+    assert (registry.find("b").slot.path, loaded(registry)) == (Path("b"), "")
 
 
 async def test_only_so_many_wait_for_a_load():

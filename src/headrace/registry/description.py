@@ -1,5 +1,6 @@
 """What a model's text files say of it. Telling it takes no engine."""
 
+import asyncio
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from headrace.inputs.model_text import load_model_text
 from headrace.inputs.modelfile import Modelfile
 from headrace.llm.async_llm import AsyncLLM
 from headrace.registry.slot import Slot
-from headrace.registry.tasks import on_own_thread
+from headrace.registry.tasks import on_own_thread, start_shared
 from headrace.text.chat_format import ChatFormat
 from headrace.text.markers import AddedTokens
 
@@ -24,7 +25,15 @@ class Description(NamedTuple):
 
 
 async def describe(slot: Slot) -> Description:
-    return Description.of(slot.llm) if slot.llm else await on_own_thread(lambda: _read(slot))
+    """The files are read once, however many ask: that loads the tokenizer."""
+    if slot.llm:
+        return Description.of(slot.llm)
+    reading = slot.describing
+    if reading is None or (reading.done() and reading.exception()):
+        reading = start_shared(on_own_thread(lambda: _read(slot)))
+        slot.describing = reading
+    description: Description = await asyncio.shield(reading)
+    return description
 
 
 def _read(slot: Slot) -> Description:

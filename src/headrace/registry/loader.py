@@ -6,7 +6,7 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import IO
 
@@ -16,6 +16,7 @@ from headrace.registry.budget import Budget, Claim
 from headrace.registry.model import Model
 from headrace.registry.slot import Slot
 from headrace.registry.tasks import on_own_thread, start_shared
+from headrace.tenants import current_tenant
 
 logger = logging.getLogger(__name__)
 
@@ -95,6 +96,7 @@ class Loader:
 
     def enter(self, slot: Slot) -> None:
         slot.leases += 1
+        slot.tenants.add(current_tenant.get().name)
         _cancel_expiry(slot)
 
     def leave(self, slot: Slot) -> None:
@@ -103,8 +105,13 @@ class Loader:
         self._rest_if_idle(slot)
 
     def keep_alive(self, slot: Slot, seconds: float) -> None:
-        """How long an engine that was loaded on demand stays once it is idle. It holds until that engine ends."""
-        if slot.on_demand:
+        """How long an engine that was loaded on demand stays once it is idle. It holds until that engine ends.
+
+        Only an operator can cut short the stay of one that another tenant has used.
+        """
+        tenant = current_tenant.get()
+        may_shorten = tenant.is_operator or slot.tenants <= {tenant.name}
+        if slot.on_demand and (may_shorten or seconds > slot.keep_alive):
             slot.keep_alive = seconds
             self._rest_if_idle(slot)
 
@@ -114,7 +121,7 @@ class Loader:
 
     async def unload(self, slot: Slot) -> None:
         """Returns once the engine has finished its requests and ended. New ones wait, and then load it again."""
-        with self._closing(slot):
+        with nullcontext() if slot.stays else self._closing(slot):  # those who hold such a one may lease it again
             while slot in self.claims:
                 if _is_idle(slot):
                     self._begin_unload(slot, "as asked")
@@ -136,6 +143,7 @@ class Loader:
             await self._changed.wait()
         with Lease(self, model):  # so that an engine serves all who waited for it before it can be unloaded
             if slot.llm is None or slot.loading:
+                slot.failures.check()
                 slot.loading = slot.loading or start_shared(self._load(slot, beside))
                 await asyncio.shield(slot.loading)
             await self.attach(model)
@@ -169,11 +177,13 @@ class Loader:
         turns = self._turns.fileno() if self._turns and claim.wants_most_cores else None
         try:
             llm = await on_own_thread(partial(slot.load, claim.config, turns))
-        except BaseException:
+        except BaseException as error:
             slot.end_process()
+            slot.failures.add(error)
             del self.claims[slot]
             self._announce_change()
             raise
+        slot.failures.forget()
         await is_healthy(llm)  # it is watched from its first use, and may die before any request
         self.after_load(slot)
 
@@ -244,6 +254,7 @@ class Loader:
         logger.info("Unloading %s %s.", slot.name, reason)
         _cancel_expiry(slot)
         slot.llm = None
+        slot.tenants.clear()
         slot.attaching.clear()
         slot.closers += 1
 

@@ -19,13 +19,23 @@ class Machine:
         self.folder = folder
         self._known: dict[StoredModel, Model] = {}
         self._scanning = asyncio.Lock()
+        self._calls = 0
+        self._calls_answered = 0  # those that were made before the last scan began
 
     async def models(self) -> list[Model]:
-        """One whose files have not changed is the same object as the last time."""
+        """One whose files have not changed is the same object as the last time. All who wait share one scan."""
+        self._calls += 1
+        call = self._calls
         async with self._scanning:
-            stored = await on_own_thread(lambda: stored_models(self.folder, self.pattern.config.download_dir))
-            self._known = {each: self._known.get(each) or self._model_of(each) for each in stored}
+            if call > self._calls_answered:
+                await self._scan()
             return list(self._known.values())
+
+    async def _scan(self) -> None:
+        calls = self._calls
+        stored = await on_own_thread(lambda: stored_models(self.folder, self.pattern.config.download_dir))
+        self._known = {each: self._known.get(each) or self._model_of(each) for each in stored}
+        self._calls_answered = calls
 
     def _model_of(self, stored: StoredModel) -> Model:
         slot = self.pattern.empty_copy()

@@ -10,7 +10,7 @@ from headrace.registry.loader import Lease, Loader
 from headrace.registry.machine import Machine
 from headrace.registry.model import Model
 from headrace.registry.names import comparable
-from headrace.registry.slot import Slot
+from headrace.registry.slot import Slot, download
 
 _MOST_NAMES_IN_AN_ERROR = 20
 
@@ -72,8 +72,11 @@ class Registry:
             self.give(self.given)
 
     async def look_for(self, name: str | None) -> None:
-        """Another program may just have downloaded it."""
-        if self.machine and not self._answering_to(self.spelling_of(name or self._first_name())):
+        """Another program may just have downloaded it, or replaced or deleted one that is not loaded."""
+        if self.machine is None:
+            return
+        models = self._answering_to(self.spelling_of(name or self._first_name()))
+        if not any(model.slot.llm or model.slot.loading for model in models):
             await self.refresh()
 
     def spelling_of(self, name: str) -> str:
@@ -116,6 +119,9 @@ class Registry:
 
     async def start(self) -> None:
         """Load the models that are not on demand, as far as they fit. Attachments are made ready in any case."""
+        for model in self.given:
+            if model.slot.on_demand:
+                await download(model.slot)
         await self.refresh()
         await self.loader.plan(self.slots, is_open_ended=self.machine is not None)
         for model in self.given:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from headrace.errors import ConfigError, HeadraceError
 from headrace.registry.model import Model
 from headrace.registry.registry import Registry
-from headrace.registry.slot import Slot
+from headrace.registry.slot import Slot, download
 from headrace.registry.tasks import on_own_thread
 
 
@@ -59,6 +59,10 @@ async def _move(registry: Registry, model: Model) -> Model:
         slot.pin_files = model.slot.pin_files
         slot.stays = model.slot.stays
         model.slot = slot
+        if slot not in registry.loader.claims:
+            slot.forget_files()
+    if model.slot.on_demand:
+        await download(model.slot)
     if old and old.slot is model.slot and old.attachment == model.attachment:
         old.names = model.names
         return old
@@ -80,8 +84,8 @@ async def _prepare(registry: Registry, model: Model, old: Model | None) -> None:
     if is_in_use or (not model.slot.on_demand and await loader.has_room_for(model.slot)):
         try:
             await loader.lease(model, beside=old.slot if old else None)
-        except HeadraceError:
-            if model.slot not in registry.slots:  # it may have loaded, and only its attachment failed
+        except BaseException:
+            if model.slot not in registry.slots:  # it loads all the same if the caller left, or an attachment failed
                 loader.retire(model.slot)
             raise
 

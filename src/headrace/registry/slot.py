@@ -17,6 +17,8 @@ from headrace.llm.async_llm import AsyncLLM
 from headrace.metrics.recorder import Recorder
 from headrace.process.model_files import ModelFiles
 from headrace.process.supervisor import Supervisor
+from headrace.registry.failures import Failures
+from headrace.registry.tasks import on_own_thread
 
 
 class Slot:
@@ -45,11 +47,14 @@ class Slot:
         self.attaching: WeakKeyDictionary[object, asyncio.Task[Any]] = WeakKeyDictionary()
         self._supervisor: Supervisor | None = None
         self.contents: object = None  # differs once other files have been loaded
+        self.describing: asyncio.Task[Any] | None = None  # reads its text files, while there is no engine to ask
 
         # The loader's bookkeeping.
         self.number: int | None = None  # in the order of first loads
         self.leases = 0  # with the requests that wait for it to load
         self.waiting = 0
+        self.tenants: set[str] = set()  # who have used the present engine
+        self.failures = Failures()
         self.closers = 0  # while any wait for it to fall idle, it gives no new lease
         self.last_used = 0.0
         self.keep_alive = math.inf  # the seconds for which it stays once it is idle
@@ -74,8 +79,15 @@ class Slot:
 
     def locate(self) -> Path:
         """Blocks, for a download too."""
-        self.path = self.path or locate_model(self.config)
-        return self.path
+        path = self.path or locate_model(self.config)
+        self.path = path
+        return path
+
+    def forget_files(self) -> None:
+        """While it has no engine. Its settings may lead to other files by now."""
+        self.path = None
+        self.describing = None
+        self.failures.forget()
 
     def has_settings_of(self, other: "Slot") -> bool:
         """But for pinned prompts, which can change while an engine runs."""
@@ -88,6 +100,7 @@ class Slot:
         with blaming(self.origin):
             llm = AsyncLLM(config or self.config, chat_template=self.chat_template, supervisor=self._supervisor)
         self.path = llm.model_path
+        self.describing = None
         self.contents = self._contents_at(llm.model_path)
         if self.metrics:
             llm.metrics.carry_on(self.metrics)
@@ -106,3 +119,9 @@ class Slot:
 
     def _contents_at(self, path: Path) -> object:
         return ModelFiles(path).stamps, read_modelfile(self.config.model, path)
+
+
+async def download(slot: Slot) -> None:
+    """If need be. It is done when the operator names a model, so that no request or listing starts it."""
+    with blaming(slot.origin):
+        await on_own_thread(slot.locate)

@@ -76,8 +76,6 @@ def error_form(path: str) -> ErrorForm:
         return ErrorForm(openai.error_body, EVENTS)
     if is_worker_route(path):
         return ErrorForm(fastchat.error_body, fastchat.FRAMES)
-    if path == "/v2/rerank":  # Cohere's, among Triton's
-        return ErrorForm(openai.error_body, EVENTS)
     match path.removeprefix("/").partition("/")[0]:
         case "v2":
             return ErrorForm(plain_error, triton.EVENTS)

@@ -41,6 +41,6 @@ async def load_or_unload(registry: Registry, exchange: Exchange, request: Body) 
         return "load"
     slot = registry.find(await served_name(registry, request.model)).slot
     registry.loader.keep_alive(slot, 0)
-    if slot.on_demand and not slot.leases:
+    if slot.keep_alive == 0 and not slot.leases:
         await registry.loader.unload(slot)
     return "unload"

@@ -16,6 +16,7 @@ async def load(registry: Registry, name: str, has_parameters: bool) -> None:
         raise InvalidRequestError("a load takes no parameters: a model's settings and files come from the server's own")
     await renew(registry, check_named(name))
     for model in reversed(registry.versions(name)):  # the highest last, so that it is the one to stay
+        model.slot.failures.forget()
         with await registry.loader.lease(model) as loaded:
             registry.loader.keep_alive(loaded.slot, math.inf)
 
