@@ -1,5 +1,7 @@
 """Which models `serve` has, and with which settings."""
 
+import os
+
 import pytest
 
 from headrace.cli.serve_models import Wishes
@@ -69,3 +71,15 @@ def test_what_is_unclear_is_refused(tmp_path, line, text, words):
         given = wishes(tmp_path, line, text)
         given.models()
         given.machine()
+
+
+def test_a_config_from_a_pipe_holds_for_every_reading():
+    reader, writer = os.pipe()
+    os.write(writer, b"model: chat\nmodels: {chat: {model: weights, max-num-seqs: 3}}")
+    os.close(writer)
+    try:
+        for _ in range(2):
+            (model,) = Wishes(["--config", f"/dev/fd/{reader}"]).models()
+            assert (model.names, model.slot.config.max_num_seqs) == (["chat"], 3)
+    finally:
+        os.close(reader)

@@ -1,10 +1,12 @@
 """The YAML file that `--config` names, as the flags that it stands for."""
 
 import json
+from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from headrace.cli.flag_names import FlagNames
 from headrace.errors import ConfigError
+from headrace.text_files import at_home
 from headrace.yaml_files import read_yaml
 
 if TYPE_CHECKING:
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
 # Without these a server is open.
 _GUARDS = ("--api-key", "--tenants", "--allowed-origins", "--allowed-methods", "--allowed-headers", "--ssl-")
 _VERSIONS = ("1", "2")  # the second has `models:`
+
+_read_once = cache(read_yaml)  # a pipe, as in `--config <(...)`, has nothing for a second reading
 
 
 class FlagFile(NamedTuple):
@@ -23,9 +27,9 @@ class FlagFile(NamedTuple):
 def read_flags(path: str, names: FlagNames) -> FlagFile:
     common = []
     by_model: dict[str, list[str]] = {}
-    for key, node in _entries(
-        read_yaml(path, "--config"), f"{path} must have a line such as `port: 8000` for each flag"
-    ):
+    read = _read_once if _is_pipe(path) else read_yaml
+    root = read(path, "--config")
+    for key, node in _entries(root, f"{path} must have a line such as `port: 8000` for each flag"):
         place = f"{path}, line {key.start_mark.line + 1}"
         match key.value.strip():
             case "version" if node.value not in _VERSIONS:
@@ -41,6 +45,13 @@ def read_flags(path: str, names: FlagNames) -> FlagFile:
             case _:
                 common.append((key, node))
     return FlagFile(_flags(common, path, names), by_model)
+
+
+def _is_pipe(path: str) -> bool:
+    try:
+        return at_home(path).is_fifo()
+    except OSError:  # reading it will say why
+        return False
 
 
 def _entries(node: "Node | None", complaint: str) -> list[tuple["Node", "Node"]]:

@@ -77,9 +77,10 @@ async def list_running(registry: Registry, exchange: Exchange) -> None:
         info = model.llm.info
         claim = registry.loader.claims[model.slot]
         own: Json = {"expires_at": _expiry(model.slot), "context_length": info.max_model_len}
-        card = await model.view(_CardReader).card()
-        size = claim.size or card.size
-        entries += _entries(model, card, own | {"size": size, "size_vram": size if info.on_gpu else 0})
+        with suppress(CheckpointError, OSError):  # one whose files have gone hides no other
+            card = await model.view(_CardReader).card()
+            size = claim.size or card.size
+            entries += _entries(model, card, own | {"size": size, "size_vram": size if info.on_gpu else 0})
     await exchange.reply({"models": entries})
 
 
