@@ -303,3 +303,17 @@ def test_a_whole_gptq_model_matches_transformers(monkeypatch, tmp_path):
     backend = torch_backend(write_gptq(tmp_path, reference, sym=False, desc_act=True), DEVICE.type)
     logprobs = step_logprobs(backend, tokens, VOCAB_SIZE, streamed=1)
     assert error_in_logits(logprobs, reference_logits(reference, tokens)) < 3e-5
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["gemma4_e2b", "gemma4_moe", "qwen3_5_moe", "lfm2", "gpt_oss", "ministral3", "gpt2"])
+def test_a_whole_model_with_other_bodies_matches_transformers(monkeypatch, tmp_path, name):
+    from tests.support.backends.torch_backend import error_in_logits, step_logprobs, torch_backend
+    from tests.support.models.families import TOKENS, write_family
+    from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits
+
+    monkeypatch.setattr(transformer, "kernels_for", lambda device: fused)
+    tokens = TOKENS[:23]
+    expected = reference_logits(write_family(tmp_path, name), tokens)
+    logprobs = step_logprobs(torch_backend(tmp_path, DEVICE.type), tokens, VOCAB_SIZE, streamed=1)
+    assert error_in_logits(logprobs, expected) < 5e-5

@@ -14,7 +14,13 @@ from headrace.engine.drafts.drafter import Guess
 from headrace.engine.engine import Engine
 from headrace.models.load import load_model
 from tests.support.backends.ledger import request, run_to_end, tokens_of
-from tests.support.backends.torch_backend import error_in_logits, scoring_chunk, step_logprobs, torch_backend
+from tests.support.backends.torch_backend import (
+    backend_on_ranks,
+    error_in_logits,
+    scoring_chunk,
+    step_logprobs,
+    torch_backend,
+)
 from tests.support.models.families import FAMILIES, TOKENS, write_family
 from tests.support.models.interpreter import interpreted_logits
 from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits
@@ -48,14 +54,9 @@ def test_in_bfloat16(tmp_path, device, name):
     ],
 )
 def test_over_ranks(tmp_path, device, name, ranks):
-    if device == "cuda" and torch.cuda.device_count() < ranks:
-        pytest.skip(f"needs {ranks} GPUs")
     reference = write_family(tmp_path, name)
-    backend = torch_backend(tmp_path, device, dtype="float32", tensor_parallel_size=ranks)
-    try:
+    with backend_on_ranks(tmp_path, device, ranks) as backend:
         assert error_of(backend, reference) < TOLERANCE
-    finally:
-        backend.close()
 
 
 class Oracle:

@@ -11,7 +11,7 @@ from zipfile import ZipFile
 import pytest
 
 ROOT = Path(__file__).parents[3]
-STAGES = ["kernels", "model", "memory", "serve-7b", "baseline", "serve-72b", "peaks", "steps", "crowd"]
+STAGES = ["kernels", "model", "memory", "serve-7b", "baseline", "serve-72b", "peaks", "steps", "crowd", "families"]
 NOT_ON_A_GPU_MACHINE = ["openai", "ollama", "ray", "tritonclient", "jsonschema", "headrace.backends.cpu.kernels"]
 
 

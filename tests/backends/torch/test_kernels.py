@@ -65,8 +65,9 @@ EXPERT_KERNELS = {"_grouped_product", "_mix_rows", "_normalize"}
 DELTA_KERNELS = {"_convolve", "_delta_rule", "_keep_drafts", "_normalize"}
 
 
-def test_kernels_match_plain_pytorch(device):
-    command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("kernel_checks.py")]
+@pytest.mark.parametrize("marks", ["not full", pytest.param("full", marks=FULL)])
+def test_kernels_match_plain_pytorch(device, marks):
+    command = [sys.executable, "-m", "pytest", "-q", "-m", marks, Path(__file__).with_name("kernel_checks.py")]
     environment = os.environ | {"TRITON_INTERPRET": str(int(device == "cpu")), "OMP_NUM_THREADS": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -1,8 +1,11 @@
 """Drives the PyTorch back end directly, with no engine."""
 
+from contextlib import contextmanager
 from itertools import pairwise
 
 import numpy as np
+import pytest
+import torch
 
 from headrace.backends.interface import Chunk, Draw, StateMove
 from headrace.backends.load import load_backend
@@ -16,6 +19,25 @@ def torch_backend(path, device="cpu", **settings):
     defaults = {"backend": "torch", "device": device, "threads": 1, "kv_cache_memory_bytes": 1 << 24}
     defaults["max_num_batched_tokens"] = 128  # fewer graphs to capture
     return load_backend(EngineConfig(model=str(path), **defaults | settings), str(path), 1 << 30, lambda *_: None)
+
+
+@contextmanager
+def backend_on_ranks(path, device, ranks, **settings):
+    """In float32."""
+    if device == "cuda" and torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    backend = torch_backend(path, device, dtype="float32", tensor_parallel_size=ranks, **settings)
+    try:
+        yield backend
+    finally:
+        if ranks > 1:
+            backend.close()
+
+
+def packed_states(backend, inputs):
+    """The hidden states of whole inputs that share one step, end to end."""
+    backend.step([], [Chunk(tokens, 0, [], [], hidden_rows=len(tokens)) for tokens in inputs])
+    return backend.hidden_states()
 
 
 def scoring_chunk(backend, tokens, start, end, vocabulary, source=None, target=0):

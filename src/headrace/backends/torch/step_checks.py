@@ -18,7 +18,6 @@ class Bounds(NamedTuple):
 
     vocabulary: int
     positions: int | None  # if they are looked up in a table
-    segments: int | None
     counts: Pools
     window: int | None  # of the window layers' pool
     max_draft: int
@@ -63,8 +62,6 @@ def _check_rows(chunk: Chunk, bounds: Bounds) -> None:
         raise ValueError(f"a chunk of {count} tokens cannot have {chunk.drafted} drafted ones")
     if not 0 <= chunk.hidden_rows <= count:
         raise ValueError(f"a chunk of {count} tokens cannot give {chunk.hidden_rows} hidden states")
-    if chunk.second_segment is not None and bounds.segments == 1:
-        raise ValueError("this model has only one segment")
     if chunk.draws and not bounds.generates:
         raise ValueError("this model has no output layer to draw from")
     for draw in chunk.draws:

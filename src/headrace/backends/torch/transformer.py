@@ -68,7 +68,6 @@ class Transformer:
         return Bounds(
             vocabulary=self.vocabulary,
             positions=None if embedding.positions is None else embedding.positions.shape[0],
-            segments=None if embedding.segments is None else embedding.segments.shape[0],
             counts=counts,
             window=self.groups.window,
             max_draft=self._max_draft,

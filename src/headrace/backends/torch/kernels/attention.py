@@ -119,7 +119,7 @@ def _attend_tile(
     page_size: tl.constexpr,
     block_keys: tl.constexpr,
 ):
-    """A lane is one query head of one row. Each page of one key head is read once, for all the lanes."""
+    """A lane is one query head of one row. Each key of one key head is read once, for all the lanes."""
     tile = tiles + tl.program_id(0) * tile_fields
     kv_head = tl.program_id(1)
     first_row = tl.load(tile)

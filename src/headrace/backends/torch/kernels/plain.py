@@ -1,5 +1,6 @@
 """`Kernels` in plain PyTorch. Attention here knows nothing of tiles, so it also checks how they are planned."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -167,8 +168,8 @@ def _rotate(heads: Tensor, turns: Tensor) -> Tensor:
 
 def _attend_rows(queries: Tensor, keys: Tensor, values: Tensor, distance: Tensor, scoring: Scoring) -> Tensor:
     """Keys and values are [positions, kv heads, size]. `distance` is [rows, positions], from query to key."""
-    by_key_head = (keys.shape[1], -1)
-    scores = torch.einsum("rkgd,pkd->kgrp", queries.unflatten(1, by_key_head), keys).flatten(0, 1) * scoring.scale
+    grouped = torch.unflatten(queries, 1, (keys.shape[1], -1))
+    scores = torch.einsum("rkgd,pkd->kgrp", grouped, keys).flatten(0, 1) * scoring.scale
     if scoring.cap:
         scores = scoring.cap * torch.tanh(scores / scoring.cap)
     if scoring.distance_bias is not None:
@@ -181,7 +182,7 @@ def _attend_rows(queries: Tensor, keys: Tensor, values: Tensor, distance: Tensor
     if scoring.sinks is not None:
         scores = torch.cat((scores, scoring.sinks[:, None, None].expand(-1, len(queries), 1)), dim=2)
     weights = scores.softmax(dim=2)[:, :, : len(keys)]
-    return torch.einsum("kgrp,pkd->rkgd", weights.unflatten(0, by_key_head), values).flatten(1, 2)
+    return torch.einsum("kgrp,pkd->rkgd", torch.unflatten(weights, 0, grouped.shape[1:3]), values).flatten(1, 2)
 
 
 def _moves(moves: Tensor) -> list[Move]:
@@ -199,4 +200,4 @@ def _advance(state: Tensor, token: Tensor, rule: DeltaRule) -> Tensor:
     state *= torch.exp(-rule.decay_rates * functional.softplus(decay))[:, None, None]
     error = values.view(heads, value_size) - (keys * state).sum(dim=1)
     state += keys * (strength.sigmoid()[:, None] * error)[:, None]
-    return (queries * state).sum(dim=1).flatten() / key_size**0.5
+    return (queries * state).sum(dim=1).flatten() / math.sqrt(key_size)

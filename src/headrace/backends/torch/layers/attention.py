@@ -64,7 +64,7 @@ class AttentionLayer:
 
     def _turns(self, step: Step) -> Tensor | None:
         rope = self._attention.rope
-        if rope is None:
+        if rope is None or self._frequencies is None:
             return None
         if rope not in step.by_position:
             angles = step.batch.positions[:, None] * self._frequencies
