@@ -20,6 +20,7 @@ from headrace.backends.torch.memory_plan import worst_step
 from headrace.backends.torch.sharding import Rank
 from headrace.checkpoints.float4 import float4_form
 from headrace.checkpoints.weights import FactorForm, QuantizedForm
+from headrace.models.blocks import Experts
 from tests.support.backends.qwen_shapes import QWEN2_7B, dummy_model
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one block can have
@@ -125,8 +126,11 @@ def test_every_launch_of_a_7b_layer_compiles_and_fits(monkeypatch, capability, c
     ],
 )
 def test_the_other_bodies_compile_and_fit(monkeypatch, capability, config, form, dtype, own_kernels):
-    compiled = compile_model(monkeypatch, capability, dummy_model(config, form), dtype, (1, 160, 1024))
+    model = dummy_model(config, form)
+    compiled = compile_model(monkeypatch, capability, model, dtype, (1, 160, 1024))
     assert {kernel.name for kernel in compiled} - PRODUCT_KERNELS == KERNELS | own_kernels
+    for experts in (body.experts for body in model.bodies if form and isinstance(body, Experts)):
+        assert experts[0].up.weight.form == experts[0].down.weight.form == form
 
 
 def compile_model(monkeypatch, capability, whole, dtype, row_counts):

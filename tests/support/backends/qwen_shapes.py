@@ -34,7 +34,7 @@ class _InForm(DummyCheckpoint):
 
     def matrix(self, layer, outputs, inputs, transposed=False):
         matrix = super().matrix(layer, outputs, inputs)
-        return replace(matrix, form=self._form) if layer.endswith("_proj") else matrix
+        return replace(matrix, form=self._form) if "_proj" in layer else matrix
 
 
 def dummy_model(config, form=None):

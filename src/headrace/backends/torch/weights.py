@@ -27,7 +27,7 @@ from headrace.models.blocks import Linear
 RUN_WEIGHTS = 1 << 22  # read and packed at a time
 LOAD_THREADS = 4
 TABLE_ZERO = 128  # a table's values are held as unsigned bytes
-BYTE_OF_ONE = {"e8m0": 127, "e4m3": 56}
+EVERY_BYTE = np.arange(256, dtype=np.uint8).view(np.int8)
 
 
 class DenseWeight:
@@ -77,8 +77,7 @@ class PackedWeight:
         self.scale_values = None
         self.row_scale = None
         if packing.has_byte_scales:
-            every_byte = np.arange(256, dtype=np.uint8).view(np.int8)
-            self.scale_values = torch.tensor(multiplier_values(every_byte, form.scale.multiplier_type), device=device)
+            self.scale_values = torch.tensor(multiplier_values(EVERY_BYTE, form.scale.multiplier_type), device=device)
             self.row_scale = torch.empty(outputs, dtype=torch.float32, device=device)
         self.offset = factor(factor_type(form.offset)) if form.offset else None
         self.bias = bias
@@ -115,7 +114,7 @@ class PackedWeight:
         if self.row_scale is None:
             self.scale.fill_(scale)
         else:
-            self.scale.fill_(BYTE_OF_ONE[packing.form.scale.multiplier_type])
+            self.scale.fill_(multiplier_values(EVERY_BYTE, packing.form.scale.multiplier_type).tolist().index(1))
             self.row_scale.fill_(scale)
         if self.offset is not None:
             self.offset.zero_()

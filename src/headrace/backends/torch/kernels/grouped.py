@@ -117,7 +117,7 @@ def _grouped_product(
     for block in range(tl.cdiv(inputs, block_inputs)):
         column = block * block_inputs + tl.arange(0, block_inputs)
         if dense is None:
-            weight = unpack(packed, stacked, is_output, block, bits, zero, run, block_inputs, x.dtype.element_ty)
+            weight = unpack(*packed, stacked, is_output, block, bits, zero, run, block_inputs, x.dtype.element_ty)
         else:
             at = stacked.to(tl.int64)[:, None] * inputs + column[None, :]
             weight = tl.load(dense + at, is_output[:, None] & (column < inputs)[None, :], 0.0)

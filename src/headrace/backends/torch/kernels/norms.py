@@ -9,10 +9,27 @@ from torch import Tensor
 from headrace.backends.torch.kernels import Joint, Norm
 
 
+def norm_fields(norm: Norm | None) -> tuple[Tensor | None, float, Tensor | None]:
+    """For a kernel to spread into a call, as Triton 3.6 cannot pass on a tuple that holds None."""
+    return norm or (None, 0.0, None)
+
+
 def add_norm(residual: Tensor, delta: Tensor, joint: Joint, norm: Norm | None, dtype: torch.dtype) -> Tensor:
     rows, width = delta.shape
     result = torch.empty_like(delta, dtype=dtype)
-    _add_norm[(rows,)](residual, delta, result, *joint, norm, width, triton.next_power_of_2(width), num_warps=8)
+    _add_norm[(rows,)](
+        residual,
+        delta,
+        result,
+        norm_fields(joint.post_norm),
+        joint.scale,
+        norm_fields(joint.sum_norm),
+        joint.sum_scale,
+        norm_fields(norm),
+        width,
+        triton.next_power_of_2(width),
+        num_warps=8,
+    )
     return result
 
 
@@ -32,10 +49,10 @@ def _add_norm(
     column = tl.arange(0, block)
     inside = column < width
     at = tl.program_id(0).to(tl.int64) * width + column
-    added = _normed(tl.load(delta + at, inside, 0.0).to(tl.float32), post_norm, column, width)
-    x = sum_scale * _normed(tl.load(residual + at, inside, 0.0) + scale * added, sum_norm, column, width)
+    added = _normed(tl.load(delta + at, inside, 0.0).to(tl.float32), column, width, *post_norm)
+    x = sum_scale * _normed(tl.load(residual + at, inside, 0.0) + scale * added, column, width, *sum_norm)
     tl.store(residual + at, x, inside)
-    tl.store(result + at, _normed(x, norm, column, width), inside)
+    tl.store(result + at, _normed(x, column, width, *norm), inside)
 
 
 @triton.jit
@@ -43,17 +60,17 @@ def _normalize(x, result, norm, width: tl.constexpr, block: tl.constexpr):
     column = tl.arange(0, block)
     inside = column < width
     at = tl.program_id(0).to(tl.int64) * width + column
-    tl.store(result + at, _normed(tl.load(x + at, inside, 0.0).to(tl.float32), norm, column, width), inside)
+    tl.store(result + at, _normed(tl.load(x + at, inside, 0.0).to(tl.float32), column, width, *norm), inside)
 
 
 @triton.jit
-def _normed(x, norm, column, width: tl.constexpr):
+def _normed(x, column, width: tl.constexpr, weight, eps, bias):
     """Past `width`, `x` is zero, and so is the result."""
-    if norm is not None:
+    if weight is not None:
         inside = column < width
-        if norm.bias is not None:
+        if bias is not None:
             x = tl.where(inside, x - tl.sum(x) / width, 0.0)
-        x = x * tl.rsqrt(tl.sum(x * x) / width + norm.eps) * tl.load(norm.weight + column, inside, 0.0)
-        if norm.bias is not None:
-            x += tl.load(norm.bias + column, inside, 0.0)
+        x = x * tl.rsqrt(tl.sum(x * x) / width + eps) * tl.load(weight + column, inside, 0.0)
+        if bias is not None:
+            x += tl.load(bias + column, inside, 0.0)
     return x

@@ -140,7 +140,7 @@ def _packed_product(
         second_row = first_rows + tl.arange(0, second_rows)
         second_total = tl.zeros((block_outputs, second_rows), tl.float32)
     for block in range(split, tl.cdiv(inputs, block_inputs), tl.num_programs(1)):
-        weight = unpack(packed, output, is_output, block, bits, zero, run, block_inputs, dtype)
+        weight = unpack(*packed, output, is_output, block, bits, zero, run, block_inputs, dtype)
         column = block * block_inputs + tl.arange(0, block_inputs)
         first_total = multiply(weight, x, first_row, column, rows, inputs, first_total)
         if second_rows > 0:
@@ -200,6 +200,6 @@ def _unpack_slab(
     place = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)
     is_output = place < count
     dtype: tl.constexpr = slab.dtype.element_ty
-    weight = unpack(packed, first + place, is_output, block, bits, zero, run, block_inputs, dtype)
+    weight = unpack(*packed, first + place, is_output, block, bits, zero, run, block_inputs, dtype)
     column = block * block_inputs + tl.arange(0, block_inputs)[None, :]
     tl.store(slab + place[:, None] * inputs + column, weight, is_output[:, None] & (column < inputs))

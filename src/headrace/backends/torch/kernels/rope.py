@@ -7,6 +7,7 @@ from torch import Tensor
 
 from headrace.backends.torch.batch import Tiles
 from headrace.backends.torch.kernels import HeadNorms, Heads
+from headrace.backends.torch.kernels.norms import norm_fields
 from headrace.backends.torch.tiles import PAGE_SIZE
 
 
@@ -20,7 +21,7 @@ def rotate_and_store(
     _rotate_and_store[rows, kv_heads](
         *heads,
         heads.queries.stride(0),
-        *norms,
+        *map(norm_fields, norms),
         turns,
         growth,
         rotated,
@@ -74,7 +75,7 @@ def _rotate_and_store(
 
     member = tl.arange(0, group_block)[:, None]
     head = (kv_head * group + member) * size
-    query = _prepared(queries + row * row_stride + head, member < group, channel, query_norm, turns, size, pairs)
+    query = _prepared(queries + row * row_stride + head, member < group, channel, turns, size, pairs, *query_norm)
     if growth is not None:
         query *= tl.load(growth + row)
     tl.store(rotated + row * kv_heads * group * size + head + channel, query, (member < group) & (channel < size))
@@ -87,26 +88,27 @@ def _rotate_and_store(
             slot = ((page * kv_heads + kv_head) * page_size + position % page_size) * size
             one = tl.arange(0, 1)[:, None]
             at = row * row_stride + kv_head * size + one
-            key = _prepared(keys + at, one == 0, channel, key_norm, turns, size, pairs)
-            value = _prepared(values + at, one == 0, channel, value_norm, None, size, pairs)
+            key = _prepared(keys + at, one == 0, channel, turns, size, pairs, *key_norm)
+            value = _prepared(values + at, one == 0, channel, None, size, pairs, *value_norm)
             tl.store(cached_keys + slot + channel, key, channel < size)
             tl.store(cached_values + slot + channel, value, channel < size)
 
 
 @triton.jit
-def _prepared(source, is_head, channel, norm, turns, size: tl.constexpr, pairs: tl.constexpr):
+def _prepared(source, is_head, channel, turns, size: tl.constexpr, pairs: tl.constexpr, weight, eps, bias):
     """Some heads after their RMS norm and RoPE. `source` and `is_head` are [heads, 1]."""
+    tl.static_assert(bias is None)
     x = tl.load(source + channel, is_head & (channel < size), 0.0).to(tl.float32)
-    if norm is not None:
-        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / size + norm.eps)
-        x *= scale * tl.load(norm.weight + channel, channel < size, 0.0)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / size + eps)
+        x *= scale * tl.load(weight + channel, channel < size, 0.0)
     if turns is not None:
         is_low = channel < pairs
         is_turned = channel < 2 * pairs
         partner = tl.where(is_low, channel + pairs, channel - pairs)
         other = tl.load(source + partner, is_head & is_turned, 0.0).to(tl.float32)
-        if norm is not None:
-            other *= scale * tl.load(norm.weight + partner, is_turned, 0.0)
+        if weight is not None:
+            other *= scale * tl.load(weight + partner, is_turned, 0.0)
         cos = tl.load(turns + channel % pairs, is_turned, 1.0)
         sin = tl.load(turns + pairs + channel % pairs, is_turned, 0.0)
         x = x * cos + other * tl.where(is_low, -sin, sin)

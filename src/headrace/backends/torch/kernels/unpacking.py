@@ -12,7 +12,7 @@ from headrace.backends.torch.weights import PackedWeight
 
 
 class Packed(NamedTuple):
-    """A `PackedWeight`, as one argument of a kernel."""
+    """A `PackedWeight`, as one argument of a kernel, which spreads it into `unpack`."""
 
     codes: Tensor
     table: Tensor | None  # four entries to an int32
@@ -32,7 +32,14 @@ class Packed(NamedTuple):
 
 @triton.jit
 def unpack(
-    packed,
+    codes,
+    table,
+    scale,
+    scale_values,
+    row_scale,
+    offset,
+    outputs,
+    row_bytes,
     output,
     is_output,
     block,
@@ -47,30 +54,30 @@ def unpack(
     block_bytes: tl.constexpr = block_inputs * bits // 8
     runs: tl.constexpr = block_inputs // run
     byte = block * block_bytes + tl.arange(0, block_bytes)
-    row = packed.codes + output.to(tl.int64)[:, None] * packed.row_bytes
+    row = codes + output.to(tl.int64)[:, None] * row_bytes
     code = tl.load(row + byte[None, :], is_output[:, None], 0)
     if bits == 4:
         code = tl.interleave(code & 15, code >> 4)
-    if packed.table is not None:
-        code = _look_up(packed.table, code.to(tl.int32))
+    if table is not None:
+        code = _look_up(table, code.to(tl.int32))
     code = tl.reshape(code, (block_outputs, runs, run))
-    at = (block * runs + tl.arange(0, runs))[None, :] * packed.outputs + output[:, None]
-    factor = tl.load(packed.scale + at, is_output[:, None], 0)
-    if packed.scale_values is not None:
-        factor = tl.load(packed.scale_values + factor.to(tl.int32))
-        factor *= tl.load(packed.row_scale + output, is_output, 0.0)[:, None]
+    at = (block * runs + tl.arange(0, runs))[None, :] * outputs + output[:, None]
+    factor = tl.load(scale + at, is_output[:, None], 0)
+    if scale_values is not None:
+        factor = tl.load(scale_values + factor.to(tl.int32))
+        factor *= tl.load(row_scale + output, is_output, 0.0)[:, None]
     factor = factor[:, :, None]
 
     # A code is put into the mantissa of a power of two. Converting an integer would run at a fraction of the rate.
-    if dtype == tl.float16 and factor.dtype == tl.float16 and packed.offset is None:
+    if dtype == tl.float16 and factor.dtype == tl.float16 and offset is None:
         # This rounds once, as float32 would, and the chip does two at a time.
         shifted = (code.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True)
         weight = (shifted - (2.0**10 + zero)) * factor
     else:
         shifted = (code.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
         weight = (shifted - (2.0**23 + zero)) * factor.to(tl.float32)
-        if packed.offset is not None:
-            weight -= tl.load(packed.offset + at, is_output[:, None], 0.0).to(tl.float32)[:, :, None]
+        if offset is not None:
+            weight -= tl.load(offset + at, is_output[:, None], 0.0).to(tl.float32)[:, :, None]
     return tl.reshape(weight.to(dtype), (block_outputs, block_inputs))
 
 
