@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from tests.support.models.tiny_encoders import write_encoder
 
 from benchmarks.gpu.measuring import attempt, relative_error
 from benchmarks.gpu.setting import Row, Setting
 from tests.support.backends.torch_backend import error_in_logits, packed_states, step_logprobs, torch_backend
 from tests.support.models.families import TOKENS, write_family
+from tests.support.models.tiny_encoders import write_encoder
 from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits
 
 NAMES = ["qwen3_5_moe", "gemma4_moe", "gpt_oss", "lfm2"]

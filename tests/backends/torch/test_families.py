@@ -13,6 +13,7 @@ from headrace.config import EngineConfig
 from headrace.engine.drafts.drafter import Guess
 from headrace.engine.engine import Engine
 from headrace.models.load import load_model
+from tests.support.backends.gloo_ranks import save_logprobs
 from tests.support.backends.ledger import request, run_to_end, tokens_of
 from tests.support.backends.torch_backend import (
     backend_on_ranks,
@@ -27,7 +28,6 @@ from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits
 
 TOLERANCE = 5e-5  # relative, in the logits
 FULL = pytest.mark.full
-WITH_EVERY_BODY = ["gemma4_e2b", "gemma4_moe", "qwen3_5_moe", "lfm2_moe", "gpt_oss", "gpt2"]
 
 
 def error_of(backend, reference):
@@ -47,15 +47,26 @@ def test_in_bfloat16(tmp_path, device, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks"),
+    ("ranks", "names"),
     [
-        *(pytest.param(name, 2, marks=() if name == "qwen3_5_moe" else FULL) for name in FAMILIES),
-        *(pytest.param(name, 4, marks=FULL) for name in WITH_EVERY_BODY),
+        pytest.param(2, ["gemma4_e2b", "gemma4_moe", "qwen3_5_moe", "lfm2"], id="every body"),
+        pytest.param(2, list(FAMILIES), id="two", marks=FULL),
+        pytest.param(4, list(FAMILIES), id="four", marks=FULL),
     ],
 )
-def test_over_ranks(tmp_path, device, name, ranks):
+def test_each_family_matches_over_ranks(tmp_path, ranks, names):
+    """One set of processes runs them all, as starting one takes longer than all the models."""
+    expected = {name: reference_logits(write_family(tmp_path / name, name), TOKENS) for name in names}
+    torch.multiprocessing.spawn(save_logprobs, (ranks, tmp_path, names, TOKENS), ranks)
+    errors = {name: error_in_logits(np.load(tmp_path / f"{name}.npy"), expected[name]) for name in names}
+    assert {name: error for name, error in errors.items() if not error < TOLERANCE} == {}
+
+
+@FULL
+@pytest.mark.parametrize("name", ["gemma4_e2b", "qwen3_5_moe"])
+def test_window_pages_and_states_reach_the_ranks(tmp_path, device, name):
     reference = write_family(tmp_path, name)
-    with backend_on_ranks(tmp_path, device, ranks) as backend:
+    with backend_on_ranks(tmp_path, device, 2) as backend:
         assert error_of(backend, reference) < TOLERANCE
 
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 import torch
-from tests.support.models.tiny_encoders import ENCODERS, POSITIONS, write_encoder
 
 from headrace.backends.interface import Chunk, Draw
 from headrace.backends.torch import backend as loading
 from headrace.backends.torch.memory_plan import GpuMemory
 from tests.support.backends.torch_backend import GREEDY, backend_on_ranks, packed_states, torch_backend
+from tests.support.models.tiny_encoders import ENCODERS, POSITIONS, write_encoder
 from tests.support.models.tiny_models import reference_logits, tiny_model, write_tiny_model
 
 FULL = pytest.mark.full
