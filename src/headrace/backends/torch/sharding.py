@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from headrace.backends.torch.matrix_parts import Columns, Rows, input_groups
+from headrace.backends.torch.columns import Columns, input_groups
+from headrace.checkpoints.views import RowSelection
 from headrace.checkpoints.weights import QuantizedForm
 from headrace.errors import ConfigError
 from headrace.models.blocks import (
@@ -69,11 +70,13 @@ def shard(model: Model, rank: Rank) -> Model:
         return model
     check_ranks(model, rank.ranks)
     tokens = np.array(rank.share(model.vocabulary_size))
-    embedding = replace(model.embedding, tokens=Rows(model.embedding.tokens, tokens))
+    embedding = replace(model.embedding, tokens=RowSelection(model.embedding.tokens, tokens))
     head = model.head and _outputs(model.head, tokens)
     if head and model.head and model.head.weight is model.embedding.tokens:
         head = replace(head, weight=embedding.tokens)
-    layer_inputs = model.layer_inputs and replace(model.layer_inputs, table=Rows(model.layer_inputs.table, tokens))
+    layer_inputs = model.layer_inputs and replace(
+        model.layer_inputs, table=RowSelection(model.layer_inputs.table, tokens)
+    )
     cutter = _Cutter(rank)
     blocks = [cutter.branch(block) for block in model.blocks]
     return replace(model, embedding=embedding, blocks=blocks, head=head, layer_inputs=layer_inputs)
@@ -194,7 +197,7 @@ class _Cutter:
 
 
 def _outputs(linear: Linear, rows: Indices) -> Linear:
-    return linear.with_outputs(Rows(linear.weight, rows), rows)
+    return linear.with_outputs(RowSelection(linear.weight, rows.astype(np.intp)), rows)
 
 
 def _channels(heads: Indices, size: int) -> Indices:

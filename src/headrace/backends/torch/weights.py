@@ -11,7 +11,7 @@ from torch import Tensor
 
 from headrace.backends.cpu.memory_plan import size_text
 from headrace.backends.interface import Progress
-from headrace.backends.torch.matrix_parts import input_groups
+from headrace.backends.torch.columns import input_groups
 from headrace.backends.torch.packing import Packing, factor_type, plan_packing
 from headrace.checkpoints.weights import (
     FloatRows,

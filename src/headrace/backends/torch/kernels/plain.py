@@ -200,4 +200,4 @@ def _advance(state: Tensor, token: Tensor, rule: DeltaRule) -> Tensor:
     state *= torch.exp(-rule.decay_rates * functional.softplus(decay))[:, None, None]
     error = values.view(heads, value_size) - (keys * state).sum(dim=1)
     state += keys * (strength.sigmoid()[:, None] * error)[:, None]
-    return (queries * state).sum(dim=1).flatten() / math.sqrt(key_size)
+    return torch.sum(queries * state, dim=1).flatten() / math.sqrt(key_size)
