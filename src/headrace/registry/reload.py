@@ -110,6 +110,6 @@ def _predecessor(registry: Registry, model: Model) -> Model | None:
 async def _reusable_slot(registry: Registry, wanted: Slot) -> Slot | None:
     for slot in dict.fromkeys(model.slot for model in registry.given):
         is_alike = slot.has_settings_of(wanted) and slot.on_demand == wanted.on_demand
-        if is_alike and not (slot.llm and await on_own_thread(slot.is_out_of_date)):
+        if is_alike and (slot.llm is None or not await on_own_thread(slot.is_out_of_date)):
             return slot
     return None
