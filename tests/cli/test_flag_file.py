@@ -68,6 +68,7 @@ def test_a_file_takes_any_of_vllms_flags_and_a_few_aliases(tmp_path):
         hf-token: false
         enable-prefix-caching: "false"
         compilation-config: {mode: 3}
+        speculative-config: {method: ngram}
         """
     )
     args = parse_arguments(["serve", f"--config={tmp_path}/a.yaml", "-tp", "2"])
