@@ -14,7 +14,7 @@ from headrace.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_MODEL_FILES = ("*config*.json", "*token*", "vocab*", "merges.txt", "*.jinja", "*.safetensors*", "*.gguf")
+_MODEL_FILES = ("*config*.json", "*token*", "vocab*", "tekken*", "merges.txt", "*.jinja", "*.safetensors*", "*.gguf")
 
 
 def check_outputs(outputs: Mapping[str, Path], inputs: Mapping[str, Path], may_exist: Collection[str]) -> None:

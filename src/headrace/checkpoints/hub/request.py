@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from headrace.checkpoints.layout import choose_gguf, gguf_models
+from headrace.checkpoints.layout import TOKENIZER, TOKENIZER_FILES, choose_gguf, gguf_models
 from headrace.errors import CheckpointError
 
 # Given a model's folder without its weights, or its GGUF header, it raises if the weights would be of no use.
@@ -32,8 +32,7 @@ class Request:
         """One that a folder cannot do without, if it is not among `names`."""
         if self.with_weights and "config.json" not in names:
             return "config.json"
-        has_tokenizer = any(name in names for name in ("tokenizer.json", "vocab.txt", "tekken.json"))
-        return None if has_tokenizer else "tokenizer.json"
+        return None if any(name in names for name in TOKENIZER_FILES) else TOKENIZER
 
     def gguf_model(self, names: Collection[str]) -> Path | None:
         """The GGUF model that is meant, among a repository's files. None means its folder."""
@@ -41,7 +40,7 @@ class Request:
         if self.with_weights:
             is_folder = any(name.endswith(".safetensors") and "/" not in name for name in names)
         else:
-            is_folder = "tokenizer.json" in names
+            is_folder = TOKENIZER in names
         if not self.tag and (is_folder or not models):
             return None
         if not models:

@@ -3,10 +3,11 @@
 import hashlib
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -14,6 +15,9 @@ from headrace.checkpoints.files import open_file, read_json
 from headrace.checkpoints.gguf.header import read_header
 from headrace.checkpoints.layout import gguf_parts
 from headrace.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from headrace.models.blocks import Model
 
 Json = dict[str, Any]
 
@@ -97,6 +101,9 @@ def _describe_folder(folder: Path) -> tuple[Json, str]:
     text_config = config.get("text_config")  # of a model that also takes images
     sizes = text_config if isinstance(text_config, dict) else config
     info |= {f"{family}.{key}": sizes[name] for name, key in _GGUF_KEYS.items() if name in sizes}
+    if "max_position_embeddings" not in sizes:  # Gemma 3 leaves it at its default, and clients need it
+        with suppress(CheckpointError):
+            info[f"{family}.context_length"] = _outline(folder).context_length
     method = (config.get("quantization_config") or {}).get("quant_method", "").upper()
     return info, method or _FLOAT_TYPES.get(config.get("dtype") or config.get("torch_dtype", ""), "unknown")
 
@@ -106,10 +113,14 @@ def _count_parameters(folder: Path) -> int:
     tensors = [tensor for file in sorted(folder.glob("*.safetensors")) for tensor in _tensors_in(file)]
     if not any(tensor.dtype in _PACKED_TYPES for tensor in tensors):
         return sum(math.prod(tensor.shape) for tensor in tensors)
+    matrices = {id(matrix): matrix for matrix in _outline(folder).matrices}  # a tied one counts once
+    return sum(math.prod(matrix.shape) for matrix in matrices.values())
+
+
+def _outline(folder: Path) -> "Model":
     from headrace.models.load import outline_model
 
-    matrices = {id(matrix): matrix for matrix in outline_model(folder).matrices}  # a tied one counts once
-    return sum(math.prod(matrix.shape) for matrix in matrices.values())
+    return outline_model(folder)
 
 
 def _tensors_in(path: Path) -> list[_Tensor]:
