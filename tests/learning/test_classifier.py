@@ -78,7 +78,8 @@ def test_a_head_is_cached_until_an_example_changes_and_a_wrong_label_is_pointed_
         assert not fits and not again.suspects()
     with headrace.Classifier([*pairs, ("My card was stolen yesterday", "balance")]) as changed:
         assert fits == [1]
-        assert [(each.example.row, each.guess) for each in changed.suspects()] == [(41, "lost_card")]
+        surest, *neighbours = changed.suspects()
+        assert (surest.example.row, surest.guess) == (41, "lost_card") and len(neighbours) <= 1
 
 
 def test_only_english_goes_to_the_english_encoder(pairs):

@@ -55,6 +55,13 @@ def test_what_cannot_be_learnt_from_is_refused_with_its_cause(tmp_path, name, te
         read(tmp_path, text, name)
 
 
+def test_a_file_in_a_code_page_needs_its_name(tmp_path):
+    (tmp_path / "a.csv").write_text("文本,标签\n查询余额,余额\n卡丢了,挂失\n", "gbk")
+    with pytest.raises(HeadraceError, match=r"line 1: byte 0x.. is not UTF-8.*--encoding"):
+        read_examples(tmp_path / "a.csv", Reading(), {})
+    assert list(read_examples(tmp_path / "a.csv", Reading(encoding="gbk"), {}).labels) == ["余额", "挂失"]
+
+
 def test_odd_rows_are_named_and_the_rest_is_learnt(tmp_path, caplog):
     examples = read(tmp_path, "text,label\na,Lost card\nb,\nc,lost_card\nd,lost_card\n,x\nA ,x\nc,lost_card\ne, \n")
     assert "rows 3, 9: left out, as the label is empty" in caplog.text

@@ -67,6 +67,7 @@ def test_two_likely_sheets_are_listed_and_one_can_be_named(tmp_path):
         ("a.tsv", 'text\tid\n"Hi" she said\t1\n', [{"text": '"Hi" she said', "id": "1"}]),
         ("a.txt", "text\tid\na\t1\n", [{"text": "a", "id": "1"}]),
         ("a.txt", "a\ntext\nb\n", ["a", "text", "b"]),
+        ("a.txt", "Text, or call me if you can\nb\n", ["Text, or call me if you can", "b"]),
         ("a.jsonl", '{"text": "a"}\n{\n"text": "b"\n}\n', [{"text": "a"}, {"text": "b"}]),
     ],
 )

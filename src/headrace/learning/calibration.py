@@ -42,6 +42,9 @@ class Calibration(NamedTuple):
         return confidences
 
 
+BY_NEAREST = Calibration(sharpness=14.5)  # for a head that goes by the nearest text, whose scores lie closer together
+
+
 def calibrate(held_out: Evidence, labels: Indexes) -> Calibration:
     """Gives the defaults if the examples are too few."""
     usable = np.flatnonzero(np.bincount(labels)[labels] >= _FEWEST_OF_A_LABEL)

@@ -10,7 +10,7 @@ import numpy as np
 from headrace.backends.interface import Progress
 from headrace.errors import ConfigError
 from headrace.learning import store
-from headrace.learning.calibration import calibrate
+from headrace.learning.calibration import BY_NEAREST, calibrate
 from headrace.learning.examples import Examples
 from headrace.learning.head import Evidence, Floats, Indexes, decay_for, fit_head
 from headrace.learning.prediction import Prediction
@@ -72,7 +72,8 @@ def _fit(vectors: Floats, labels: Indexes, decay: float, examples: int) -> store
     """The rows after the first `examples` are the labels' names and descriptions, which are not like messages."""
     head, held_out = fit_head(vectors, labels, decay)
     held_out = held_out.of(slice(examples))
-    return store.Fit(head, calibrate(held_out, labels[:examples]), held_out)
+    calibration = BY_NEAREST if head.goes_by_nearest else calibrate(held_out, labels[:examples])
+    return store.Fit(head, calibration, held_out)
 
 
 class Expert:
@@ -90,7 +91,7 @@ class Expert:
     def predictions(self, evidence: Evidence) -> list[Prediction]:
         labels = list(self.recipe.examples.labels)
         probabilities = self._calibration.probabilities(evidence)
-        confidences = self._calibration.confidences(evidence, probabilities).round(4)
+        confidences = self._calibration.confidences(evidence, probabilities).round(4).clip(max=0.9999)
         predictions = []
         for row, confidence in zip(probabilities, confidences.tolist(), strict=True):
             guess = labels[row.argmax()]

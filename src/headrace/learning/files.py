@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from headrace.errors import ConfigError
 from headrace.learning.columns import LABEL, TEXT
 from headrace.learning.examples import Example, Examples, gather
-from headrace.tables.records import NoHeaderError, Record, TableError, cell_text, plain_key
+from headrace.tables.records import NoHeaderError, NotUnicodeError, Record, TableError, cell_text, plain_key
 from headrace.tables.table import Table
 
 logger = logging.getLogger(__name__)
@@ -51,6 +51,8 @@ class TextTable:
             self.table = Table(name, columns, code_page=reading.encoding)
         except NoHeaderError as error:
             raise TableError(f"{error}; add a header, or name its columns with {TEXT.flag} and {LABEL.flag}") from None
+        except NotUnicodeError as error:
+            raise TableError(f"{error}; or name its code page with --encoding, such as gbk or cp1252") from None
         self.count = 0
         self.longest_cell = 0
         self._keys: dict[str, str] = {}  # the plain key of each name

@@ -5,7 +5,7 @@ The fit has a closed form, and so has what each example would score if it were l
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +37,12 @@ class Head:
     weights: Floats  # [examples, labels]
     decay: float  # of an example's weight, with one minus its cosine
 
+    @property
+    def goes_by_nearest(self) -> bool:
+        """With one text a label, the nearest is a better guess than any mixture."""
+        examples, labels = self.weights.shape
+        return bool(examples == labels)
+
     def weigh(self, vectors: Floats) -> Evidence:
         """A text's row is bit-identical alone or in a batch."""
         kernel = _kernel(_on_grid(vectors), self.vectors, self.decay)
@@ -66,9 +72,8 @@ def fit_head(vectors: Floats, labels: Indexes, decay: float) -> tuple[Head, Evid
         weights[rows] += own_weights / len(parts)
         held_out.scores[rows] = own.scores
         held_out.nearness[rows] = own.nearness
-    if len(labels) == targets.shape[1]:  # with one text a label, the nearest is a better guess than any mixture
-        weights = targets
-    return Head(vectors, weights, decay), held_out
+    head = Head(vectors, weights, decay)
+    return replace(head, weights=targets) if head.goes_by_nearest else head, held_out
 
 
 def _fit(vectors: Floats, targets: Floats, decay: float) -> tuple[Floats, Evidence]:

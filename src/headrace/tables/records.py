@@ -18,6 +18,10 @@ class NoHeaderError(TableError):
     """No row near the top names a column that is looked for."""
 
 
+class NotUnicodeError(TableError):
+    """The file is in a code page, or is no text."""
+
+
 class Record(NamedTuple):
     place: str  # such as "line 3"
     row: int  # as a spreadsheet numbers it, where a cell may hold several lines

@@ -27,6 +27,7 @@ FORMS_BY_SUFFIX: dict[str, Form] = {
     ".ndjson": "jsonl",
 }
 
+_WORDS_IN_A_NAME = 3
 _ZIP = b"PK\x03\x04"
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([{"]|$))')  # and not a prompt such as "[INST] ..."
 _WITH_SHEET = re.compile(r"(.*\.xls[xm])#(.+)", re.IGNORECASE)
@@ -111,7 +112,8 @@ class Table:
             return JsonValues(text)
         with suppress(NoHeaderError):
             table = Delimited(text, columns)
-            if not table.has_title:  # further down, it would be a line of text that happens to read like a header
+            is_prose = any(len(name.split()) > _WORDS_IN_A_NAME for name in table.names)
+            if not table.has_title and not is_prose:  # or it is a line of text that happens to read like a header
                 self.form = "csv"
                 return table
         return Lines(text)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from headrace.tables.records import TableError
+from headrace.tables.records import NotUnicodeError, TableError
 from headrace.text_files import NotTextError, read_text_file
 
 _OTHER_FORMS = "save an older workbook, an archive or a Parquet file as XLSX, CSV or JSONL"
@@ -50,7 +50,7 @@ class TextFile:
 
     def _survey_in(self, code_page: str | None) -> None:
         if code_page is None:
-            raise TableError(f"{self._first_wrong_byte()}, and {_OTHER_FORMS}") from None
+            raise NotUnicodeError(f"{self._first_wrong_byte()}, and {_OTHER_FORMS}") from None
         self.encoding = code_page
         try:
             self._survey()
