@@ -60,12 +60,13 @@ def measure(args, scratch):
     clock = engines_cpu_time if args.cpu_time else time.perf_counter
     room = {"enable_lora": True, "max_loras": args.adapters, "max_lora_rank": args.rank}
     # Guesses would pay by how much each side's answers repeat themselves.
-    with LLM(args.model, threads=args.threads, speculation=False, **room) as llm:
-        llm.generate(["Hello"] * len(adapters), SamplingParams(max_tokens=2), lora_request=adapters, use_tqdm=False)
-        speeds = {"base": [], "adapters": []}
-        for _ in range(args.rounds):
-            speeds["base"].append(tokens_per_second(llm, [None], args, clock))
-            speeds["adapters"].append(tokens_per_second(llm, adapters, args, clock))
+    llm = LLM(args.model, threads=args.threads, speculation=False, **room)
+    llm.generate(["Hello"] * len(adapters), SamplingParams(max_tokens=2), lora_request=adapters, use_tqdm=False)
+    speeds = {"base": [], "adapters": []}
+    for _ in range(args.rounds):
+        speeds["base"].append(tokens_per_second(llm, [None], args, clock))
+        speeds["adapters"].append(tokens_per_second(llm, adapters, args, clock))
+    llm.shutdown()
     ratio = statistics.median(speeds["adapters"]) / statistics.median(speeds["base"])
     return {"tokens_per_second": speeds, "ratio": ratio, "target": TARGET}
 

@@ -158,6 +158,8 @@ def test_an_adapter_on_experts_is_refused(adapted, tmp_path):
 def test_the_digest_is_of_the_contents_and_not_of_the_place(adapted, folder):
     first = find_adapter(str(folder))
     assert first.digest == find_adapter(str(adapted().adapter)).digest
+    (folder / "adapter_config.json").chmod(0o600)
+    first.check_unchanged()
     edit_json(folder / "adapter_config.json", lora_alpha=13)
     assert find_adapter(str(folder)).digest != first.digest
     with pytest.raises(CheckpointError, match="have changed"):

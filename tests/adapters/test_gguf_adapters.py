@@ -10,15 +10,15 @@ from headrace.errors import CheckpointError
 from tests.support.backends.adapted import TOLERANCE, cpu_logits, cpu_with, running
 from tests.support.models import llama_cpp
 from tests.support.models.adapters import write_adapter
-from tests.support.models.checkpoint_tools import relative_error
+from tests.support.models.checkpoint_tools import edit_json, relative_error
 from tests.support.models.families import ready_to_convert
 from tests.support.models.tiny_models import reference_logits
 from tests.support.servers.ollama_store import add_to_store
 
 pytestmark = pytest.mark.full
 
-# Permuted rows, some with no RoPE; matrices that GGUF splits, and keeps fused; transposed ones; reordered heads.
-CASES = ["llama", "mixtral", "smollm3", "granite4", "phi3", "glm4", "gpt2", "gemma3", "lfm2", "qwen3_5"]
+# Permuted rows, some with no RoPE; matrices that GGUF splits, and keeps fused; reordered heads.
+CASES = ["llama", "mixtral", "smollm3", "granite4", "granite4_moe", "phi3", "glm4", "gemma3", "lfm2", "qwen3_5"]
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def converted(adapted, tmp_path):
     return convert
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, "gpt2"])
 def test_a_peft_adapter_over_a_gguf_model(adapted, converted, name):
     _, _, adapter, expected = adapted(name)
     assert relative_error(cpu_logits(cpu_with(converted(name)[1], adapter)), expected) < TOLERANCE
@@ -41,6 +41,8 @@ def test_a_peft_adapter_over_a_gguf_model(adapted, converted, name):
 def test_a_gguf_adapter_over_either_format(adapted, converted, tmp_path, name):
     _, base, adapter, expected = adapted(name)
     folder, gguf_base = converted(name)
+    if name.startswith("granite4"):  # so that transformers 5 does not respell `layer_types` for the converter
+        edit_json(folder / "config.json", model_type="unknown")
     path = llama_cpp.convert_adapter(adapter, folder, tmp_path / "adapter.gguf")
     assert relative_error(cpu_logits(cpu_with(gguf_base, path)), expected) < TOLERANCE
     assert relative_error(cpu_logits(cpu_with(base, path)), expected) < TOLERANCE
@@ -50,6 +52,13 @@ def test_one_for_another_architecture_is_refused(adapted, converted, tmp_path):
     path = llama_cpp.convert_adapter(adapted("qwen2").adapter, adapted("qwen2").base, tmp_path / "adapter.gguf")
     with pytest.raises(CheckpointError, match="for the architecture 'qwen2'"):
         cpu_with(converted("llama")[1], path)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("gpt2", r"attn_qkv.* of shape \[128, 384\]"), ("granite4", "is unsure")])
+def test_what_the_converter_writes_wrongly_is_refused(adapted, tmp_path, name, cause):
+    _, base, adapter, _ = adapted(name)
+    with pytest.raises(CheckpointError, match=cause):
+        cpu_with(base, llama_cpp.convert_adapter(adapter, base, tmp_path / "adapter.gguf"))
 
 
 def test_ollamas_adapter_layer_is_part_of_its_model_and_of_its_pins(adapted, converted, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from headrace.backends.adapter_room import adapter_bytes
 from headrace.config import EngineConfig
@@ -22,6 +23,7 @@ from tests.support.models.gguf_models import write_gguf
 from tests.support.models.quantized_models import write_gptq
 from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model
 
+SENTENCE = "When the gate is open the stream is strong, and the stones grind the grain into flour. "
 _USUAL = ("llama", "phi3", "gpt2", "qwen3_5_moe", "gemma4_e2b", "lfm2")  # each reads its linears in another way
 each_family = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in _USUAL else pytest.mark.full) for name in FAMILIES]
@@ -144,6 +146,19 @@ def test_units_that_are_kept_exact_get_their_part_of_the_adapter(adapted, tmp_pa
     with torch.no_grad():
         expected = reference_logits(with_adapter, TOKENS)
     assert relative_error(cpu_logits(backend), expected) < 0.08
+
+
+@pytest.mark.full
+def test_a_real_model_gives_pefts_logits(real_folder, tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(real_folder, dtype=torch.float32).requires_grad_(False)
+    tokens = transformers.AutoTokenizer.from_pretrained(real_folder).encode(SENTENCE * 3)[:48]
+    expected = reference_logits(write_adapter(tmp_path, model, r=16, lora_alpha=16), tokens)
+    plain = reference_logits(model, tokens)
+    assert relative_error(plain, expected) > 0.1
+    for quantization in ("none", "int8"):
+        backend = cpu_with(real_folder, tmp_path, quantization=quantization)
+        of_base = relative_error(cpu_logits(backend, None, tokens), plain)
+        assert relative_error(cpu_logits(backend, 0, tokens), expected) < max(2 * of_base, TOLERANCE)
 
 
 def test_the_room_for_adapters_counts_in_the_budget_and_bounds_what_they_take(adapted):

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -19,6 +20,7 @@ from starlette.testclient import TestClient
 from tritonclient.utils import InferenceServerException
 
 from headrace import InvalidRequestError, LoRARequest, SamplingParams
+from headrace.cli.run_batch import _job
 from headrace.cli.serve_models import Wishes
 from headrace.errors import ConfigError
 from headrace.registry import Registry
@@ -207,6 +209,15 @@ def test_sighup_reads_the_adapters_again_and_keeps_those_that_were_loaded(adapte
         assert first_logprob(server, "loaded") == best_logprob(adapted(seed=2).logits)
 
 
+@pytest.mark.full
+@pytest.mark.timeout(600)
+def test_replicas_have_the_adapters_of_the_flags_and_take_no_others(adapted):
+    with serve_command(adapted().base, *FLAGS, "-dp", 2, "--lora-modules", f"a={adapted().adapter}") as server:
+        assert [first_logprob(server, "a") for _ in range(4)] == [best_logprob(adapted().logits)] * 4
+        status, reply = load(server, "b", adapted().adapter)
+        assert status == 400 and "cannot go with replicas" in reply["error"]["message"]
+
+
 @pytest.fixture
 def repository(adapted, tmp_path):
     add_model(tmp_path / "models", "m", {"model": str(adapted().base), "enable_lora": "true"} | SETTINGS)
@@ -259,6 +270,14 @@ def test_a_batch_names_adapters_and_one_comes_from_the_hub(adapted, tmp_path):
     replies = [json.loads(line)["response"]["body"] for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     answers = [reply["choices"][0]["logprobs"]["token_logprobs"][0] for reply in replies]
     assert answers == [best_logprob(adapted(seed=seed).logits) for seed in (0, 1)]
+
+
+def test_a_batch_goes_on_only_with_the_same_adapters(adapted, tmp_path):
+    def job(adapter):
+        return _job(SimpleNamespace(digest="lines"), Wishes(["m", "--lora-modules", f"a={adapter}"]).models())
+
+    moved = shutil.copytree(adapted().adapter, tmp_path / "moved")
+    assert job(moved) == job(adapted().adapter) != job(adapted(seed=1).adapter)
 
 
 def test_each_prompt_of_a_call_has_its_own_with_states_and_a_draft_model(adapted):

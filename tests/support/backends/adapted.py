@@ -19,8 +19,8 @@ def cpu_with(base, *adapters, **config):
     return backend
 
 
-def cpu_logits(backend, place=0):
-    return step_logits(backend, [replace(Track(backend, TOKENS).next_chunk(len(TOKENS)), adapter=place)])
+def cpu_logits(backend, place=0, tokens=TOKENS):
+    return step_logits(backend, [replace(Track(backend, tokens).next_chunk(len(tokens)), adapter=place)])
 
 
 class UsingPlace:

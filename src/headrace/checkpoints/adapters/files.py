@@ -23,7 +23,8 @@ class AdapterFiles(NamedTuple):
     digest: str
 
     def check_unchanged(self) -> None:
-        if _stamps(self.path) != self.stamps:
+        stamps = _stamps(self.path)
+        if stamps != self.stamps and _digest(self.path, stamps) != self.digest:
             raise CheckpointError("an adapter's files have changed since it was loaded: load it again")
 
 

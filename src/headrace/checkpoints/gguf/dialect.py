@@ -1,7 +1,7 @@
 """How a family's tensors and settings are spelled in GGUF."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +39,7 @@ class GgufDialect:
     settings: Callable[[Metadata], dict[str, Any]] = lambda metadata: {}  # those that are worked out
     has_windows: bool = False
     pairs_neighbours: bool = False  # the converter puts the channels that RoPE turns together side by side
+    unsure_adapters: Collection[str] = ()  # architectures whose adapters may have their rows in either order
 
     def spellings(self, name: str) -> list[str]:
         """What a tensor or a layer may be called in a file."""

@@ -77,6 +77,8 @@ def _check_architecture(stored: StoredAdapter, model: Model) -> None:
     theirs = stored.gguf_architecture
     if theirs and (theirs not in DIALECTS or model.gguf_architecture not in (None, theirs)):
         raise CheckpointError(f"{stored.path} is an adapter for the architecture {theirs!r}, which is not the model's")
+    if theirs and theirs in DIALECTS[theirs].unsure_adapters:
+        raise CheckpointError(f"{stored.path}: the order of rows in a {theirs!r} adapter is unsure; use PEFT's folder")
 
 
 def _match(stored: StoredAdapter, linears: Iterable[Linear]) -> dict[str, Factors]:

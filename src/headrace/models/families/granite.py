@@ -73,11 +73,11 @@ def build(checkpoint: Checkpoint) -> Model:
 def _feed_forward(layer: Layer[_Dense]) -> Mlp | Experts | Parallel:
     settings = layer.settings
     if not isinstance(settings, _Mixture):
-        return layer.mlp()
+        return layer.also_named(layer.mlp(), "shared_mlp", _FUSED)  # GGUF has Granite 4's shared MLP as a plain one
     if not settings.shared_intermediate_size:
         return _experts(layer, settings)
     shared = layer.mlp("shared_mlp", settings.shared_intermediate_size, _FUSED)
-    return beside(_experts(layer, settings), shared) if settings.num_local_experts else shared
+    return beside(_experts(layer, settings), shared) if settings.num_local_experts else layer.also_named(shared, "mlp")
 
 
 def _experts(layer: Layer[_Dense], settings: _Mixture) -> Experts:
@@ -125,5 +125,6 @@ FAMILY = Family(
         },
         settings=_gguf_settings,
         pairs_neighbours=True,
+        unsure_adapters=["granitehybrid"],  # the converter may have taken their attention for Mamba layers
     ),
 )

@@ -114,6 +114,18 @@ class Layer(_Module[S]):
         gate, up = (module.part(name, names.gate_and_up, sizes, hidden, bias) for name in sizes)
         return Mlp(gate, up, module.linear(names.down, hidden, size, bias), self.settings.activation)
 
+    def also_named(self, mlp: Mlp, name: str, names: MlpNames = USUAL_MLP) -> Mlp:
+        """For an MLP that another format calls otherwise, as an adapter of that format then does too."""
+        assert mlp.gate
+        module = self.at(name)
+        size, hidden = mlp.up.weight.shape
+        sizes = {names.gate: size, names.up: size}
+        gate_origins, up_origins = (module.origins_of_part(part, names.gate_and_up, sizes, hidden) for part in sizes)
+        gate = replace(mlp.gate, origins=mlp.gate.origins + gate_origins)
+        up = replace(mlp.up, origins=mlp.up.origins + up_origins)
+        down = replace(mlp.down, origins=(*mlp.down.origins, module.origin(names.down, hidden, size)))
+        return replace(mlp, gate=gate, up=up, down=down)
+
     def router(self, name: str, experts: int, top_k: int, bias: bool = False) -> Router:
         """One that weighs by a softmax over the chosen experts."""
         if not 0 < top_k <= experts or experts * self.settings.num_hidden_layers > _MAX_EXPERTS:

@@ -42,7 +42,7 @@ class Weights:
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False) -> Linear:
         """`bias` demands one. It is used anyway if it is there, as no setting announces it in GGUF."""
         weight = self.checkpoint.matrix(self._prefix + name, outputs, inputs, transposed)
-        origins = (Origin(self._prefix + name, (outputs, inputs)),)
+        origins = (self.origin(name, outputs, inputs),)
         if not bias and not self.has(f"{name}.bias"):
             return Linear(weight, None, origins)
         values = self.vector(f"{name}.bias", outputs)
@@ -51,16 +51,20 @@ class Weights:
 
     def part(self, name: str, fused: str, sizes: Mapping[str, int], inputs: int, bias: bool = False) -> Linear:
         """One of the layers that `sizes` lists with their outputs. The layer `fused` may hold them all, end to end."""
-        index = list(sizes).index(name)
-        first = sum(list(sizes.values())[:index])
-        all_outputs = sum(sizes.values())
         if self.has(fused):
-            linear = split(self.linear(fused, all_outputs, inputs, bias), list(sizes.values()))[index]
+            parts = split(self.linear(fused, sum(sizes.values()), inputs, bias), list(sizes.values()))
+            linear = parts[list(sizes).index(name)]
         else:
             linear = self.linear(name, sizes[name], inputs, bias)
-        apart = Origin(self._prefix + name, (sizes[name], inputs))
-        together = Origin(self._prefix + fused, (all_outputs, inputs), range(first, first + sizes[name]))
-        return replace(linear, origins=(apart, together))
+        return replace(linear, origins=self.origins_of_part(name, fused, sizes, inputs))
+
+    def origin(self, name: str, outputs: int, inputs: int) -> Origin:
+        return Origin(self._prefix + name, (outputs, inputs))
+
+    def origins_of_part(self, name: str, fused: str, sizes: Mapping[str, int], inputs: int) -> tuple[Origin, Origin]:
+        first = sum(list(sizes.values())[: list(sizes).index(name)])
+        together = self.origin(fused, sum(sizes.values()), inputs).of_outputs(range(first, first + sizes[name]))
+        return self.origin(name, sizes[name], inputs), together
 
     def layer_norm(self, name: str, size: int, eps: float) -> LayerNorm:
         return LayerNorm(self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size), eps)
