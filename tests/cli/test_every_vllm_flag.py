@@ -83,7 +83,8 @@ def test_every_shortening_that_vllm_takes_means_the_same(parser, releases):
     found = shortenings([flag for flag in SERVE if flag.since in releases])
     assert len(found) > 3000
     wrong = {short for short, name in found.items() if names.full_name(short) != name}
-    assert wrong <= {flag.names[0] for flag in SERVE}  # whole names, in another release
+    whole_names = {flag.names[0] for flag in SERVE}  # in another release
+    assert wrong <= whole_names | {"--encoder"}  # ours, and not short for --encoder-cache-size, which is ignored
 
 
 def test_shortenings_work_in_every_spelling(capsys):

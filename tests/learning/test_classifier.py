@@ -60,6 +60,7 @@ def test_a_stream_is_read_only_a_block_ahead(classifier):
     assert len(list(texts)) > 98_000
 
 
+@pytest.mark.full
 def test_one_chinese_example_a_label_is_enough():
     examples = {"A": "我的卡丢了", "B": "我账户里还有多少钱", "C": "今天美元汇率是多少"}
     with headrace.Classifier(examples) as classifier:
@@ -85,7 +86,12 @@ def test_a_head_is_cached_until_an_example_changes_and_a_wrong_label_is_pointed_
 def test_only_english_goes_to_the_english_encoder(pairs):
     config = EngineConfig(model=ENGLISH_ENCODER)
     english = english_of([text for text, _ in pairs], config)
-    assert all(map(english.reads, ["Am I overdrawn?", "i need a new card!!", "Where's my refund 😡"]))
+    assert all(
+        map(
+            english.reads,
+            ["Am I overdrawn?", "i need a new card!!", "pleez unblok the pincode", "Where's my refund 😡"],
+        )
+    )
     others = ["Wo ist mein Geld?", "Donde esta mi dinero", "Ma carte est perdue", "Kartu saya hilang", "my card 丢了"]
     assert not any(map(english.reads, others))
     assert english_of(others[:4], config) is None

@@ -82,6 +82,7 @@ def test_a_mistake_is_refused_before_anything_is_written(classify, bank, tmp_pat
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
 
 
+@pytest.mark.full
 def test_an_interrupted_run_leaves_the_old_output(classify, bank, tmp_path, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -129,6 +129,7 @@ def test_a_chat_may_ask_for_the_label_as_json(server):
             parse(model="bank", messages=CHAT, **options)
 
 
+@pytest.mark.full
 def test_a_changed_file_is_learnt_again_on_sighup(server):
     server.moods.write_text("text,label\nI love it,glad\nI hate it,angry\nI am scared,afraid\n")
     server.process.send_signal(signal.SIGHUP)
@@ -151,6 +152,7 @@ def test_flags_that_cannot_work_are_refused(bank, words, message):
         Wishes([word.replace("BANK", str(bank)) for word in words.split()]).models()
 
 
+@pytest.mark.full
 def test_unsure_messages_go_on_to_the_model_beside_it(bank, script, tmp_path):
     script.say("r")  # where the labels part
     config = tmp_path / "flags.yaml"

@@ -12,6 +12,7 @@ _WORD = re.compile(r"[^\W\d_]+")
 _COMMON_IDS = 20_000  # the vocabulary is in order of frequency, and further down it has other languages' words
 _KNOWN_SHARE = 0.75  # of the words
 _ASCII_SHARE = 0.95  # of the examples
+_ONLY_ENGLISH = frozenset({"the", "what", "why", "how", "where", "when", "you", "your", "with", "this", "please"})
 _CHARACTERS_READ = 2000
 
 
@@ -21,7 +22,8 @@ class English:
 
     def reads(self, text: str) -> bool:
         words = _words(text)
-        return _are_ascii(words) and self.knows_most(words)
+        is_telling = not _ONLY_ENGLISH.isdisjoint(words)
+        return _are_ascii(words) and (is_telling or self.knows_most(words))
 
     def knows_most(self, words: Sequence[str], share: float = _KNOWN_SHARE) -> bool:
         return sum(word in self.words for word in words) >= share * len(words)
