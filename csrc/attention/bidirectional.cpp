@@ -54,8 +54,11 @@ void AttendBothWays::run(ThreadPool& pool, Batch& batch) {
           "a buffer has too few rows");
   const std::vector<Span> all = spans(batch, pool.size());
   const int heads = queries_.count();
-  pool.run(static_cast<int>(all.size()) * heads,
-           [&](int task, Scratch& scratch) { attend(all[task / heads], task % heads, scratch); });
+  const int tasks = static_cast<int>(all.size()) * heads;
+  pool.run(tasks, [&](int task, Scratch& scratch) {
+    if (task + 1 < tasks) fetch_start(all[(task + 1) / heads], (task + 1) % heads);
+    attend(all[task / heads], task % heads, scratch);
+  });
 }
 
 std::vector<AttendBothWays::Span> AttendBothWays::spans(const Batch& batch, int threads) const {
@@ -102,6 +105,17 @@ void AttendBothWays::fetch_block(const Span& span, int kv_head, int first_key) c
     for (int i = 0; i < keys_.size(); i += kCacheLine / sizeof(float)) {
       prefetch(keys_.raw(span.first_row + key, kv_head) + i);
       prefetch(values_.raw(span.first_row + key, kv_head) + i);
+    }
+  }
+}
+
+// What a task reads first, and for a short input all that it reads and writes.
+void AttendBothWays::fetch_start(const Span& span, int head) const {
+  fetch_block(span, head / (queries_.count() / keys_.count()), 0);
+  for (int query = span.begin; query < std::min(span.begin + kKeyBlock, span.end); ++query) {
+    for (int i = 0; i < queries_.size(); i += kCacheLine / sizeof(float)) {
+      prefetch(queries_.raw(span.first_row + query, head) + i);
+      prefetch(output_->row(span.first_row + query) + head * queries_.size() + i);
     }
   }
 }

@@ -27,6 +27,7 @@ class AttendBothWays final : public Op {
 
   std::vector<Span> spans(const Batch& batch, int threads) const;
   void attend(const Span& span, int head, Scratch& scratch) const;
+  void fetch_start(const Span& span, int head) const;
   void fetch_block(const Span& span, int kv_head, int first_key) const;
   void read_queries(const Span& span, int head, const Workspace& work) const;
   void read_biases(const Span& span, int head, int first_key, const Workspace& work) const;

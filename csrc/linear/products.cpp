@@ -36,7 +36,7 @@ Tile tile_of(const Product& product, int blocks, int panel, int count, int step,
             .out_stride = product.out_stride,
             .out_scale = product.scale,
             .accumulate = product.adds,
-            .prefetcher = {}};
+            .prefetcher = {matrix.weights(panel), 1, 0}};
   if (layout.is_coded()) {
     tile.factor_step = blocks * kPanelWidth;
     float *scales = scratch.get<float>(2 * count * tile.factor_step), *offsets = scales + count * tile.factor_step;

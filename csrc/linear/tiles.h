@@ -12,11 +12,15 @@ namespace headrace {
 // Fetches memory that will be needed later, a little for each block, so that reading overlaps arithmetic.
 struct Prefetcher {
   const uint8_t* next;
-  int fetches_per_block;
-  int step;  // a cache line at most
+  int fetches_per_block;  // at least one
+  int step;               // a cache line at most
 
   HEADRACE_INLINE void advance() {
-    for (int fetch = 0; fetch < fetches_per_block; ++fetch, next += step) prefetch(next);
+    prefetch(next);
+    next += step;
+    if (fetches_per_block == 1) [[likely]]
+      return;  // as with many rows, where a loop would cost 4% of the time
+    for (int fetch = 1; fetch < fetches_per_block; ++fetch, next += step) prefetch(next);
   }
 };
 

@@ -27,7 +27,11 @@ HEADRACE_INLINE F32 to_float(I32 x) { return __builtin_convertvector(x, F32); }
 HEADRACE_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 HEADRACE_INLINE F32 abs(F32 x) { return (F32)((I32)x & 0x7fffffff); }
 HEADRACE_INLINE F32 load_bfloat16(const void* from) { return (F32)((U32)load_int16(from) << 16); }
-HEADRACE_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+HEADRACE_INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");  // or GCC takes a function that only prefetches to do nothing, and drops the calls to it
+}
 
 // Calls body(0) to body(N - 1) with compile-time constants, so that arrays of vectors stay in registers.
 template <int N, typename Body>
