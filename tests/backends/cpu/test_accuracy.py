@@ -9,8 +9,13 @@ import transformers
 
 from headrace.checkpoints.locate import locate
 from tests.support.backends.native import backend_logits, cpu_backend
+from tests.support.models.q8_0 import RoundingAsQ8
 from tests.support.servers.server import REAL_MODEL
 
+GPT2 = "openai-community/gpt2"
+GRANITE = "ibm-granite/granite-4.0-350m"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 WINDOW = 512
 TEXTS = {kind: (Path(__file__).parents[2] / f"data/{kind}.txt").read_text() for kind in ("prose", "code")}
 
@@ -22,21 +27,8 @@ def windows(folder, text, count):
 
 def reference_model(folder):
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
-
-
-def round_as_q8_0(x):
-    blocks = x.unflatten(-1, (-1, 32))
-    scale = blocks.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
-    return ((blocks / scale).round() * scale.half().float()).flatten(-2)
-
-
-def simulate_q8_0(model):
-    """Rounds the weights and the inputs of every linear layer. The embedding stays exact, though ours does not."""
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.weight = torch.nn.Parameter(round_as_q8_0(layer.weight), requires_grad=False)
-            layer.register_forward_pre_hook(lambda _, inputs: round_as_q8_0(inputs[0]))
+    settings = {"dtype": torch.float32, "experts_implementation": "eager"}  # whose products can be rounded
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **settings).requires_grad_(False)
 
 
 def mean_kl(expected, logits):
@@ -53,23 +45,37 @@ def test_exact_logits_agree_with_transformers(real_folder, instruction_set):
     assert mean_kl(expected, logits) < 2e-6
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", [GPT2, GRANITE, MIXTURE, SMOLLM3])
+def test_exact_logits_of_other_families_agree_with_transformers(name):
+    folder = locate(name)
+    ids = windows(folder, TEXTS["prose"], 1)[0, :100]
+    expected = reference_model(folder)(ids[None]).logits[0]
+    divergence = mean_kl(expected, backend_logits(cpu_backend(folder, quantization="none"), ids.tolist()))
+    print(f"mean KL divergence with exact weights: {divergence:.1e}")
+    assert divergence < 2e-5  # keys and values have 16 bits, which now and then flips a choice of experts
+
+
 @pytest.mark.parametrize("kind", TEXTS)
 @pytest.mark.parametrize(
     "name,count,ratio",
     [
         (REAL_MODEL, 8, 1.0),
         pytest.param("HuggingFaceTB/SmolLM2-1.7B-Instruct", 2, 1.6, marks=pytest.mark.full),
-        pytest.param("ibm-granite/granite-4.0-350m", 2, 1.0, marks=pytest.mark.full),
+        pytest.param(GRANITE, 2, 1.0, marks=pytest.mark.full),
+        pytest.param(GPT2, 2, 1.0, marks=pytest.mark.full),
+        pytest.param(MIXTURE, 2, 1.25, marks=pytest.mark.full),
+        pytest.param(SMOLLM3, 2, 1.25, marks=pytest.mark.full),
     ],
 )
 def test_int8_stays_as_close_to_float32_as_q8_0(name, count, ratio, kind):
     folder = locate(name)
     model, backend, ids = reference_model(folder), cpu_backend(folder), windows(folder, TEXTS[kind], count)
     expected = [model(window[None]).logits[0] for window in ids]
-    simulate_q8_0(model)
     ours = theirs = 0
     for window, exact in zip(ids, expected, strict=True):
         ours += mean_kl(exact, backend_logits(backend, window.tolist())) / count
-        theirs += mean_kl(exact, model(window[None]).logits[0]) / count
+        with RoundingAsQ8():
+            theirs += mean_kl(exact, model(window[None]).logits[0]) / count
     print(f"mean KL divergence on {kind}: int8 {ours:.5f}, Q8_0 {theirs:.5f}")
     assert 0 < ours <= ratio * theirs

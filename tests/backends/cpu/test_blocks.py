@@ -5,67 +5,22 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from headrace.backends.cpu import backend as backend_module
 from headrace.backends.interface import Chunk, Draw
 from headrace.models.blocks import (
-    Attention,
     Block,
     Branch,
     ClampedGate,
     Embedding,
-    Experts,
-    KeyValues,
     LayerInputMlp,
     LayerInputs,
-    LayerNorm,
-    Linear,
-    Mlp,
-    Model,
     Parallel,
-    RmsNorm,
-    Router,
 )
 from headrace.sampling import SamplingParams
-from tests.support.backends.matrices import stored_matrix
-from tests.support.backends.native import backend_logits, cpu_backend
+from tests.support.backends.native import backend_logits
+from tests.support.backends.parts import CONTEXT, TOKENS, VOCABULARY, WIDTH, Parts, backend_of, hidden_states
 from tests.support.models.interpreter import interpreted_logits, interpreted_states
 
-WIDTH, HEAD, SLICE, VOCABULARY, CONTEXT = 72, 32, 24, 90, 48
-TOKENS = [7 * index % VOCABULARY for index in range(29)]
-
-
-class Parts:
-    def __init__(self):
-        self._rng = np.random.default_rng(0)
-
-    def matrix(self, outputs, inputs=WIDTH):
-        return stored_matrix("float32", (outputs, inputs), self._rng)
-
-    def vector(self, size, mean=0.0):
-        return self._rng.uniform(mean - 0.5, mean + 0.5, size).astype(np.float32)
-
-    def linear(self, outputs, inputs=WIDTH):
-        return Linear(self.matrix(outputs, inputs), self.vector(outputs))
-
-    def rms(self, width=WIDTH):
-        return RmsNorm(self.vector(width, 1.0), 0.01)
-
-    def layer_norm(self):
-        return LayerNorm(self.vector(WIDTH, 1.0), self.vector(WIDTH), 0.01)
-
-    def mlp(self, activation="silu", gated=True):
-        return Mlp(self.linear(100) if gated else None, self.linear(100), self.linear(WIDTH, 100), activation)
-
-    def experts(self, count=6, top_k=2, norm=None, **mlp):
-        return Experts(Router(self.linear(count), top_k, norm=norm), tuple(self.mlp(**mlp) for _ in range(count)))
-
-    def attention(self, key_values=None):
-        key_values = key_values or KeyValues(self.linear(HEAD), self.linear(HEAD), 1, HEAD)
-        return Attention(self.linear(HEAD), key_values, self.linear(WIDTH, HEAD), 1, HEAD**-0.5, None)
-
-    def model(self, *blocks, **changes):
-        model = Model(Embedding(self.matrix(VOCABULARY)), list(blocks), self.rms(), self.linear(VOCABULARY), CONTEXT)
-        return replace(model, **changes)
+SLICE = 24
 
 
 def normed_branches(parts):
@@ -122,29 +77,15 @@ def inputs_for_each_layer(parts):
 MODELS = [normed_branches, normed_sums, nested_branches, mixtures, inputs_for_each_layer]
 
 
-@pytest.fixture
-def backend_of(monkeypatch):
-    def backend_of(model, **config):
-        monkeypatch.setattr(backend_module, "load_model", lambda *_: model)
-        return cpu_backend("in memory", threads=2, kv_cache_memory_bytes=1 << 20, **config)
-
-    return backend_of
-
-
-def hidden_states(backend, *chunks):
-    assert backend.step([], chunks) == []
-    return backend.hidden_states().copy()
-
-
 @pytest.mark.parametrize("build", MODELS)
-def test_logits_are_what_the_blocks_describe(build, backend_of, instruction_set):
+def test_logits_are_what_the_blocks_describe(build, instruction_set):
     model = build(Parts())
     logits = backend_logits(backend_of(model, quantization="none"), TOKENS)
     np.testing.assert_allclose(logits, interpreted_logits(model, TOKENS), atol=2e-3)  # keys and values have 16 bits
 
 
 @pytest.mark.parametrize("build", MODELS)
-def test_a_row_has_the_same_bits_alone_in_a_crowd_and_chunked(build, backend_of, instruction_set):
+def test_a_row_has_the_same_bits_alone_in_a_crowd_and_chunked(build, instruction_set):
     backend = backend_of(build(Parts()))
     alone = hidden_states(backend, Chunk(TOKENS, 0, [0, 1], [], hidden_rows=len(TOKENS)))
     hidden_states(backend, Chunk(TOKENS[:20], 0, [2, 3], []))
@@ -153,7 +94,7 @@ def test_a_row_has_the_same_bits_alone_in_a_crowd_and_chunked(build, backend_of,
     np.testing.assert_array_equal(crowded[1:], alone[-2:])
 
 
-def test_a_model_without_a_head_gives_the_hidden_states_of_a_pair(backend_of):
+def test_a_model_without_a_head_gives_the_hidden_states_of_a_pair():
     model = replace(normed_sums(Parts()), head=None)
     backend = backend_of(model, quantization="none")
     states = hidden_states(backend, Chunk(TOKENS, 0, [0, 1], [], hidden_rows=len(TOKENS), second_segment=11))
@@ -161,7 +102,7 @@ def test_a_model_without_a_head_gives_the_hidden_states_of_a_pair(backend_of):
     assert not backend.info.generates
 
 
-def test_hidden_states_follow_the_rows_of_draws(backend_of):
+def test_hidden_states_follow_the_rows_of_draws():
     model = normed_branches(Parts())
     backend = backend_of(model, quantization="none")
     drawing = Chunk(TOKENS[:5], 0, [2], [Draw(SamplingParams(temperature=0), 0, TOKENS, 5, 5)])
@@ -170,7 +111,7 @@ def test_hidden_states_follow_the_rows_of_draws(backend_of):
     np.testing.assert_allclose(backend.hidden_states(), interpreted_states(model, TOKENS)[-3:], atol=2e-3)
 
 
-def test_rows_are_dropped_once_the_last_keys_and_values_are_stored(backend_of):
+def test_rows_are_dropped_once_the_last_keys_and_values_are_stored():
     names = backend_of(inputs_for_each_layer(Parts())).program.op_names
     assert [name for name in names if name in ("store_kv", "keep_rows", "attend")] == [
         "store_kv",
@@ -180,7 +121,7 @@ def test_rows_are_dropped_once_the_last_keys_and_values_are_stored(backend_of):
     ]
 
 
-def test_norms_before_bodies_scales_and_additions_cost_no_operation(backend_of):
+def test_norms_before_bodies_scales_and_additions_cost_no_operation():
     parts = Parts()
     model = parts.model(Block(parts.rms(), parts.attention(), scale=0.5), Block(parts.layer_norm(), parts.mlp()))
     names = backend_of(model).program.op_names
@@ -195,7 +136,7 @@ def test_norms_before_bodies_scales_and_additions_cost_no_operation(backend_of):
         ("not there", Chunk([1], 0, [2], [Draw(SamplingParams(), 0, [1], 1, 1, given=VOCABULARY)])),
     ],
 )
-def test_a_step_that_is_refused_writes_nothing(message, chunk, backend_of):
+def test_a_step_that_is_refused_writes_nothing(message, chunk):
     backend = backend_of(normed_sums(Parts()))
     expected = hidden_states(backend, Chunk(TOKENS[:9], 0, [0], [], hidden_rows=1))
     with pytest.raises(ValueError, match=message):
@@ -203,7 +144,7 @@ def test_a_step_that_is_refused_writes_nothing(message, chunk, backend_of):
     np.testing.assert_array_equal(hidden_states(backend, Chunk(TOKENS[8:9], 8, [0], [], hidden_rows=1)), expected)
 
 
-def test_steps_and_costs_are_sized_by_the_experts_that_a_token_uses(backend_of):
+def test_steps_and_costs_are_sized_by_the_experts_that_a_token_uses():
     def info_with(**experts):
         parts = Parts()
         return backend_of(parts.model(Block(None, parts.attention()), Block(None, parts.experts(**experts)))).info

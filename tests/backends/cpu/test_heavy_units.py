@@ -4,7 +4,9 @@ import torch
 from safetensors.torch import load_file
 
 from headrace.backends.cpu import heavy_units
-from tests.support.backends.native import cpu_backend, model_logits
+from headrace.models.blocks import Block
+from tests.support.backends.native import backend_logits, cpu_backend, model_logits
+from tests.support.backends.parts import TOKENS, Parts, backend_of
 from tests.support.models.checkpoint_tools import edit_tensors, relative_error
 from tests.support.models.tiny_models import write_tiny_model
 
@@ -41,3 +43,31 @@ def test_a_heavy_unit_is_moved_and_not_dropped(tmp_path):
     exact = model_logits(tmp_path, IDS, quantization="none")
     assert np.linalg.norm(model_logits(tmp_path, IDS) - exact) < 0.5 * np.linalg.norm(without - exact)  # about 0.2
     assert cpu_backend(tmp_path).info.description.startswith("weights int8 (from float32), ")
+
+
+def make_two_units_cancel(mlp, first, second):
+    """They become equal and huge, biases too, and `down` takes one from the other but for a little."""
+    for linear in filter(None, (mlp.gate, mlp.up)):
+        growth = 30 if mlp.gate else 900
+        linear.weight.rows[[first, second]] = growth * linear.weight.rows[first]
+        linear.bias[[first, second]] = growth * linear.bias[first]
+    down = mlp.down.weight.rows
+    down[:, second] = -0.999 * down[:, first]
+
+
+@pytest.mark.parametrize("kind", ["biased", "ungated", "experts"])
+def test_heavy_units_are_kept_exact_in_every_kind_of_mlp(kind, instruction_set, monkeypatch):
+    parts = Parts()
+    if kind == "experts":  # one with none, and two with different numbers
+        body = parts.experts(count=3)
+        make_two_units_cancel(body.experts[1], 5, 90)
+        make_two_units_cancel(body.experts[2], 7, 80)
+        make_two_units_cancel(body.experts[2], 8, 70)
+    else:
+        body = parts.mlp("gelu", gated=kind == "biased")
+        make_two_units_cancel(body, 5, 90)
+    model = parts.model(Block(parts.rms(), body), Block(parts.rms(), parts.attention()))
+    exact = backend_logits(backend_of(model, quantization="none"), TOKENS)
+    error = relative_error(backend_logits(backend_of(model), TOKENS), exact)
+    monkeypatch.setattr(heavy_units, "HEAVY", np.inf)
+    assert error < 0.03 < relative_error(backend_logits(backend_of(model), TOKENS), exact) / 3

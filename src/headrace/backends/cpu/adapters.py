@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from headrace.backends.cpu import kernels
+from headrace.backends.cpu.heavy_units import SplitMlp
 from headrace.models.adapters.adapter import Adapter, Update, adaptable_linears
 from headrace.models.blocks import Linear, Mlp, Model, Vector
 
@@ -20,15 +21,15 @@ class _Site(NamedTuple):
 
 
 class Adapters:
-    def __init__(self, model: Model, heavy_parts: Mapping[Mlp, Mlp], places: int) -> None:
+    def __init__(self, model: Model, splits: Mapping[Mlp, SplitMlp], places: int) -> None:
         self.places = places
         self._sites: list[_Site] = []
         self._adaptable = set(adaptable_linears(model))
         self._moved_inputs: dict[Linear, Linear] = {}  # a `down`, and the part that reads its heavy units
-        for mlp, part in heavy_parts.items():
+        for mlp, split in splits.items():
             if mlp.down in self._adaptable:
-                self._adaptable.update(part.linears)
-                self._moved_inputs[mlp.down] = part.down
+                self._adaptable.update(split.light.linears, split.heavy.linears)
+                self._moved_inputs[mlp.down] = split.heavy.down
 
     def op_for(self, source: kernels.RowSource, sinks: Mapping[Linear, kernels.RowSink]) -> kernels.Op | None:
         """What follows the products of these linears."""

@@ -46,11 +46,11 @@ class CpuBackend:
         weights.load(threads, progress)
         self.pool = kernels.ThreadPool(threads)
         balance_channels(model, weights, self._caches, self.pool)
-        heavy_parts = split_heavy_units(model, weights)
+        splits = split_heavy_units(model, weights)
 
-        self._adapters = Adapters(model, heavy_parts, config.max_loras) if config.enable_lora else None
+        self._adapters = Adapters(model, splits, config.max_loras) if config.enable_lora else None
         self._open_adapter = partial(Adapter, model=model, max_rank=config.max_lora_rank)
-        self.program = ModelProgram(model, heavy_parts, weights, self._caches, step_tokens, self._adapters)
+        self.program = ModelProgram(model, splits, weights, self._caches, step_tokens, self._adapters)
         self._short_inputs = ShortInputs.of(model, weights, self._caches, self.pool, threads, step_tokens)
         self._vocabulary = min(tokenizer_size, model.vocabulary_size)
         if model.head:

@@ -11,6 +11,7 @@ from headrace.backends.cpu.attention import AttentionLowering
 from headrace.backends.cpu.builder import Builder, Sink, Source
 from headrace.backends.cpu.caches import Caches
 from headrace.backends.cpu.experts import add_experts
+from headrace.backends.cpu.heavy_units import SplitMlp
 from headrace.backends.cpu.mlp import add_layer_input_mlp, add_mlp
 from headrace.backends.cpu.recurrent import add_delta_net, add_short_convolution
 from headrace.models.blocks import (
@@ -32,13 +33,13 @@ class BlockLowering:
         self,
         builder: Builder,
         caches: Caches,
-        heavy_parts: Mapping[Mlp, Mlp],
+        splits: Mapping[Mlp, SplitMlp],
         hidden: kernels.Buffer,
         layer_inputs: Sequence[kernels.Buffer],
     ) -> None:
         self._builder = builder
         self._caches = caches
-        self._heavy_parts = heavy_parts
+        self._splits = splits
         self._hidden = hidden
         self._layer_inputs = layer_inputs
         self._attention = AttentionLowering(builder, caches)
@@ -75,9 +76,9 @@ class BlockLowering:
             case Attention():
                 self._attention.add(body, source, sink)
             case Mlp():
-                add_mlp(self._builder, body, self._heavy_parts.get(body), source, sink)
+                add_mlp(self._builder, body, self._splits.get(body), source, sink)
             case Experts():
-                add_experts(self._builder, body, self._heavy_parts, source, sink)
+                add_experts(self._builder, body, self._splits, source, sink)
             case LayerInputMlp():
                 add_layer_input_mlp(self._builder, body, self._layer_inputs[body.index], source, sink)
             case DeltaNet():

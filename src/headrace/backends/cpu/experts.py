@@ -6,17 +6,19 @@ from dataclasses import replace
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.builder import Builder, Sink, Source
 from headrace.backends.cpu.gathered import gathered_linears
+from headrace.backends.cpu.heavy_units import SplitMlp
 from headrace.backends.cpu.mlp import unit_targets, units_of
 from headrace.models.blocks import Experts, Mlp, Router
 
 
-def add_experts(builder: Builder, mixture: Experts, heavy_parts: Mapping[Mlp, Mlp], source: Source, sink: Sink) -> None:
+def add_experts(builder: Builder, mixture: Experts, splits: Mapping[Mlp, SplitMlp], source: Source, sink: Sink) -> None:
     routes = _add_router(builder, mixture.router, source)
     results = builder.buffer("results", mixture.experts[0].down.weight.shape[0], routes.max_slots)
-    _add_routed_mlps(builder, routes, mixture.experts, source, Sink(results))
-    parts = [heavy_parts.get(expert) for expert in mixture.experts]
-    if any(parts):
-        _add_routed_mlps(builder, routes, parts, source, Sink(results, adds=True))
+    light_parts = [splits[expert].light if expert in splits else expert for expert in mixture.experts]
+    heavy_parts = [splits[expert].heavy if expert in splits else None for expert in mixture.experts]
+    _add_routed_mlps(builder, routes, light_parts, source, Sink(results))
+    if any(heavy_parts):
+        _add_routed_mlps(builder, routes, heavy_parts, source, Sink(results, adds=True))
     builder.add("experts_sum", kernels.SumRouted(routes, results, sink.native()))
 
 

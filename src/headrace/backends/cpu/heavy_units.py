@@ -4,8 +4,8 @@ Trained models have a handful of units whose weights are many times the others'.
 residual stream and later cancel them, so that a rounding error of 1% in one can be all that remains.
 """
 
-from dataclasses import dataclass
-from typing import cast
+from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,9 +36,16 @@ class _Excerpt:
         return self.rows[start:stop]
 
 
-def split_heavy_units(model: Model, weights: Weights) -> dict[Mlp, Mlp]:
-    """Takes them out of the loaded `weights`. Each MLP that had some is then the sum of itself and its entry here."""
-    parts = {}
+class SplitMlp(NamedTuple):
+    """Their sum is the MLP."""
+
+    light: Mlp
+    heavy: Mlp
+
+
+def split_heavy_units(model: Model, weights: Weights) -> dict[Mlp, SplitMlp]:
+    """Takes them out of the loaded `weights`. Each MLP that had some is then to be replaced by its entry here."""
+    splits = {}
     for body in model.bodies:
         if not isinstance(body, Mlp | Experts):
             continue
@@ -50,8 +57,8 @@ def split_heavy_units(model: Model, weights: Weights) -> dict[Mlp, Mlp]:
         for mlp, each, count in zip(mlps, sizes, counts, strict=True):
             if count:
                 largest = np.argsort(-each, kind="stable")[: max(counts)]  # the parts of experts have one shape too
-                parts[mlp] = _take_units(mlp, largest, weights)
-    return parts
+                splits[mlp] = _take_units(mlp, largest, weights)
+    return splits
 
 
 def _unit_linears(mlp: Mlp) -> list[Linear]:
@@ -66,16 +73,24 @@ def _relative_sizes(mlp: Mlp, weights: Weights) -> NDArray[np.float64]:
     return sizes / (float(np.median(sizes)) or np.inf)
 
 
-def _take_units(mlp: Mlp, units: NDArray[np.intp], weights: Weights) -> Mlp:
+def _take_units(mlp: Mlp, units: NDArray[np.intp], weights: Weights) -> SplitMlp:
     gate = _take_rows(mlp.gate, units, weights) if mlp.gate else None
     down = mlp.down.with_inputs(_take_columns(mlp.down.weight, units, weights), units)  # its bias stays behind
-    part = Mlp(gate, _take_rows(mlp.up, units, weights), down, mlp.activation)
-    weights.load_exact([linear.weight for linear in part.linears])
-    return part
+    heavy = Mlp(gate, _take_rows(mlp.up, units, weights), down, mlp.activation)
+    weights.load_exact([linear.weight for linear in heavy.linears])
+    light_gate = _without_bias(mlp.gate, units) if mlp.gate else None
+    return SplitMlp(replace(mlp, gate=light_gate, up=_without_bias(mlp.up, units)), heavy)
+
+
+def _without_bias(linear: Linear, units: NDArray[np.intp]) -> Linear:
+    if linear.bias is None:
+        return linear
+    bias = linear.bias.copy()
+    bias[units] = 0
+    return replace(linear, bias=bias)
 
 
 def _take_rows(linear: Linear, units: NDArray[np.intp], weights: Weights) -> Linear:
-    """What is left of the units still has their bias, but `down` no longer reads them."""
     matrix = linear.weight
     rows = []
     for unit in units.tolist():

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.builder import Builder, Sink, Source, Target
+from headrace.backends.cpu.heavy_units import SplitMlp
 from headrace.models.blocks import LayerInputMlp, Mlp
 
 
-def add_mlp(builder: Builder, mlp: Mlp, heavy_part: Mlp | None, source: Source, sink: Sink) -> None:
-    parts = [mlp, heavy_part] if heavy_part else [mlp]
+def add_mlp(builder: Builder, mlp: Mlp, split: SplitMlp | None, source: Source, sink: Sink) -> None:
+    parts = split or (mlp,)
     if mlp.output_gate is None:
         _add_sum(builder, parts, source, sink)
         return

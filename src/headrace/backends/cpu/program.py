@@ -11,6 +11,7 @@ from headrace.backends.cpu.blocks import BlockLowering
 from headrace.backends.cpu.builder import Builder, Sink, Source
 from headrace.backends.cpu.caches import Caches
 from headrace.backends.cpu.embedding import add_embedding, add_layer_inputs
+from headrace.backends.cpu.heavy_units import SplitMlp
 from headrace.backends.cpu.weights import Weights
 from headrace.backends.interface import Chunk
 from headrace.models.blocks import Linear, Mlp, Model
@@ -24,7 +25,7 @@ class ModelProgram:
     def __init__(
         self,
         model: Model,
-        heavy_parts: Mapping[Mlp, Mlp],
+        splits: Mapping[Mlp, SplitMlp],
         weights: Weights,
         caches: Caches,
         max_rows: int,
@@ -34,7 +35,7 @@ class ModelProgram:
         hidden = builder.lasting_buffer(model.hidden_size)
         self._embed = add_embedding(builder, model.embedding, hidden)
         layer_inputs = add_layer_inputs(builder, model.layer_inputs, hidden) if model.layer_inputs else []
-        blocks = BlockLowering(builder, caches, heavy_parts, hidden, layer_inputs)
+        blocks = BlockLowering(builder, caches, splits, hidden, layer_inputs)
         for block in model.blocks:
             blocks.add(block)
         self._program = builder.finish()
