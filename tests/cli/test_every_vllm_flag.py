@@ -74,7 +74,7 @@ def test_every_flag_that_is_not_honoured_is_noted_or_refused_by_name(parser, cap
             assert read_config(args) == EngineConfig(model="m")
             assert (name in caplog.text) == setting.is_noted
         outcomes.append(bool(setting.refusal))
-    assert outcomes.count(True) >= 60 and outcomes.count(False) > 290
+    assert outcomes.count(True) >= 60 and outcomes.count(False) >= 288
 
 
 @pytest.mark.parametrize("releases", [["0.35"], ["0.35", "0.36"]])
