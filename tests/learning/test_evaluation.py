@@ -25,6 +25,12 @@ def test_the_figures_are_those_of_scikit_learn():
     assert evaluation.macro_f1 == pytest.approx(f1_score(truths, guesses, average="macro"))
 
 
+def test_a_label_with_a_decimal_point_is_the_whole_number():
+    evaluation = Evaluation(["1", "2"])
+    evaluation.add(Example(1, "text", "1.0"), Prediction("1", 0.9, {}, "1"))
+    assert evaluation.accuracy == 1
+
+
 def test_the_cut_for_a_precision_answers_as_much_as_it_can():
     evaluation = evaluated([("a", "a", 0.95), ("a", "b", 0.92), ("A", "a", 0.57), ("b", "b", 0.57), ("a", "b", 0.1)])
     assert evaluation.cut_for(0.75) == (0.57, 0.8, 0.75)

@@ -89,3 +89,16 @@ def test_numbers_are_labels_too_and_only_names_with_a_meaning_are_learnt(tmp_pat
 def test_a_file_of_labels_may_describe_them(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     assert read_labels(tmp_path / name, Reading()) == {"card": "a lost card", "DESC:def": ""}
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (["1", "1", "1.0", "01", "-1", "-1.00", "1.10", "1.1"], ["-1", "01", "1", "1.1", "1.10"]),
+        (["--", "-", "+", "++"], ["+", "++", "-", "--"]),
+        (["score_-1", "Score -1", "score_1", "score-1"], ["score_-1", "score_1"]),
+    ],
+)
+def test_a_sign_tells_labels_apart_and_a_decimal_point_does_not(labels, expected):
+    rows = [Example(row, f"text {row}", label) for row, label in enumerate(labels)]
+    assert list(gather(rows, {}, "test").labels) == expected

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from headrace.learning.examples import Example
+from headrace.learning.examples import Example, label_key
 from headrace.learning.prediction import Prediction
-from headrace.tables.records import plain_key
 
 _STEPS = 1000  # of confidence
 _BANDS = 10
@@ -101,7 +100,7 @@ class Evaluation:
         self.unknown: Counter[str] = Counter()  # the first labels that the classifier lacks
         self.unknown_rows = 0  # they are in no other figure
         self.unknown_declined = 0
-        self._labels = {plain_key(label): label for label in labels}
+        self._labels = {label_key(label): label for label in labels}
         self._pairs: Counter[tuple[str, str]] = Counter()
         self._samples: defaultdict[tuple[str, str], list[Example]] = defaultdict(list)
         self._steps: defaultdict[int, Tally] = defaultdict(Tally)
@@ -110,7 +109,7 @@ class Evaluation:
         answer = prediction.label or prediction.guess
         if answer is None or not example.label:
             return
-        truth = self._labels.get(plain_key(example.label))
+        truth = self._labels.get(label_key(example.label))
         if truth is None:
             self._add_unknown(example.label, prediction)
             return

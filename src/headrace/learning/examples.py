@@ -13,12 +13,13 @@ from typing import NamedTuple
 from headrace.errors import ConfigError
 from headrace.limits import MAX_EXAMPLES, MAX_LEARNT_LABELS
 from headrace.printable import printable
-from headrace.tables.records import plain_key
 
 logger = logging.getLogger(__name__)
 
 _MOST_NAMED = 10  # rows, texts or labels in a message
 _SEPARATOR = re.compile(r"[\s_./]+|(?<=[a-z])(?=[A-Z])|(?<=\w)-(?=\w)")
+_BETWEEN_WORDS = re.compile(r"(?<=[^\W_])([\s_]+(?=-\d)|[\s_-]+(?=[^\W_]))")  # a number keeps its minus
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")  # as pandas writes a column that has an empty cell
 _WORD = re.compile(r"[^\W\d_]{3}|(?![\0-\x7f])[^\W\d_]")  # and not a code such as "7" or "B2"
 
 
@@ -70,6 +71,13 @@ def gather(rows: Iterable[Example], described: Mapping[str, str], source: str) -
     return Examples(labels, sorted(entries, key=lambda row: (row.label, row.text)), source)
 
 
+def label_key(label: str) -> str:
+    """So that "Lost card" and "lost_card" are one label, and so are "1" and "1.0", while "-" and "--" are two."""
+    plain = plain_text(label)
+    whole = _WHOLE_NUMBER.fullmatch(plain)
+    return whole[1] if whole else _BETWEEN_WORDS.sub("_", plain)
+
+
 def rows_named(numbers: Sequence[int], count: int | None = None) -> str:
     """`count` is how many there are, if `numbers` are only the first."""
     count = count or len(numbers)
@@ -100,10 +108,10 @@ def _complete(rows: Iterable[Example], source: str) -> list[Example]:
 
 
 def _spellings(labels: Iterable[str], source: str) -> dict[str, str]:
-    """Labels that differ only in case, spaces, hyphens and underscores are one, spelt as it most often is."""
+    """Labels with one key are one label, spelt as it most often is."""
     groups: defaultdict[str, list[str]] = defaultdict(list)
     for label, _ in Counter(labels).most_common():
-        groups[plain_key(label)].append(label)
+        groups[label_key(label)].append(label)
     for group in [group for group in groups.values() if len(group) > 1][:_MOST_NAMED]:
         _note(source, f"{' and '.join(map(quoted, group))} are taken as one label.")
     return {label: group[0] for group in groups.values() for label in group}

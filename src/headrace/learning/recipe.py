@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from headrace.errors import InvalidRequestError
-from headrace.learning.examples import Examples, quoted
+from headrace.learning.examples import Examples, label_key, quoted
 from headrace.learning.prediction import Prediction
 from headrace.llm.async_llm import AsyncLLM
 from headrace.registry import Model, Registry
-from headrace.tables.records import plain_key
 
 if TYPE_CHECKING:
     from headrace.learning.english import English
@@ -39,13 +38,13 @@ class Recipe:
 
     def among(self, prediction: Prediction, choices: Iterable[str], param: str) -> Prediction:
         """The prediction if only these labels may be given, in the caller's spelling and order."""
-        known = {plain_key(label): share for label, share in prediction.probabilities.items()}
+        known = {label_key(label): share for label, share in prediction.probabilities.items()}
         shares = {}
         for choice in choices:
-            if plain_key(choice) not in known:
+            if label_key(choice) not in known:
                 labels = ", ".join(map(quoted, prediction.probabilities))[:500]
                 raise InvalidRequestError(f"this classifier has not learnt {quoted(choice)}: it has {labels}", param)
-            shares[choice] = known[plain_key(choice)]
+            shares[choice] = known[label_key(choice)]
         total = sum(shares.values())
         probabilities = {choice: share / total for choice, share in shares.items()}
         guess = max(shares, key=shares.__getitem__)
