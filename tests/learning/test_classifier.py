@@ -54,6 +54,11 @@ def test_a_long_text_is_judged_by_its_start_and_that_is_said(classifier, caplog)
     assert "judged by their start: 1" in caplog.text
 
 
+def test_many_texts_keep_their_order(classifier):
+    predictions = classifier.classify([*MESSAGES, ""] * 50)
+    assert [each.label for each in predictions] == [*MESSAGES.values(), None] * 50
+
+
 def test_a_stream_is_read_only_a_block_ahead(classifier):
     texts = iter([""] * 100_000)
     next(classifier.stream(texts))

@@ -48,16 +48,18 @@ async def expert_for(recipe: Recipe, llm: AsyncLLM) -> "Expert":
         raise ConfigError(f"{llm.config.model} is no encoder for a classifier: it {purpose(llm.pooling)}")
     examples = recipe.examples
     unrelated = (await embed_all(llm, _UNRELATED)).vectors
-    path = store.path_for([examples.lessons(), len(examples.entries), llm.info.max_model_len], unrelated)
+    lessons = await on_own_thread(examples.lessons)
+    path = await on_own_thread(
+        partial(store.path_for, [lessons, len(examples.entries), llm.info.max_model_len], unrelated)
+    )
     fit = await on_own_thread(partial(store.load, path))
     if fit is None:
-        fit = await _learn(examples, llm, decay_for(unrelated))
+        fit = await _learn(examples, lessons, llm, decay_for(unrelated))
         await on_own_thread(partial(store.save, path, fit))
     return Expert(recipe, fit)
 
 
-async def _learn(examples: Examples, llm: AsyncLLM, decay: float) -> store.Fit:
-    lessons = examples.lessons()
+async def _learn(examples: Examples, lessons: list[tuple[str, str]], llm: AsyncLLM, decay: float) -> store.Fit:
     numbers = {label: number for number, label in enumerate(examples.labels)}
     labels = np.array([numbers[label] for _, label in lessons])
     with progress_bar("Learning", shown=sys.stderr is not None and sys.stderr.isatty()) as progress:
@@ -86,7 +88,10 @@ class Expert:
         self._scorer = Scorer(fit.head)
 
     async def judge(self, vectors: Floats) -> list[Prediction]:
-        return self.predictions(await self._scorer.weigh(vectors))
+        predictions = []
+        async for evidence in self._scorer.weigh(vectors):
+            predictions += self.predictions(evidence)
+        return predictions
 
     def predictions(self, evidence: Evidence) -> list[Prediction]:
         labels = list(self.recipe.examples.labels)

@@ -1,5 +1,6 @@
 """Labels texts with a classifier of the registry: each goes to the encoder that reads it, and perhaps on to a model."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from headrace.checks import check_count, check_text, wrong_value
 from headrace.classify.chooser import Chooser, Job
 from headrace.errors import ConfigError, ContextOverflowError
+from headrace.inputs.workers import size_of
 from headrace.learning.expert import Expert, embed_all
 from headrace.learning.fallback import job_for, overrule
 from headrace.learning.prediction import Prediction
@@ -76,7 +78,9 @@ class Labeller:
         labelled = Labelled([], is_calibrated=self.expert.is_calibrated)
         found: dict[int, Prediction] = {}
         jobs: dict[int, Job] = {}
-        for model, rows in self._readers(texts).items():
+        readers = await self._model.llm.prompts.workers.run(partial(self._readers, texts), size_of(texts))
+        for name, rows in readers.items():
+            model = self._registry.find(name) if name else self._model
             with await self._registry.loader.lease(model):
                 expert = _expert_of(model)
                 pooled = await _embed_rows(embed, model.llm, texts, rows)
@@ -86,20 +90,20 @@ class Labeller:
                 found[row] = prediction
                 if self.recipe.is_unsure(prediction):
                     jobs[row] = job_for(texts[row], prediction, expert.recipe.examples, expert.head.cosines(vector))
+                    await asyncio.sleep(0)  # each reads all the examples, and a request may have thousands
         await self._ask([found[row] for row in jobs], list(jobs.values()), salt)
         labelled.predictions = [found.get(row) or self._for_empty_text() for row in range(len(texts))]
         return labelled
 
-    def _readers(self, texts: Sequence[str]) -> dict[Model, list[int]]:
+    def _readers(self, texts: Sequence[str]) -> dict[str | None, list[int]]:
+        """The rows for the helper, by its name, and under None those for the model itself."""
         english = self.recipe.english
-        readers: dict[Model, list[int]] = {}
+        readers: dict[str | None, list[int]] = {}
         for row, text in enumerate(texts):
             check_text(f"input[{row}]", text)
             if text.strip():
-                model = (
-                    self._model if english is None or english.reads(text) else self._registry.find(self.recipe.helper)
-                )
-                readers.setdefault(model, []).append(row)
+                name = None if english is None or english.reads(text) else self.recipe.helper
+                readers.setdefault(name, []).append(row)
         return readers
 
     def _for_empty_text(self) -> Prediction:

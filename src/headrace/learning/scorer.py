@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -28,10 +29,10 @@ class Scorer:
         self._waiting: deque[_Waiter] = deque()
         self._worker: asyncio.Task[None] | None = None
 
-    async def weigh(self, vectors: Floats) -> Evidence:
-        turns = range(0, len(vectors), _ROWS_A_TURN)
-        parts = [await self._take_turn(vectors[first : first + _ROWS_A_TURN]) for first in turns]
-        return Evidence(*map(np.concatenate, zip(*parts, strict=True)))
+    async def weigh(self, vectors: Floats) -> AsyncIterator[Evidence]:
+        """In parts, between which the event loop is free."""
+        for first in range(0, len(vectors), _ROWS_A_TURN):
+            yield await self._take_turn(vectors[first : first + _ROWS_A_TURN])
 
     async def _take_turn(self, vectors: Floats) -> Evidence:
         waiter = _Waiter(vectors, asyncio.get_running_loop().create_future())
