@@ -126,3 +126,35 @@ def test_a_workbook_holds_formulas_as_text_and_long_ids_whole():
 def test_json_lines_keep_their_values():
     row = {"text": "=查询\ud83d", "tags": [1, None], "label": None}
     assert json.loads(written("jsonl", [row])) == row
+
+
+def test_a_last_message_is_no_total_and_a_repeated_header_is_counted(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n1,Good\nID,Text\n2,Average\nAverage,1.5\n")
+    table = Table(tmp_path / "a.csv", ["text"])
+    assert [record.value["text"] for record in table] == ["Good", "Average"]
+    total, repeats = table.notes
+    assert "Line 5 is a spreadsheet's total" in total
+    assert "repeat the header are skipped: 1" in repeats
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [("csv", "text\n\\x1b[2J\\x9b卡\n"), ("jsonl", '{"text": "\\u001b[2J\\u009b卡"}\n')],
+)
+def test_a_text_cannot_steer_a_terminal(form, expected):
+    class Terminal(io.BytesIO):
+        def isatty(self):
+            return True
+
+    terminal = Terminal()
+    with row_writer(terminal, form, ["text"]) as write:
+        write({"text": "\x1b[2J\x9b卡"})
+    assert terminal.getvalue().decode() == expected
+
+
+def test_a_label_that_reads_like_a_columns_name_makes_no_header(tmp_path):
+    (tmp_path / "a.csv").write_text("Said,Desk\nHello,other\nWhy?,question\nWhen?,question\n")
+    with pytest.raises(TableError, match="no header has a column called question"):
+        Table(tmp_path / "a.csv", ["question"])
+    (tmp_path / "a.csv").write_text("Author,Support\nid,question\n1,Why?\nID,question\n")
+    assert [record.value for record in Table(tmp_path / "a.csv", ["question"])] == [{"id": "1", "question": "Why?"}]

@@ -10,10 +10,9 @@ from headrace.tables.records import NoHeaderError, Record, TableError, cell_text
 _HEADER_WITHIN_ROWS = 30
 _NUMBER_OR_FORMULA = re.compile(r"=.*|[\d\W]+([eE][+-]?\d+)?")
 _TOTAL = re.compile(
-    r"((grand|sub)[ -]?)?(totals?|sum|average|mean|count)"
-    r"|summe|gesamt(summe|ergebnis)?|totale|totaal|合计|总计|合計|итого",
-    re.IGNORECASE,
+    r"((grand|sub)[ -]?)?(totals?|sum)|summe|gesamt(summe|ergebnis)?|totale|totaal|合计|总计|合計|итого", re.IGNORECASE
 )
+_STATISTIC = re.compile(r"((grand|sub)[ -]?)?(average|mean|count)", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -41,9 +40,20 @@ def find_header(rows: Iterable[Row], columns: Collection[str]) -> Header | None:
     for index, row in enumerate(top):
         wider_below = [below for below in top[index + 1 : index + 2] if len(below.filled) > 1]
         is_title = len(row.filled) == 1 and any(map(names_a_column, wider_below))
-        if names_a_column(row) and not is_title:
+        if names_a_column(row) and not is_title and not _is_data(top, index, columns):
             return Header(row, top[:index])
     return None
+
+
+def _is_data(rows: list[Row], index: int, columns: Collection[str]) -> bool:
+    """A label such as "question" names no column: its row is like the one above, and other rows have it too."""
+    row = rows[index]
+    if index == 0 or not 1 < len(row.filled) == len(rows[index - 1].filled):
+        return False
+    others = [other for other in rows if list(map(plain_key, other.filled)) != list(map(plain_key, row.filled))]
+    elsewhere = {(position, cell_text(cell)) for other in others for position, cell in enumerate(other.cells)}
+    own = enumerate(map(cell_text, row.cells))
+    return all((position, cell) in elsewhere for position, cell in own if plain_key(cell) in columns)
 
 
 def no_header(first_row: str, columns: Collection[str]) -> NoHeaderError:
@@ -74,8 +84,12 @@ class Grid:
             self.notes.append(f"{self._header.row.place.capitalize()} is the header: what stands above it is skipped.")
         totals: list[Row] = []  # they are data after all if another row follows
         has_data = False
+        repeats = 0
         for row in self.body():
-            if not row.filled or self._is_header_again(row):
+            if not row.filled:
+                continue
+            if self._is_header_again(row):
+                repeats += 1
                 continue
             if has_data and _is_total(row):
                 totals.append(row)
@@ -84,6 +98,8 @@ class Grid:
             totals = []
             has_data = True
         self.notes += [f"{row.place.capitalize()} is a spreadsheet's total: it is skipped." for row in totals]
+        if repeats:
+            self.notes.append(f"Rows that repeat the header are skipped: {repeats:,}.")
 
     def _add_column(self, name: str) -> None:
         position = len(self.names) + 1
@@ -110,4 +126,8 @@ class Grid:
 def _is_total(row: Row) -> bool:
     """A label such as "Total", beside cells that are empty or hold numbers or formulas."""
     words = [cell for cell in row.filled if not _NUMBER_OR_FORMULA.fullmatch(cell)]
-    return len(row.cells) > 1 and len(words) == 1 and _TOTAL.fullmatch(words[0].rstrip(": ")) is not None
+    if len(row.cells) == 1 or len(words) != 1:
+        return False
+    word = words[0].rstrip(": ")
+    is_first = row.filled[0] == words[0]  # after an id, "Average" is somebody's review
+    return bool(_TOTAL.fullmatch(word) or (is_first and _STATISTIC.fullmatch(word)))

@@ -1,4 +1,4 @@
-"""Writes rows one by one. Text that a spreadsheet would run as a formula stays text."""
+"""Writes rows one by one. What a spreadsheet would run, or a terminal would obey, stays text."""
 
 import csv
 import io
@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
+from headrace.printable import printable
 from headrace.tables.records import TableError, cell_text
 from headrace.tables.table import Form
 
@@ -43,8 +44,12 @@ def check_fits_a_workbook(rows: int, longest_cell: int) -> None:
 
 
 def _json_lines(file: IO[bytes]) -> Iterator[Write]:
+    is_terminal = file.isatty()
+
     def write(row: Mapping[str, Any]) -> None:
         line = json.dumps(row, ensure_ascii=False, default=cell_text)
+        if is_terminal:
+            line = "".join(char if char.isprintable() else json.dumps(char).strip('"') for char in line)
         file.write(line.encode(errors="backslashreplace") + b"\n")  # which is JSON's own spelling of half a character
 
     yield write
@@ -53,11 +58,13 @@ def _json_lines(file: IO[bytes]) -> Iterator[Write]:
 def _delimited(file: IO[bytes], names: Sequence[str], delimiter: str, marked: bool) -> Iterator[Write]:
     line = io.StringIO()
     writer = csv.writer(line, delimiter=delimiter)
+    is_terminal = file.isatty()
 
     def write(cells: Sequence[object]) -> None:
         line.seek(0)
         line.truncate()
-        writer.writerow(map(_inert, cells))
+        texts = map(_inert, cells)
+        writer.writerow(map(printable, texts) if is_terminal else texts)
         file.write(line.getvalue().removesuffix("\r\n").encode(errors="replace") + b"\n")
 
     if marked:
