@@ -5,6 +5,7 @@ import pytest
 from openapi_spec_validator import validate
 
 from tests.support.servers.seeing import CHAT, call
+from tests.support.servers.server import serve_in_thread
 
 DECISION = {"input": "Hi", "questions": [{"type": "choice", "instructions": "?", "choices": [{"value": "a"}]}]}
 
@@ -40,10 +41,11 @@ def test_bodies_have_the_types_that_the_server_reads(document, path, good, bad):
         check_body(document, path, bad)
 
 
-def test_it_lists_what_works_and_every_body_that_is_needed(server, document):
+def test_it_lists_what_works_and_every_body_that_is_needed(script, document):
     assert {"/health", "/metrics", "/v1/models/{name}"} <= set(document["paths"])
-    for path, operations in document["paths"].items():
-        if "post" in operations:
-            status = call(server, path.replace("{model}", "test"), {}).status_code
-            assert status != 501, path
-            assert status != 400 or "requestBody" in operations["post"], path
+    with serve_in_thread(script.config()) as server:  # its own, since one of the routes unloads the model
+        for path, operations in document["paths"].items():
+            if "post" in operations:
+                status = call(server, path.replace("{model}", "test"), {}).status_code
+                assert status != 501, path
+                assert status != 400 or "requestBody" in operations["post"], path
