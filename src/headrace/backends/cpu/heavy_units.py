@@ -67,7 +67,7 @@ def _unit_linears(mlp: Mlp) -> list[Linear]:
 
 def _relative_sizes(mlp: Mlp, weights: Weights) -> NDArray[np.float64]:
     """Each unit's, over the median unit's."""
-    sizes = np.array(weights[mlp.up.weight].native.scales())
+    sizes: NDArray[np.float64] = np.array(weights[mlp.up.weight].native.scales())
     if mlp.gate:
         sizes *= weights[mlp.gate.weight].native.scales()
     return sizes / (float(np.median(sizes)) or np.inf)
