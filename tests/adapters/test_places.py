@@ -82,6 +82,23 @@ async def test_an_adapter_that_is_always_busy_gives_way():
     await asyncio.gather(rare, *busy)
 
 
+@pytest.mark.parametrize("leaves_first", [True, False])
+async def test_a_place_is_not_drained_for_one_who_has_left(leaves_first):
+    engine = Engine(1)
+    await engine.places.take(named("a"))  # a request that runs on and on
+    other = asyncio.create_task(engine.use("b", 1))
+    await asyncio.sleep(0)
+    if leaves_first:
+        other.cancel()
+    again = asyncio.create_task(engine.use("a", 1))
+    await asyncio.sleep(0)
+    other.cancel()
+    for _ in range(10):
+        await asyncio.sleep(0)
+    assert again.done() and engine.loads == 1
+    await again
+
+
 async def test_those_who_wait_hear_of_the_engines_death():
     places = AdapterPlaces(1, lambda message: None)
     waiting = asyncio.create_task(places.take(named("a")))

@@ -1,5 +1,6 @@
 """Adapters through the server, `run-batch` and the Python API. Every answer is compared with PEFT's."""
 
+import asyncio
 import copy
 import json
 import os
@@ -19,12 +20,14 @@ from scipy.special import log_softmax
 from starlette.testclient import TestClient
 from tritonclient.utils import InferenceServerException
 
-from headrace import InvalidRequestError, LoRARequest, SamplingParams
+from headrace import AsyncLLM, InvalidRequestError, LoRARequest, SamplingParams
 from headrace.cli.run_batch import _job
 from headrace.cli.serve_models import Wishes
-from headrace.errors import ConfigError
+from headrace.config import EngineConfig
+from headrace.errors import ConfigError, OverloadedError, QuotaError
 from headrace.registry import Registry
 from headrace.server.app import create_app
+from headrace.tenants import Tenant, Terms, current_tenant
 from tests.support.backends.adapted import running
 from tests.support.models.adapters import write_adapter
 from tests.support.models.families import TOKENS
@@ -102,6 +105,33 @@ def test_a_request_names_its_adapter_however_many_share_the_places(server):
         answers = list(executor.map(lambda name: first_logprob(server, name), names))
     assert answers == [server.expected[name] for name in names]
     assert first_logprob(server, "") == server.expected["base"]
+
+
+@pytest.mark.parametrize("field", [{"lora": [{"id": 0, "scale": 1}]}, {"lora_path": "a"}])
+def test_another_servers_way_to_name_an_adapter_does_not_get_the_base(server, field):
+    status, reply = ask(server, "/v1/completions", completion("base", **field))
+    assert (status, reply["error"]["param"]) == (400, *field)
+
+
+async def test_one_tenant_cannot_fill_the_wait_for_a_place(adapted):
+    async def add(request_id, tenant):
+        current_tenant.set(tenant)
+        return await waited_for.add_request(request_id, {"prompt_token_ids": TOKENS}, GREEDY)
+
+    llm = AsyncLLM(
+        EngineConfig(model=str(adapted().base), enable_lora=True, max_loras=1, max_num_queued_reqs=2, **SETTINGS)
+    )
+    try:
+        waited_for = await llm.with_adapter(str(adapted().adapter))
+        await llm.with_adapter(str(adapted(seed=1).adapter))
+        capped = Tenant("capped", terms=Terms(max_waiting=1))
+        tenants = [Tenant("greedy")] * 3 + [capped] * 2
+        adding = [add(str(number), tenant) for number, tenant in enumerate(tenants)]
+        results = await asyncio.gather(*adding, return_exceptions=True)
+    finally:
+        llm.shutdown()
+    refusals = {number: type(result) for number, result in enumerate(results) if isinstance(result, Exception)}
+    assert refusals == {2: OverloadedError, 4: QuotaError}
 
 
 def test_the_cache_follows_an_adapters_contents_and_no_pin_serves_one(server, adapted, tmp_path):

@@ -80,6 +80,20 @@ class Dispatcher:
         if standing and priority >= standing.priority and time.monotonic() < standing.until:
             raise self._overloaded(standing.refusal, current_bill.get())
 
+    def check_may_wait(self, message: Add | Pool) -> None:
+        """For its adapter. As in the engine's queue, a tenant keeps its part of a full one."""
+        waiting = self.adapters.waiting
+        tenant = message.scope.tenant
+        cap = message.terms.max_waiting
+        limit = self._config.max_num_queued_reqs
+        if cap is not None and waiting[tenant] >= cap:
+            refusal = Refused(message.request, "max_waiting", f"this key may have {cap} requests waiting", 1)
+        elif waiting.total() >= limit and waiting[tenant] >= limit / len({*waiting, tenant}):
+            refusal = Refused(message.request, "max_num_queued_reqs", "too many wait for their adapters", 1)
+        else:
+            return
+        raise self._overloaded(refusal, current_bill.get())
+
     def add(self, message: Add | Pool, mailbox: Box, bills_prompt: bool = True) -> None:
         link = self.connect()
         if mailbox.request_id in self.numbers:

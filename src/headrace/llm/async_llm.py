@@ -19,7 +19,7 @@ from headrace.delivery.mailbox import Mailbox
 from headrace.delivery.vector_box import VectorBox
 from headrace.engine.grammars.parser import TokenizerSpec
 from headrace.engine.messages import Add, Pool, Stats, UseTokenizer
-from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError, OverloadedError
+from headrace.errors import ConfigError, EngineDeadError, InvalidRequestError
 from headrace.inputs.prompts import PromptLike
 from headrace.lora import LoRARequest, source_of
 from headrace.metrics.recorder import Recorder
@@ -190,10 +190,10 @@ class AsyncLLM:
             return
         self._dispatcher.connect()
         places = self._dispatcher.adapters
-        if message.refusable and places.waiting >= self.config.max_num_queued_reqs and not places.holds(adapter):
-            raise OverloadedError("the server is overloaded: too many wait for their adapters (max_num_queued_reqs)")
+        if message.refusable and not places.holds(adapter):
+            self._dispatcher.check_may_wait(message)
         message.scope = message.scope._replace(adapter=adapter.digest)
-        message.adapter = await places.take(adapter)
+        message.adapter = await places.take(adapter, message.scope.tenant)
         try:
             self._dispatcher.add(message, box, bills_prompt)
         finally:

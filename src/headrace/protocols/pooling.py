@@ -23,7 +23,7 @@ EncodingFormat = Literal["float", "base64"]
 
 
 class PoolingRequest(ModelRequest, kw_only=True):
-    unsupported: ClassVar[Unsupported] = {"chat_template": (), "mm_processor_kwargs": ({},)}
+    unsupported: ClassVar[Unsupported] = {"chat_template": (), "lora_path": ("",), "mm_processor_kwargs": ({},)}
 
     request_id: Annotated[str, msgspec.Meta(max_length=256)] = ""
     truncate_prompt_tokens: int | None = None

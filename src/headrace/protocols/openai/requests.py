@@ -17,6 +17,8 @@ _UNSUPPORTED: Unsupported = {
     "ec_transfer_params": ({},),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
+    "lora": ([],),  # llama.cpp's way to choose an adapter, and then SGLang's: dropped, they would get the base
+    "lora_path": ("",),
     "prompt_logprob_start": (0,),
     "prompt_logprob_token_ids": ([],),
     "return_token_ids": (False,),
