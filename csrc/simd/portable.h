@@ -44,7 +44,8 @@ HEADRACE_INLINE I32 dot_bytes(I32 sum, I32 codes, I32 inputs) {
 
 HEADRACE_INLINE I32 end_bytes(I32 sum) { return low_halves(sum) + (sum >> 16); }
 
-HEADRACE_INLINE I32 look_up_bytes(I32 table, I32 indices) {
+// Inlined into every tile, its loop would take minutes to compile.
+[[gnu::noinline]] inline I32 look_up_bytes(I32 table, I32 indices) {
   U8 found{};
   for (int i = 0; i < 4 * kLanes; ++i) found[i] = ((U8)table)[((U8)indices)[i]];
   return (I32)found;

@@ -90,10 +90,9 @@ class Classifier:
                 progress(len(predictions), len(batch))
         return predictions
 
-    def stream(
-        self, items: Iterable[T], text_of: Callable[[T], Any] = lambda item: item
-    ) -> Iterator[tuple[T, Prediction]]:
+    def stream(self, items: Iterable[T], text_of: Callable[[T], Any] | None = None) -> Iterator[tuple[T, Prediction]]:
         """Each item with its prediction, in order and in flat memory. A text that is too long is cut."""
+        text_of = text_of or (lambda item: item)
         truncated = 0
         for block in _blocks(items, text_of):
             texts = list(map(text_of, block))

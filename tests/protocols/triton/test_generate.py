@@ -97,7 +97,7 @@ def test_what_triton_gets_wrong_works_here(server, script):
         ({"text_input": "a", "sampling_parameters": "{"}, "sampling_parameters is not valid JSON"),
         ({"text_input": "a", "lora_name": "x"}, "has no adapter 'x'"),
         ({"text_input": "a", "image": "AAAA"}, "image is not supported"),
-        ({"text_input": "a", "embedding_request": "{}"}, "embedding_request is not supported"),
+        ({"text_input": "a", "embedding_request": "{}"}, "input is missing"),
     ],
 )
 def test_a_bad_request_is_a_400_that_names_the_cause(server, route, body, words):

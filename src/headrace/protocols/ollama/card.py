@@ -101,7 +101,8 @@ def _describe_folder(folder: Path) -> tuple[Json, str]:
     text_config = config.get("text_config")  # of a model that also takes images
     sizes = text_config if isinstance(text_config, dict) else config
     info |= {f"{family}.{key}": sizes[name] for name, key in _GGUF_KEYS.items() if name in sizes}
-    if "max_position_embeddings" not in sizes:  # Gemma 3 leaves it at its default, and clients need it
+    # Gemma 3 leaves the length at its family's default, and clients need it.
+    if "model_type" in config and "max_position_embeddings" not in sizes:
         with suppress(CheckpointError):
             info[f"{family}.context_length"] = _outline(folder).context_length
     method = (config.get("quantization_config") or {}).get("quant_method", "").upper()
