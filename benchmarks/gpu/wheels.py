@@ -19,6 +19,12 @@ ASSUMED = (
     "tokenizers",
     "uvloop",
 )
+# Only the classifier imports these, and the GPU command does not run it.
+UNNEEDED = (
+    "openpyxl",
+    "scipy",
+    "threadpoolctl",
+)
 FETCHED = (
     "cachetools",
     "charset-normalizer",

@@ -66,6 +66,6 @@ def test_the_space_that_sentencepiece_puts_before_a_text_is_dropped():
 
 def test_a_decoder_of_another_family_is_refused_by_name():
     tokenizer = byte_level()
-    tokenizer.decoder = decoders.WordPiece()
-    with pytest.raises(CheckpointError, match="WordPiece"):
+    tokenizer.decoder = decoders.CTC()
+    with pytest.raises(CheckpointError, match="CTC"):
         Vocabulary(tokenizer)
