@@ -19,7 +19,7 @@ from headrace.checkpoints.weights import FloatRows, FloatType, Matrix, Quantized
 from headrace.models.blocks import Model, Vector
 
 SHORT_TOKENS = 6  # with those that frame the text
-MOST_WEIGHTS = 90_000_000  # BERT-base's. At two bytes each they fit in the engine's working memory
+MOST_WEIGHTS = 90_000_000  # twelve layers of width 768. At two bytes each they fit in the engine's working memory
 
 
 class _Halved:
