@@ -21,6 +21,13 @@ using I16 = int16_t __attribute__((vector_size(HEADRACE_VECTOR_BYTES)));
 
 constexpr int kLanes = HEADRACE_VECTOR_BYTES / 4;
 
+// Whether there are also registers that hold a whole matrix.
+#ifdef __AMX_INT8__
+constexpr bool kMatrixTiles = true;
+#else
+constexpr bool kMatrixTiles = false;
+#endif
+
 template <typename T>
 HEADRACE_INLINE T load(const void* from) {
   T value;
