@@ -69,6 +69,14 @@ def real_folder():
     return locate(REAL_MODEL)
 
 
+@pytest.fixture(scope="session")
+def adapted(tmp_path_factory):
+    """Gives the tiny model of a family with one of its adapters, each made once. Tests must not change them."""
+    from tests.support.models.adapters import adapted_families
+
+    return adapted_families(tmp_path_factory.mktemp)
+
+
 @pytest.fixture
 def submitted(monkeypatch):
     """What reaches the engines of this process: each request's `Add` message."""

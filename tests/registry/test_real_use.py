@@ -15,7 +15,7 @@ import ollama
 import psutil
 import pytest
 
-from tests.agents.test_libraries import NO_TELEMETRY
+from tests.protocols.libraries.test_libraries import NO_TELEMETRY
 from tests.support.servers.ollama_registry import serve_registry
 from tests.support.servers.ollama_store import real_ollama
 from tests.support.servers.peers import ollama_program, retrieval_environment

@@ -1,10 +1,24 @@
 """Random LoRA adapters, made and run by PEFT."""
 
 import copy
+import functools
+from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import peft
 import torch
 from transformers.pytorch_utils import Conv1D
+
+from tests.support.models.families import TOKENS, write_family
+from tests.support.models.tiny_models import reference_logits
+
+
+class Adapted(NamedTuple):
+    model: object  # transformers', without the adapter
+    base: Path
+    adapter: Path
+    logits: np.ndarray  # PEFT's, for `TOKENS`
 
 
 def write_adapter(folder, model, seed=0, **config):
@@ -24,3 +38,20 @@ def write_adapter(folder, model, seed=0, **config):
             parameter.normal_(0, 0.5 * parameter.shape[1] ** -0.5, generator=generator)
     adapted.save_pretrained(folder, save_embedding_layers=False)
     return adapted
+
+
+def adapted_families(new_folder):
+    """What the fixture `adapted` gives."""
+
+    @functools.cache
+    def base(name):
+        folder = new_folder(name)
+        return write_family(folder, name), folder
+
+    @functools.cache
+    def write(name="llama", seed=0):
+        model, folder = base(name)
+        adapter = new_folder("adapter")
+        return Adapted(model, folder, adapter, reference_logits(write_adapter(adapter, model, seed), TOKENS))
+
+    return write

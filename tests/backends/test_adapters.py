@@ -13,6 +13,7 @@ from headrace.config import EngineConfig
 from headrace.errors import CheckpointError
 from headrace.models.load import load_model
 from headrace.registry.needs import measure
+from tests.backends.cpu.conftest import instruction_set  # noqa: F401 (a fixture)
 from tests.support.backends.adapted import TOLERANCE, cpu_logits, cpu_with, torch_error, torch_with
 from tests.support.backends.native import Track, backend_logits, cpu_backend, step_logits
 from tests.support.backends.torch_backend import error_in_logits, scoring_chunk
@@ -64,7 +65,7 @@ def test_pefts_settings_are_followed_in_a_place_that_held_another(adapted, tmp_p
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe"])
-def test_the_bits_are_the_same_whatever_adapters_run_beside(adapted, name, instruction_set):
+def test_the_bits_are_the_same_whatever_adapters_run_beside(adapted, name, instruction_set):  # noqa: F811
     _, base, adapter, expected = adapted(name)
     assert relative_error(cpu_logits(cpu_with(base, adapter)), expected) < TOLERANCE
     alone = cpu_logits(cpu_with(base, adapter, quantization="int8"))
