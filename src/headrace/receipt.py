@@ -26,6 +26,8 @@ class Receipt:
 
 
 current_receipt: ContextVar[Receipt | None] = ContextVar("current_receipt", default=None)
+# When the request reached the server, before it was read and tokenised. On the clock of `time.monotonic`.
+arrival_time: ContextVar[float] = ContextVar("arrival_time")
 
 
 def note_model(name: str) -> None:

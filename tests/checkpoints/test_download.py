@@ -16,9 +16,9 @@ from headrace.checkpoints.locate import locate, locate_tokenizer
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError, ConfigError
-from headrace.inputs.model_path import locate_model
-from headrace.inputs.model_text import load_model_text
 from headrace.models.load import load_model
+from headrace.settings.model_path import locate_model
+from headrace.settings.model_text import load_model_text
 from tests.support.models.gguf_models import write_gguf
 from tests.support.models.tiny_encoders import write_encoder
 from tests.support.models.tiny_models import CHAT_TEMPLATE, tiny_model, tiny_tokenizer, write_tiny_model

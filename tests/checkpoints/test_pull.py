@@ -10,8 +10,8 @@ from headrace.checkpoints import ollama, ollama_pull
 from headrace.checkpoints.locate import locate
 from headrace.cli.main import main
 from headrace.errors import CheckpointError, HeadraceError, InvalidRequestError
-from headrace.inputs.pull import Pull
-from headrace.inputs.stored_models import stored_models
+from headrace.settings.pull import Pull
+from headrace.settings.stored_models import stored_models
 from tests.support.servers.hub import OTHER_COMMIT, REPO
 from tests.support.servers.ollama_registry import serve_registry
 

@@ -16,10 +16,10 @@ from headrace.cli.model_flags import read_config
 from headrace.cli.spelling import plain_words
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.inputs.engine_args import engine_config
-from headrace.inputs.foreign import plain_name
-from headrace.inputs.vllm_settings import VLLM_SETTINGS
 from headrace.protocols.triton.repository import read_engine_args
+from headrace.settings.engine_args import engine_config
+from headrace.settings.foreign import plain_name
+from headrace.settings.vllm_settings import VLLM_SETTINGS
 from tests.support.backends.scripted import BACKEND, ScriptedModel
 from tests.support.vllm.flags import real_flags, shortenings
 

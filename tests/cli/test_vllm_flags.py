@@ -7,7 +7,7 @@ from headrace.cli.main import main, parse_arguments
 from headrace.cli.model_flags import load_model, read_config
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.inputs.engine_args import engine_config
+from headrace.settings.engine_args import engine_config
 from tests.support.backends.scripted import BACKEND, ScriptedModel
 from tests.support.models.toy_tokenizers import byte_level
 from tests.support.servers.server import serve_command

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from headrace import InvalidRequestError, RepetitionDetectionParams, SamplingParams, StructuredOutputsParams
-from headrace.inputs.generation_config import GenerationConfig
 from headrace.inputs.params import ParamsFitter
+from headrace.settings.generation_config import GenerationConfig
 from tests.support.models.toy_tokenizers import byte_level
 
 NUMBERS = ["temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"]

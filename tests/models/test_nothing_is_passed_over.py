@@ -13,8 +13,8 @@ from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError
-from headrace.inputs.model_text import load_model_text
 from headrace.models.load import load_model
+from headrace.settings.model_text import load_model_text
 from tests.support.models.checkpoint_tools import dequantize, edit_json, edit_tensors
 from tests.support.models.gguf_models import write_gguf
 from tests.support.models.tiny_models import CHAT_TEMPLATE, tiny_model, write_tiny_model

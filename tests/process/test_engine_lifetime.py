@@ -8,7 +8,7 @@ import pytest
 
 from headrace import LLM, EngineDeadError
 from headrace.process import supervisor
-from headrace.process.progress import progress_bar
+from headrace.progress import progress_bar
 from tests.support.backends.scripted import BACKEND, ScriptedModel
 from tests.support.servers.server import ROOT, wait_until
 

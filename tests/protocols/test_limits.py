@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from headrace import limits
-from headrace.text.conversation import normalize_messages
+from headrace.text.messages import normalize_messages
 from tests.support.backends.scripted import CONTEXT, ScriptedModel
 from tests.support.servers.server import PATIENCE_SECONDS, serve_in_thread, wait_until
 from tests.support.servers.ways import RefusedError, Way, on, read_events

@@ -3,7 +3,7 @@ import pytest
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.errors import ConfigError, InvalidRequestError
 from headrace.text.chat_template import ChatTemplate
-from headrace.text.conversation import normalize_messages
+from headrace.text.messages import normalize_messages
 from headrace.text.sandbox import Budget
 
 MESSAGES = [

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from headrace.batch.answering import answer
 from headrace.batch.journal import Journal
 from headrace.batch.lines import Lines
-from headrace.classify.together import together
 from headrace.registry import Registry
 from headrace.server.app import create_app
+from headrace.tasks import together
 
 
 async def run_batch(

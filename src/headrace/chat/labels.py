@@ -5,7 +5,6 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from headrace.delivery.arrival import arrival_time
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt
 from headrace.inputs.truncation import Truncation
@@ -13,9 +12,10 @@ from headrace.learning.prediction import Prediction
 from headrace.learning.recipe import Recipe
 from headrace.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from headrace.pooling import PoolingParams
+from headrace.receipt import arrival_time
 from headrace.sampling import SamplingParams, StructuredOutputsParams
 from headrace.text.bounded_json import load_json
-from headrace.text.conversation import joined, normalize_messages
+from headrace.text.messages import joined, normalize_messages
 
 if TYPE_CHECKING:
     from headrace.learning.labeller import Labeller

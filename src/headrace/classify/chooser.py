@@ -18,13 +18,13 @@ from headrace.classify.forks import Forks
 from headrace.classify.generator import Generator
 from headrace.classify.label_trie import Node, build_trie, rank_labels
 from headrace.classify.question import Question, lead_in
-from headrace.classify.together import together
 from headrace.errors import InvalidRequestError
 from headrace.inputs.workers import MEDIUM_SIZE
+from headrace.tasks import together
 from headrace.tenants import CacheScope, current_tenant
 from headrace.text.chat_format import ChatFormat
-from headrace.text.conversation import Message, parts_of
 from headrace.text.marked_text import MarkedText
+from headrace.text.messages import Message, parts_of
 from headrace.text.samples import QUESTION
 from headrace.text.sandbox import Budget
 

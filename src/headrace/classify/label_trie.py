@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
-from headrace.classify.together import together
+from headrace.tasks import together
 
 END = -1  # stands for the model's end tokens, and closes every label
 TOLERANCE = 0.01  # a fork that holds more is opened, so no probability is further than this from exact

@@ -9,8 +9,8 @@ from headrace.limits import MAX_LABELS
 from headrace.text.chat_format import ChatFormat
 from headrace.text.chat_template import DEFAULT_BUDGET, SlowTemplateError
 from headrace.text.chat_writer import Chat
-from headrace.text.conversation import Message, joined
 from headrace.text.marked_text import MarkedText
+from headrace.text.messages import Message, joined
 from headrace.text.samples import ANSWER, MARK, QUESTION
 from headrace.text.sandbox import Budget
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from headrace.classify.question import Question
-from headrace.text.conversation import content_text
+from headrace.text.messages import content_text
 
 
 class BaseQuestion(msgspec.Struct, tag_field="type", tag=str.lower, kw_only=True):

@@ -21,9 +21,9 @@ from headrace.cli.bench_dialect import VLLM_BENCH_FLAGS
 from headrace.cli.bench_flags import add_arguments
 from headrace.findings.diagnose import diagnose
 from headrace.findings.evidence import Finding
-from headrace.inputs.foreign import pass_over
-from headrace.process.progress import progress_bar
+from headrace.progress import progress_bar
 from headrace.server.listener import raise_file_limit
+from headrace.settings.foreign import pass_over
 
 __all__ = ["add_arguments", "run"]
 

@@ -9,7 +9,7 @@ from headrace.cli.model_flags import add_model_flags, load_model
 from headrace.cli.serve_dialect import CHAT_DIALECT
 from headrace.errors import GenerationError, InvalidRequestError
 from headrace.sampling import RequestOutputKind, SamplingParams
-from headrace.text.conversation import Message
+from headrace.text.messages import Message
 
 if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncLLM

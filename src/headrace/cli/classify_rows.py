@@ -11,7 +11,7 @@ from headrace.learning.classifier import Classifier
 from headrace.learning.evaluation import Evaluation
 from headrace.learning.examples import Example, plain_text
 from headrace.learning.files import Reading, TextTable
-from headrace.process.progress import progress_bar
+from headrace.progress import progress_bar
 from headrace.tables.records import TableError, plain_key
 from headrace.tables.table import Form
 from headrace.tables.writers import check_fits_a_workbook, row_writer

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from headrace.inputs.foreign import plain_name
+from headrace.settings.foreign import plain_name
 
 
 class Dialect(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from headrace.errors import InvalidRequestError
-from headrace.inputs.foreign import Foreign, Takes, as_flag
+from headrace.settings.foreign import Foreign, Takes, as_flag
 from headrace.text.bounded_json import load_json
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from headrace.backends.cpu.memory_plan import size_text
 from headrace.cli.columns import print_columns
 from headrace.errors import ConfigError
-from headrace.inputs.stored_models import stored_models
+from headrace.settings.stored_models import stored_models
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

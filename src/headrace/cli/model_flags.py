@@ -9,9 +9,9 @@ from headrace.cli.foreign_flags import add_foreign_flags, json_or_text
 from headrace.cli.serve_dialect import SERVE_DIALECT
 from headrace.config import Dtype, EngineConfig
 from headrace.errors import ConfigError
-from headrace.inputs.engine_args import SPECULATION_KEYS, engine_config, size
-from headrace.inputs.foreign import as_flag
-from headrace.inputs.vllm_settings import VLLM_FLAGS
+from headrace.settings.engine_args import SPECULATION_KEYS, engine_config, size
+from headrace.settings.foreign import as_flag
+from headrace.settings.vllm_settings import VLLM_FLAGS
 
 if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncLLM

@@ -4,9 +4,8 @@ import argparse
 import sys
 from functools import partial
 
-from headrace.backends.interface import Progress
-from headrace.inputs.pull import Pull
-from headrace.process.progress import progress_bar
+from headrace.progress import Progress, progress_bar
+from headrace.settings.pull import Pull
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

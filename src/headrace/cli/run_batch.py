@@ -19,7 +19,7 @@ from headrace.cli.result_files import check_outputs, naming, prepare_folder
 from headrace.cli.serve_flags import add_model_names_flag
 from headrace.cli.serve_models import Wishes
 from headrace.errors import ConfigError
-from headrace.process.progress import progress_bar
+from headrace.progress import progress_bar
 from headrace.registry import Loader, Model, Registry
 from headrace.registry.model import Adapter
 from headrace.text_files import at_home

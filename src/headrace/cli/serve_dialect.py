@@ -1,7 +1,7 @@
 """How `vllm serve` names its flags."""
 
 from headrace.cli.flag_names import Dialect
-from headrace.inputs.vllm_settings import VLLM_FLAGS
+from headrace.settings.vllm_settings import VLLM_FLAGS
 
 _ALIASES = {
     "--device-memory-utilization": "--gpu-memory-utilization",

@@ -20,11 +20,11 @@ from headrace.cluster.placement import claim
 from headrace.cluster.replica import Replica
 from headrace.cluster.settings import Settings
 from headrace.errors import ConfigError
-from headrace.inputs.engine_args import engine_config
 from headrace.server.access import Access, members_from
 from headrace.server.paths import under_root
 from headrace.server.reception import Reception
 from headrace.server.reporting import LogFormat, Reporting, routes_in
+from headrace.settings.engine_args import engine_config
 from headrace.tenants import current_tenant
 from headrace.tenants.roster import Roster
 

@@ -1,1 +1,1 @@
-"""What callers give, checked and put in the engine's terms: settings, prompts and sampling parameters."""
+"""What a request gives, checked and put in the engine's terms: prompts, texts to pool and sampling parameters."""

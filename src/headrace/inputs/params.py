@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
-from headrace.inputs.generation_config import GenerationConfig
 from headrace.sampling import SamplingParams
+from headrace.settings.generation_config import GenerationConfig
 from headrace.tenants import current_tenant
 from headrace.token_rules import BannedSequences, ModelRules, TokenRules
 

@@ -15,9 +15,9 @@ from headrace.limits import MAX_SALT_LENGTH, MAX_TEMPLATE_SECONDS, max_character
 from headrace.text.chat_format import ChatFormat
 from headrace.text.chat_template import SlowTemplateError
 from headrace.text.chat_writer import Chat
-from headrace.text.conversation import normalize_messages, parts_of
 from headrace.text.encoder import Encoder, TooManyTokensError
 from headrace.text.marked_text import MarkedText
+from headrace.text.messages import normalize_messages, parts_of
 from headrace.text.reply_format import PLAIN, ReplyFormat
 from headrace.text.sandbox import Budget
 from headrace.text.tools import read_tools

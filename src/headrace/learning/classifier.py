@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from headrace.checks import check_text
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError, InvalidRequestError
-from headrace.inputs.engine_args import engine_config
 from headrace.learning.evaluation import Evaluation, Suspect, suspects_among
 from headrace.learning.examples import Example, Examples, gather
 from headrace.learning.files import Reading, read_examples
@@ -20,8 +19,9 @@ from headrace.learning.models import models_for
 from headrace.learning.prediction import Prediction
 from headrace.learning.recipe import Recipe
 from headrace.llm.loop_thread import LoopThread
-from headrace.process.progress import progress_bar
+from headrace.progress import progress_bar
 from headrace.registry import Loader, Model, Registry, Slot
+from headrace.settings.engine_args import engine_config
 from headrace.tables.records import cell_text
 
 logger = logging.getLogger(__name__)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from headrace.config import EngineConfig
-from headrace.inputs.model_path import locate_model
-from headrace.inputs.model_text import load_model_text
+from headrace.settings.model_path import locate_model
+from headrace.settings.model_text import load_model_text
 
 _WORD = re.compile(r"[^\W\d_]+")
 _COMMON_IDS = 20_000  # the vocabulary is in order of frequency, and further down it has other languages' words

@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from headrace.backends.interface import Progress
 from headrace.errors import ConfigError
 from headrace.learning import store
 from headrace.learning.calibration import BY_NEAREST, calibrate
@@ -21,8 +20,8 @@ from headrace.llm.bulk import in_parts
 from headrace.outputs import Pooled
 from headrace.pooling import PoolingParams, purpose
 from headrace.printable import printable
-from headrace.process.progress import progress_bar
-from headrace.registry.tasks import on_own_thread
+from headrace.progress import Progress, progress_bar
+from headrace.tasks import on_own_thread
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from headrace.classify.question import Question
 from headrace.learning.examples import Examples
 from headrace.learning.head import Floats
 from headrace.learning.prediction import Prediction
-from headrace.text.conversation import Message
+from headrace.text.messages import Message
 
 _CANDIDATES = 4
 _SHOWN_OF_EACH = 2

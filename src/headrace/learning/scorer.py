@@ -10,7 +10,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from headrace.learning.head import Evidence, Floats, Head
-from headrace.registry.tasks import start_shared
+from headrace.tasks import start_shared
 
 _ROWS_A_TURN = 128  # a long request takes turns with the others
 

@@ -12,7 +12,6 @@ import msgspec
 from headrace.checkpoints.adapters.files import AdapterFiles, find_adapter
 from headrace.checks import check_integer
 from headrace.config import EngineConfig
-from headrace.delivery.arrival import arrival_time
 from headrace.delivery.dispatcher import Dispatcher
 from headrace.delivery.holdback import Holdback
 from headrace.delivery.mailbox import Mailbox
@@ -27,6 +26,7 @@ from headrace.outputs import Pooled, RequestOutput
 from headrace.pooling import Method, Pooling, PoolingParams, purpose
 from headrace.process.engine_process import EngineProcess
 from headrace.process.supervisor import Supervisor
+from headrace.receipt import arrival_time
 from headrace.sampling import SamplingParams
 from headrace.tenants import CacheScope, current_tenant
 from headrace.text.constraints import grammar_source

@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any
 
-from headrace.backends.interface import Progress
 from headrace.errors import InvalidRequestError
 from headrace.outputs import Pooled
+from headrace.progress import Progress
 
 _INPUTS_A_REQUEST = 256
 _SIZE_OF_A_REQUEST = 65_536  # in characters or ids, unless one input has more

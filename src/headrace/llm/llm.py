@@ -13,7 +13,6 @@ from msgspec.structs import replace
 from headrace.classify.chooser import Chooser, Classification, jobs_for_texts
 from headrace.classify.question import Question
 from headrace.errors import InvalidRequestError
-from headrace.inputs.engine_args import engine_config
 from headrace.inputs.prompts import Prompt, PromptLike
 from headrace.llm.async_llm import AsyncLLM
 from headrace.llm.bulk import as_inputs, as_pairs, in_parts
@@ -29,8 +28,9 @@ from headrace.outputs import (
     ScoringOutput,
 )
 from headrace.pooling import PoolingParams
-from headrace.process.progress import progress_bar
+from headrace.progress import progress_bar
 from headrace.sampling import RequestOutputKind, SamplingParams
+from headrace.settings.engine_args import engine_config
 
 if TYPE_CHECKING:
     import numpy as np

@@ -8,18 +8,18 @@ from headrace.checkpoints.text_assets import TextAssets
 from headrace.config import EngineConfig
 from headrace.engine.messages import Ready, Start
 from headrace.errors import InvalidRequestError
-from headrace.inputs.generation_config import GenerationConfig, read_generation_config
-from headrace.inputs.model_path import locate_model
-from headrace.inputs.model_text import load_model_text
-from headrace.inputs.modelfile import Modelfile
-from headrace.inputs.own_adapter import with_own_adapter
 from headrace.inputs.params import ParamsFitter
 from headrace.inputs.pooling_inputs import InputBuilder
 from headrace.inputs.prompts import PromptBuilder
-from headrace.inputs.speculation import plan_speculation
 from headrace.llm.pins import Pins
-from headrace.process.progress import progress_bar
 from headrace.process.supervisor import Supervisor
+from headrace.progress import progress_bar
+from headrace.settings.generation_config import GenerationConfig, read_generation_config
+from headrace.settings.model_path import locate_model
+from headrace.settings.model_text import load_model_text
+from headrace.settings.modelfile import Modelfile
+from headrace.settings.own_adapter import with_own_adapter
+from headrace.settings.speculation import plan_speculation
 from headrace.text.chat_format import ChatFormat
 from headrace.text.encoder import Encoder
 from headrace.text.markers import AddedTokens

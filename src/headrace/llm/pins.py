@@ -14,9 +14,9 @@ from headrace.classify.question_types import AnyQuestion
 from headrace.errors import ConfigError, InvalidRequestError
 from headrace.text.chat_format import ChatFormat
 from headrace.text.chat_writer import Chat
-from headrace.text.conversation import Message
 from headrace.text.encoder import Encoder
 from headrace.text.marked_text import MarkedText
+from headrace.text.messages import Message
 from headrace.text.samples import ANSWER, QUESTION, TOOLS
 
 # What may follow a pinned text. Each of these can merge with the token before it.

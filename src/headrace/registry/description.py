@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from headrace.config import EngineConfig
-from headrace.inputs.model_text import load_model_text
-from headrace.inputs.modelfile import Modelfile
 from headrace.llm.async_llm import AsyncLLM
 from headrace.registry.slot import Slot
-from headrace.registry.tasks import on_own_thread, start_shared
+from headrace.settings.model_text import load_model_text
+from headrace.settings.modelfile import Modelfile
+from headrace.tasks import on_own_thread, start_shared
 from headrace.text.chat_format import ChatFormat
 from headrace.text.markers import AddedTokens
 

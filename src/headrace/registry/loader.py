@@ -15,7 +15,7 @@ from headrace.llm.async_llm import is_healthy
 from headrace.registry.budget import Budget, Claim
 from headrace.registry.model import Model
 from headrace.registry.slot import Slot
-from headrace.registry.tasks import on_own_thread, start_shared
+from headrace.tasks import on_own_thread, start_shared
 from headrace.tenants import current_tenant
 
 logger = logging.getLogger(__name__)

@@ -6,10 +6,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from headrace.checkpoints.stored import StoredModel
-from headrace.inputs.stored_models import stored_models
 from headrace.registry.model import Model
 from headrace.registry.slot import Slot
-from headrace.registry.tasks import on_own_thread
+from headrace.settings.stored_models import stored_models
+from headrace.tasks import on_own_thread
 
 
 class Machine:

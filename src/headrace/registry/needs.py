@@ -10,9 +10,9 @@ from headrace.backends.cpu.resources import free_memory
 from headrace.backends.load import gpu_numbers, settle_backend, visible_gpus
 from headrace.config import EngineConfig
 from headrace.errors import HeadraceError
-from headrace.inputs.model_text import load_model_text
-from headrace.inputs.own_adapter import with_own_adapter
-from headrace.inputs.speculation import find_draft
+from headrace.settings.model_text import load_model_text
+from headrace.settings.own_adapter import with_own_adapter
+from headrace.settings.speculation import find_draft
 
 Place = int | Literal["host"]  # or a GPU's number
 

@@ -7,7 +7,7 @@ from headrace.errors import ConfigError, HeadraceError
 from headrace.registry.model import Model
 from headrace.registry.registry import Registry
 from headrace.registry.slot import Slot, download
-from headrace.registry.tasks import on_own_thread
+from headrace.tasks import on_own_thread
 
 
 async def serve_instead(registry: Registry, wanted: Sequence[Model]) -> None:

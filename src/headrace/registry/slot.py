@@ -12,13 +12,13 @@ from msgspec.structs import replace
 from headrace.checkpoints.ollama import find_in_ollama, read_modelfile
 from headrace.config import EngineConfig
 from headrace.errors import blaming
-from headrace.inputs.model_path import locate_model
 from headrace.llm.async_llm import AsyncLLM
 from headrace.metrics.recorder import Recorder
 from headrace.process.model_files import ModelFiles
 from headrace.process.supervisor import Supervisor
 from headrace.registry.failures import Failures
-from headrace.registry.tasks import on_own_thread
+from headrace.settings.model_path import locate_model
+from headrace.tasks import on_own_thread
 
 
 class Slot:

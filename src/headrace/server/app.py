@@ -8,7 +8,6 @@ from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace import __version__
-from headrace.delivery.arrival import arrival_time
 from headrace.protocols.anthropic import routes as anthropic
 from headrace.protocols.failures import Failure
 from headrace.protocols.fastchat import routes as fastchat
@@ -17,6 +16,7 @@ from headrace.protocols.ollama import routes as ollama
 from headrace.protocols.openai import routes as openai
 from headrace.protocols.responses import routes as responses
 from headrace.protocols.triton import routes as triton
+from headrace.receipt import arrival_time
 from headrace.registry import Registry
 from headrace.server import monitor
 from headrace.server.openapi import describe

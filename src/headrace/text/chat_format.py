@@ -18,9 +18,9 @@ from headrace.reply_syntax import (
 from headrace.text.chat_template import DEFAULT_BUDGET
 from headrace.text.chat_writer import Chat, ChatWriter
 from headrace.text.constraints import constraint_text
-from headrace.text.conversation import Message
 from headrace.text.marked_text import MarkedText
 from headrace.text.markers import AddedTokens
+from headrace.text.messages import Message
 from headrace.text.reply_format import PLAIN, ReplyFormat, Thinking
 from headrace.text.sandbox import Budget
 from headrace.text.tools import ToolUse

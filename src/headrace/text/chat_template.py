@@ -15,7 +15,7 @@ from headrace.errors import ConfigError, InvalidRequestError
 from headrace.limits import MAX_TEMPLATE_SECONDS, max_characters
 from headrace.text import sandbox
 from headrace.text.content_forms import ContentForms
-from headrace.text.conversation import Message, parts_of, without_developer_role
+from headrace.text.messages import Message, parts_of, without_developer_role
 from headrace.text.samples import Sampler
 from headrace.text.template_source import TemplateWords, read_words
 

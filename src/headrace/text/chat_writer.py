@@ -9,10 +9,10 @@ from headrace.checks import wrong_value
 from headrace.errors import InvalidRequestError
 from headrace.reply_syntax import HERMES, CallSyntax
 from headrace.text.chat_template import DEFAULT_BUDGET, ChatTemplate, SlowTemplateError
-from headrace.text.conversation import ROLES, Message, joined, parts_of
 from headrace.text.history import Fit, HistoryFitter, has_calls
 from headrace.text.marked_text import MarkedText
 from headrace.text.markers import AddedTokens, Markers, find_markers
+from headrace.text.messages import ROLES, Message, joined, parts_of
 from headrace.text.samples import MARK
 from headrace.text.sandbox import Budget
 from headrace.text.shield import Shield

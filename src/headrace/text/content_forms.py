@@ -2,7 +2,7 @@
 
 import re
 
-from headrace.text.conversation import Message, joined
+from headrace.text.messages import Message, joined
 from headrace.text.samples import ANSWER, CALL, MARK, QUESTION, RESULT, SYSTEM, Sampler
 
 _FIRST = f"{MARK}_1"

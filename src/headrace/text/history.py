@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from headrace.reply_syntax import HERMES, CallSyntax
-from headrace.text.conversation import THOUGHT_KEYS, Message, joined
+from headrace.text.messages import THOUGHT_KEYS, Message, joined
 from headrace.text.template_traits import Traits
 from headrace.text.written_calls import describe_tools, write_calls, write_result
 

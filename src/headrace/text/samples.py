@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from headrace.text.conversation import Message
+from headrace.text.messages import Message
 
 MARK = "HEADRACE_MARK"  # stands in for a message, to find its place in a prompt
 

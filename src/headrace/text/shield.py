@@ -10,9 +10,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from headrace.checks import check_text
-from headrace.text.conversation import THOUGHT_KEYS, Message
 from headrace.text.marked_text import MarkedText, mask
 from headrace.text.markers import Markers
+from headrace.text.messages import THOUGHT_KEYS, Message
 from headrace.text.patterns import any_of
 
 _NO_SIGNS = frozenset("_-/=.,'\"\\\N{LOWER ONE EIGHTH BLOCK}")  # too common, or escaped in JSON

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from headrace.text.conversation import Message
+from headrace.text.messages import Message
 from headrace.text.samples import ANSWER, CALL, FUNCTION, QUESTION, RESULT, SYSTEM, TOOLS, Sampler
 
 _ONE = "headrace_one"

@@ -11,8 +11,8 @@ from headrace.backends.torch.device import claim_device
 from headrace.backends.torch.sharding import Rank
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.inputs.engine_args import engine_config
 from headrace.protocols.triton.repository import read_engine_args
+from headrace.settings.engine_args import engine_config
 
 VLLM_FLAGS = {"tensor_parallel_size": 4, "gpu_memory_utilization": 0.6}
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from headrace.chat.events import Call, End, Event, Reasoning, Text, parts_of
 from headrace.chat.reply import Reply
-from headrace.delivery.arrival import arrival_time
 from headrace.inputs.prompts import Prompt
 from headrace.outputs import CompletionOutput
 from headrace.protocols.http import Exchange, StreamFormat
 from headrace.protocols.logprobs import token_entries
 from headrace.protocols.ollama.model import OllamaModel, load_or_unload
 from headrace.protocols.ollama.requests import Request
+from headrace.receipt import arrival_time
 from headrace.registry import Registry
 from headrace.sampling import SamplingParams
 from headrace.text.bounded_json import load_json

@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from headrace.errors import ContextOverflowError, InvalidRequestError
-from headrace.inputs.ollama_options import integer_option
 from headrace.inputs.prompts import Prompt
 from headrace.inputs.truncation import Truncation
 from headrace.protocols.http import Exchange
@@ -13,6 +12,7 @@ from headrace.protocols.ollama.messages import joined
 from headrace.protocols.ollama.model import OllamaModel, hold_model
 from headrace.protocols.ollama.requests import GenerateRequest, answer_room
 from headrace.registry import Registry
+from headrace.settings.ollama_options import integer_option
 
 _DEFAULT_NUM_KEEP = 4
 

@@ -11,7 +11,6 @@ from datetime import datetime, timedelta, timezone
 from typing import Any
 
 from headrace.errors import CheckpointError
-from headrace.inputs.modelfile import Modelfile
 from headrace.learning.recipe import is_classifier
 from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import Json
@@ -21,6 +20,7 @@ from headrace.protocols.ollama.model import served_name
 from headrace.registry import Model, Registry, Slot
 from headrace.registry.description import Description, describe
 from headrace.registry.names import tagged
+from headrace.settings.modelfile import Modelfile
 from headrace.tenants import current_tenant
 
 _NEVER = "2300-01-01T00:00:00Z"

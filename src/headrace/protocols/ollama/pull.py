@@ -9,7 +9,7 @@ from headrace.protocols.http import Exchange
 from headrace.protocols.ollama.answer import LINES, Json
 from headrace.protocols.ollama.body import Body, read_request
 from headrace.registry import Registry
-from headrace.registry.tasks import on_own_thread, start_shared
+from headrace.tasks import on_own_thread, start_shared
 
 _REPORT_SECONDS = 0.1
 
@@ -46,7 +46,7 @@ class _Progress:
 
 async def pull(registry: Registry, exchange: Exchange) -> None:
     """If the client leaves, the download stops, and the next pull goes on from there."""
-    from headrace.inputs.pull import Pull  # late, as few servers ever pull
+    from headrace.settings.pull import Pull  # late, as few servers ever pull
 
     request = await read_request(exchange, PullRequest)
     refuse_with_replicas(registry, "pulling a model")

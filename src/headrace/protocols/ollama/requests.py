@@ -7,11 +7,11 @@ import msgspec
 from headrace.chat.conversation import Conversation
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
-from headrace.inputs.ollama_options import DEFAULT_PENALTY_WINDOW, sampling_fields
 from headrace.protocols.ollama.body import Body
 from headrace.protocols.ollama.model import OllamaModel
 from headrace.protocols.parsing import Unsupported
 from headrace.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from headrace.settings.ollama_options import DEFAULT_PENALTY_WINDOW, sampling_fields
 
 _OLLAMAS_DEFAULTS: dict[str, Any] = {
     "temperature": 0.8,

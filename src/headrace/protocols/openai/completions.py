@@ -19,9 +19,9 @@ from headrace.protocols.openai.answer import (
     naming_constraint,
     read_generation,
 )
-from headrace.protocols.openai.batch import add_batch
 from headrace.protocols.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from headrace.protocols.openai.requests import CompletionRequest
+from headrace.protocols.openai.several_prompts import add_batch
 from headrace.registry import Registry
 from headrace.sampling import SamplingParams
 from headrace.text.detokenizer import decode

@@ -17,7 +17,7 @@ from headrace.protocols.http import Exchange
 from headrace.protocols.openai.answer import Json
 from headrace.protocols.parsing import Unsupported
 from headrace.registry import Model, Registry
-from headrace.text.conversation import normalize_messages
+from headrace.text.messages import normalize_messages
 
 if TYPE_CHECKING:
     from headrace.learning.labeller import Labeller

@@ -11,7 +11,6 @@ import triton_python_backend_utils as pb_utils
 import uvloop
 
 from headrace.errors import EngineDeadError, InvalidRequestError, blaming
-from headrace.inputs.engine_args import engine_config
 from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols.failures import to_failure
 from headrace.protocols.triton import tensors
@@ -20,6 +19,7 @@ from headrace.protocols.triton.backend.responder import Responder
 from headrace.protocols.triton.backend.sender import Sender
 from headrace.protocols.triton.inference import infer
 from headrace.protocols.triton.repository import read_adapters, read_engine_args
+from headrace.settings.engine_args import engine_config
 
 _CODES = {400: "INVALID_ARG", 503: "UNAVAILABLE"}
 

@@ -1,14 +1,14 @@
 """A progress bar on standard error."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from headrace.backends.interface import Progress
+Progress = Callable[[int, int], None]  # is told how much is done, and how much there is in all
 
 
 @contextmanager
 def progress_bar(description: str, shown: bool) -> Iterator[Progress]:
-    """Gives a function of (done, total). The bar goes away when the block ends."""
+    """The bar goes away when the block ends."""
     if not shown:
         yield lambda done, total: None
         return

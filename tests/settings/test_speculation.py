@@ -7,8 +7,8 @@ from headrace.checkpoints.text_assets import load_text_assets
 from headrace.cli.main import parse_arguments
 from headrace.cli.model_flags import read_config
 from headrace.engine.messages import Speculation
-from headrace.inputs.speculation import plan_speculation
 from headrace.registry.needs import measure
+from headrace.settings.speculation import plan_speculation
 from tests.support.models.toy_tokenizers import byte_level
 
 

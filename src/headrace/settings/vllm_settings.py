@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from headrace.inputs.foreign import Foreign, Takes, always_on, ignored, refused
 from headrace.limits import MAX_HEAD_BYTES
+from headrace.settings.foreign import Foreign, Takes, always_on, ignored, refused
 
 NOTHING = Takes.NOTHING
 ONE = Takes.ONE

@@ -9,8 +9,8 @@ from msgspec import Meta
 from headrace.config import EngineConfig
 from headrace.engine.messages import DraftSource, Speculation
 from headrace.errors import CheckpointError, ConfigError, HeadraceError
-from headrace.inputs.model_path import locate_model
-from headrace.inputs.model_text import load_model_text
+from headrace.settings.model_path import locate_model
+from headrace.settings.model_text import load_model_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer

@@ -10,8 +10,8 @@ import transformers
 from headrace import LLM, SamplingParams, StructuredOutputsParams
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError
-from headrace.inputs import generation_config
-from headrace.inputs.generation_config import read_generation_config
+from headrace.settings import generation_config
+from headrace.settings.generation_config import read_generation_config
 from tests.support.backends.scripted import BACKEND, ScriptedModel
 from tests.support.models.tiny_models import write_tiny_model
 from tests.support.servers.server import serve_in_thread

@@ -8,8 +8,8 @@ from typing import Any
 from headrace.checkpoints.ollama import StoredModelfile, read_modelfile
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError, InvalidRequestError
-from headrace.inputs.ollama_options import sampling_fields
 from headrace.sampling import SamplingParams
+from headrace.settings.ollama_options import sampling_fields
 from headrace.text.chat_format import ChatFormat
 from headrace.text.samples import MARK
 

@@ -7,7 +7,7 @@ from headrace.checkpoints.files import read_json
 from headrace.checkpoints.locate import locate_tokenizer
 from headrace.checkpoints.text_assets import TextAssets, load_text_assets, read_eos_ids
 from headrace.config import EngineConfig
-from headrace.inputs.generation_config import check_override
+from headrace.settings.generation_config import check_override
 
 
 def load_model_text(path: Path, config: EngineConfig, chat_template: str | None) -> TextAssets:

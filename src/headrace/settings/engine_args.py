@@ -11,10 +11,10 @@ import msgspec
 
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
-from headrace.inputs.foreign import pass_over, plain_name
-from headrace.inputs.vllm_environment import ignored_variables, with_environment
-from headrace.inputs.vllm_settings import VLLM_SETTINGS
 from headrace.limits import MAX_UNLIMITED_LOGPROBS
+from headrace.settings.foreign import pass_over, plain_name
+from headrace.settings.vllm_environment import ignored_variables, with_environment
+from headrace.settings.vllm_settings import VLLM_SETTINGS
 
 logger = logging.getLogger(__name__)
 

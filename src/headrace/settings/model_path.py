@@ -5,7 +5,7 @@ from pathlib import Path
 
 from headrace.checkpoints.locate import locate, locate_tokenizer
 from headrace.config import EngineConfig
-from headrace.inputs.model_text import load_model_text
+from headrace.settings.model_text import load_model_text
 
 
 def locate_model(config: EngineConfig) -> Path:
