@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from headrace.delivery.adapter_places import AdapterPlaces
 from headrace.delivery.mailbox import Mailbox
+from headrace.delivery.payer import Payer
 from headrace.delivery.vector_box import VectorBox
 from headrace.engine.messages import Abort, AdapterLoaded, Add, Pool, Refused, SetPins, Stats, Step, Update
 from headrace.errors import EngineDeadError, InvalidRequestError, OverloadedError, QuotaError
@@ -16,8 +17,6 @@ from headrace.metrics.recorder import Recorder
 from headrace.process.engine_process import EngineProcess
 from headrace.process.link import EngineLink
 from headrace.process.supervisor import Supervisor
-from headrace.receipt import Receipt, current_receipt
-from headrace.tenants import Terms
 from headrace.tenants.usage import Bill, current_bill
 
 Box = Mailbox | VectorBox
@@ -29,13 +28,6 @@ class StandingRefusal(NamedTuple):
     refusal: Refused
     priority: int
     until: float
-
-
-class Payer(NamedTuple):
-    tenant: str
-    bill: Bill
-    bills_prompt: bool
-    receipt: Receipt | None
 
 
 class Dispatcher:
@@ -87,7 +79,8 @@ class Dispatcher:
         cap = message.terms.max_waiting
         limit = self._config.max_num_queued_reqs
         if cap is not None and waiting[tenant] >= cap:
-            refusal = Refused(message.request, "max_waiting", f"this key may have {cap} requests waiting", 1)
+            cause = f"this key may have {cap} requests waiting"
+            refusal = Refused(message.request, "max_waiting", cause, 1, is_quota=True)
         elif waiting.total() >= limit and waiting[tenant] >= limit / len({*waiting, tenant}):
             refusal = Refused(message.request, "max_num_queued_reqs", "too many wait for their adapters", 1)
         else:
@@ -101,9 +94,7 @@ class Dispatcher:
         link.send(message)
         self.mailboxes[message.request] = mailbox
         self.numbers[mailbox.request_id] = message.request
-        self._payers[message.request] = Payer(
-            message.scope.tenant, current_bill.get(), bills_prompt, current_receipt.get()
-        )
+        self._payers[message.request] = Payer.of_this_task(message.scope.tenant, bills_prompt)
         self._unanswered[message.request] = message
         if message.adapter is not None:
             self._places[message.request] = self.adapters.share(message.adapter)
@@ -210,32 +201,24 @@ class Dispatcher:
             self._link.send(Abort(update.request))  # its other choices
         if is_first and update.tokens and update.request in self._unanswered:
             mailbox.admit()
-            self._count_prompt(self._unanswered.pop(update.request), update.cached_tokens or 0, mailbox)
+            self._note_first_token(self._unanswered.pop(update.request), update.cached_tokens or 0, mailbox)
 
     def _deliver_vectors(self, update: Update, box: VectorBox) -> None:
         box.put(update)
         if update.finish_reason == "error":
             self._link.send(Abort(update.request))  # its other inputs
         else:
-            self._count_prompt(self._unanswered[update.request], update.cached_tokens or 0, box)
+            self._note_first_token(self._unanswered[update.request], update.cached_tokens or 0, box)
         self._finish(update.request)
 
-    def _count_prompt(self, request: Add | Pool, cached_tokens: int, mailbox: Box) -> None:
-        self._recorder.first_token(request, cached_tokens, mailbox.metrics)
-        payer = self._payers[request.request]
-        if payer.bills_prompt:
-            payer.bill.add_input(request.prompt_tokens, cached_tokens)
-        if payer.receipt and payer.receipt.queue_seconds is None:
-            times = mailbox.metrics
-            assert times.first_scheduled_time is not None and times.first_token_time is not None
-            payer.receipt.params = request.params if isinstance(request, Add) else None
-            payer.receipt.queue_seconds = times.first_scheduled_time - times.arrival_time
-            payer.receipt.first_token_seconds = times.first_token_time - times.arrival_time
+    def _note_first_token(self, request: Add | Pool, cached_tokens: int, mailbox: Box) -> None:
+        waits = self._recorder.first_token(request, cached_tokens, mailbox.metrics)
+        self._payers[request.request].note_first_token(request, cached_tokens, waits)
 
     def _overloaded(self, refusal: Refused, bill: Bill) -> OverloadedError:
         bill.refuse(refusal.setting)
         cause = f"{refusal.cause} ({refusal.setting})"
-        if refusal.setting in Terms._fields:
+        if refusal.is_quota:
             return QuotaError(f"rate limit reached: {cause}", refusal.retry_after)
         self._recorder.totals.refused[refusal.setting] += 1
         return OverloadedError(f"the server is overloaded: {cause}", refusal.retry_after)

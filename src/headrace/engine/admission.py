@@ -170,7 +170,8 @@ class Admission:
         for entry in islice(waiting, holding.excess):
             if entry.is_refusable:
                 retry_after = self._retry_after(entry)
-                yield Refused(entry.request.number, "max_waiting", cause, retry_after, self._closed_seconds(entry))
+                closed_seconds = self._closed_seconds(entry)
+                yield Refused(entry.request.number, "max_waiting", cause, retry_after, closed_seconds, is_quota=True)
 
     def _refusal(self, entry: Unanswered, bound: Bound, closed_seconds: float = 0.0) -> Refused:
         return Refused(entry.request.number, bound.setting, bound.cause, self._retry_after(entry), closed_seconds)

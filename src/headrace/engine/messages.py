@@ -151,6 +151,7 @@ class Refused(Message):
     cause: str
     retry_after: int  # seconds
     closed_seconds: float = 0.0  # for this long the front may refuse, unasked, what would queue behind it
+    is_quota: bool = False  # the tenant has passed its own terms, however idle the server is
 
 
 class Update(msgspec.Struct, array_like=True, omit_defaults=True):

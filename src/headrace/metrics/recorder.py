@@ -4,6 +4,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from headrace.config import EngineConfig
 from headrace.engine.messages import Add, Pool, Ready, Stats
@@ -31,6 +32,13 @@ class Totals:
 
     # The time of the steps that left requests waiting, by what was short.
     shortage_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(SHORTAGES, 0.0))
+
+
+class Waits(NamedTuple):
+    """The seconds from a request's arrival."""
+
+    in_queue: float
+    for_first_token: float
 
 
 class Recorder:
@@ -73,19 +81,21 @@ class Recorder:
     def kv_usage(self) -> float:
         return self.stats.used_pages / (self.stats.total_pages or 1)
 
-    def first_token(self, request: Add | Pool, cached_tokens: int, times: RequestMetrics) -> None:
+    def first_token(self, request: Add | Pool, cached_tokens: int, times: RequestMetrics) -> Waits:
         assert times.first_scheduled_time is not None and times.first_token_time is not None
+        waits = Waits(times.first_scheduled_time - times.arrival_time, times.first_token_time - times.arrival_time)
         self.totals.prompt_tokens += request.prompt_tokens
         self.totals.cached_tokens += cached_tokens
         self._last_uncached = request.prompt_tokens - cached_tokens
         self._observe(
-            time_to_first_token_seconds=times.first_token_time - times.arrival_time,
-            request_queue_time_seconds=times.first_scheduled_time - times.arrival_time,
+            time_to_first_token_seconds=waits.for_first_token,
+            request_queue_time_seconds=waits.in_queue,
             request_prefill_time_seconds=times.first_token_time - times.first_scheduled_time,
             request_prompt_tokens=request.prompt_tokens,
         )
         if isinstance(request, Add):
             self.prefixes[request.scope.tenant].offer(request, cached_tokens, times.first_token_time)
+        return waits
 
     def finish(self, reasons: Sequence[str], lengths: Sequence[int], times: RequestMetrics) -> None:
         """There is a reason and a length for each choice. A request that gave no token has no times to count."""
