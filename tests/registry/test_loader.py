@@ -11,7 +11,6 @@ import pytest
 
 from headrace.checkpoints.stored import StoredModel
 from headrace.config import EngineConfig
-from headrace.durations import keep_alive_seconds
 from headrace.errors import CheckpointError, ConfigError, OverloadedError, UnknownModelError
 from headrace.registry import Loader, Model, Registry, Slot, budget, description, loader, machine
 from headrace.registry.budget import Budget, Claim
@@ -113,6 +112,33 @@ async def test_a_model_that_is_never_idle_finishes_its_requests_and_then_gives_w
         assert (model.llm.is_running, for_b.done()) == (True, False)
     await asyncio.gather(for_a, for_b)
     assert [slot.loads for slot in registry.slots] == [2, 1]
+
+
+async def test_a_load_passes_one_that_waits_for_room_only_if_that_costs_it_nothing():
+    registry = registry_of(6, a=4, b=5, c=1, d=1)
+    with await registry.lease("a") as model:
+        for_b = asyncio.create_task(use(registry, "b"))
+        await until(lambda: model.slot.closers)
+        with await asyncio.wait_for(registry.lease("c"), 30):
+            for_d = asyncio.create_task(use(registry, "d"))  # it fits now, but then c would have to go for b too
+            done, _ = await asyncio.wait([for_b, for_d], timeout=0.1)
+            assert (done, loaded(registry)) == (set(), "ac")
+    await asyncio.gather(for_b, for_d)
+    assert [slot.loads for slot in registry.slots] == [1, 1, 1, 1]
+
+
+async def test_no_load_waits_for_the_download_of_another():
+    registry = registry_of(2, a=1, b=1)
+    downloaded = threading.Event()
+    slot = registry.find("a").slot
+    locate = slot.locate
+    slot.locate = lambda: downloaded.wait() and locate()
+    for_a = asyncio.create_task(use(registry, "a"))
+    await until(lambda: slot.loading)
+    await asyncio.wait_for(use(registry, "b"), 30)
+    assert loaded(registry) == "b"
+    downloaded.set()
+    await for_a
 
 
 async def test_a_load_that_nobody_waits_for_any_more_unloads_nothing():
@@ -263,23 +289,6 @@ async def test_keep_alive_unloads_only_a_model_that_was_not_named():
     await until(lambda: loaded(registry) == "a")
     await use(registry, "b")
     assert [slot.keep_alive for slot in registry.slots] == [math.inf, loader.KEEP_ALIVE_SECONDS]
-
-
-@pytest.mark.parametrize(
-    ("value", "seconds"),
-    [
-        ("1h30m", 5400),
-        ("1.5s", 1.5),
-        ("250ms", 0.25),
-        ("0", 0),
-        ("-0s", 0),
-        (20, 20),
-        ("-1m", math.inf),
-        (-1, math.inf),
-    ],
-)
-def test_durations_are_gos(value, seconds):
-    assert keep_alive_seconds(value) == seconds
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import IO
 from headrace.errors import EngineDeadError, HeadraceError, OverloadedError
 from headrace.llm.async_llm import is_healthy
 from headrace.registry.budget import Budget, Claim
+from headrace.registry.line import Line, Load
 from headrace.registry.model import Model
 from headrace.registry.slot import Slot
 from headrace.tasks import on_own_thread, start_shared
@@ -48,7 +49,7 @@ class Loader:
         self._keep_alive = keep_alive
         self._numbered = 0
         self._turns: IO[bytes] | None = None
-        self._line = asyncio.Lock()  # loads get their room in the order of asking
+        self._line = Line(self.budget, self.claims)
         self._changed = asyncio.Event()
         self._is_closed = False
 
@@ -123,7 +124,7 @@ class Loader:
         """Returns once the engine has finished its requests and ended. New ones wait, and then load it again."""
         with nullcontext() if slot.stays else self._closing(slot):  # those who hold such a one may lease it again
             while slot in self.claims:
-                if _is_idle(slot):
+                if slot.is_idle:
                     self._begin_unload(slot, "as asked")
                 await self._changed.wait()
 
@@ -161,8 +162,7 @@ class Loader:
         try:
             kept = self.claims.get(beside) if beside else None
             claim = await on_own_thread(partial(self.budget.claim_for, slot, kept))
-            async with self._line:
-                await self._make_room(slot, claim, beside)
+            await self._wait_for_room(Load(slot, claim, beside))
             if slot.leases:  # or all who asked for it have left
                 await self._start_engine(slot, claim)
         except HeadraceError as error:
@@ -194,41 +194,38 @@ class Loader:
             slot.number = self._numbered
             self._numbered += 1
 
-    async def _make_room(self, slot: Slot, claim: Claim, beside: Slot | None) -> None:
+    async def _wait_for_room(self, load: Load) -> None:
+        try:
+            with self._line.waiting(load):
+                while load.slot.leases and not self._line.may_go(load):
+                    await self._changed.wait()
+                await self._make_room(load)
+        finally:
+            self._announce_change()  # to those behind it
+
+    async def _make_room(self, load: Load) -> None:
         """Returns once the claim fits, or nobody wants it. Busy models cannot put it off for ever."""
         patience = asyncio.create_task(asyncio.sleep(PATIENCE_SECONDS))
         patience.add_done_callback(lambda _: self._announce_change())
         closed: set[Slot] = set()
         with ExitStack() as undo:
             undo.callback(patience.cancel)
-            while slot.leases:
+            while load.slot.leases:
                 if self._is_closed:
                     raise EngineDeadError("the server is shutting down")
-                if self.budget.fits(claim, self.claims.values()):
+                victims = self._line.victims(load)
+                if not victims:
                     return
-                victims = self._victims(slot, claim, beside)
-                if all(_is_idle(victim) or victim.unloading for victim in victims):
-                    for victim in filter(_is_idle, victims):
-                        self._begin_unload(victim, f"to make room for {slot.name}")
+                if all(victim.is_idle or victim.unloading for victim in victims):
+                    for victim in victims:
+                        if victim.is_idle:
+                            self._begin_unload(victim, f"to make room for {load.slot.name}")
                 elif patience.done():
                     for victim in victims:
                         if victim.leases and victim not in closed:
                             closed.add(victim)
                             undo.enter_context(self._closing(victim))
                 await self._changed.wait()
-
-    def _victims(self, slot: Slot, claim: Claim, beside: Slot | None) -> list[Slot]:
-        """Those that have to go: first the idle ones, least recently used first."""
-        rivals = [other for other, held in self.claims.items() if other is not beside and held.competes_with(claim)]
-        rivals = [other for other in rivals if other.is_retired or not other.stays]
-        rivals.sort(key=lambda other: (not other.unloading, not _is_idle(other), not other.closers, other.last_used))
-        staying = dict(self.claims)
-        for count, rival in enumerate(rivals, 1):
-            del staying[rival]
-            if self.budget.fits(claim, staying.values()):
-                return rivals[:count]
-        what = f"the old and the new weights of {slot.name} together" if beside else f"{slot.name} and the classifiers"
-        raise self.budget.too_small_for(claim, what, staying.values())
 
     @contextmanager
     def _closing(self, slot: Slot) -> Iterator[None]:
@@ -245,7 +242,7 @@ class Loader:
         self._announce_change()
         _cancel_expiry(slot)
         seconds = 0 if slot.is_retired else slot.keep_alive
-        if _is_idle(slot) and seconds < math.inf:
+        if slot.is_idle and seconds < math.inf:
             slot.expiry = asyncio.get_running_loop().call_later(seconds, self._begin_unload, slot, "as it is idle")
 
     def _begin_unload(self, slot: Slot, reason: str) -> None:
@@ -274,10 +271,6 @@ class Loader:
         """Wakes all who wait now."""
         self._changed.set()
         self._changed.clear()
-
-
-def _is_idle(slot: Slot) -> bool:
-    return slot.llm is not None and not slot.leases and not slot.loading
 
 
 def _cancel_expiry(slot: Slot) -> None:

@@ -64,6 +64,11 @@ class Slot:
         self.unloading: asyncio.Task[None] | None = None
 
     @property
+    def is_idle(self) -> bool:
+        """It has an engine, which nobody uses or waits for."""
+        return self.llm is not None and not self.leases and not self.loading
+
+    @property
     def is_from_ollama(self) -> bool:
         return self.llm.modelfile.is_stored if self.llm else find_in_ollama(self.config.model) is not None
 
