@@ -45,6 +45,21 @@ async def test_a_users_message_that_the_template_drops_is_refused_though_its_wor
         await builder.from_chat(chat(("user", first), ("assistant", "Fine"), ("user", "Again")))
 
 
+@pytest.mark.parametrize("role", ["system", "developer"])
+@pytest.mark.parametrize("rule", ["Be brief.", "user"])
+async def test_a_system_message_that_the_template_drops_from_this_chat_joins_the_users(builder_for, role, rule):
+    builder = builder_for(
+        "{% for m in messages if m.role != 'system' %}"
+        "{% if loop.last and m.role == 'user' and messages[0].role == 'system' %}({{ messages[0].content }}){% endif %}"
+        "[{{ m.role }} {{ m.content }}]{% endfor %}"
+    )
+    asked = chat((role, rule), ("user", "Why?"))
+    assert (await builder.from_chat(asked)).text == f"({rule})[user Why?]"
+    begun = asked + chat(("assistant", "Because"))
+    prompt = await builder.from_chat(begun, add_generation_prompt=False, continue_final_message=True)
+    assert prompt.text == f"[user {rule}\n\nWhy?][assistant Because"
+
+
 @pytest.mark.parametrize("written", ["m.content | tojson", "m.content | upper", "m.content | e"])
 async def test_a_users_message_that_the_template_only_respells_is_taken(builder_for, written):
     builder = builder_for(f"{{% for m in messages %}}{{{{ {written} }}}}{{% endfor %}}")

@@ -10,7 +10,7 @@ from headrace.text.chat_format import ChatFormat
 from headrace.text.chat_template import DEFAULT_BUDGET, SlowTemplateError
 from headrace.text.chat_writer import Chat
 from headrace.text.marked_text import MarkedText
-from headrace.text.messages import Message, joined
+from headrace.text.messages import Message
 from headrace.text.samples import ANSWER, MARK, QUESTION
 from headrace.text.sandbox import Budget
 
@@ -43,20 +43,14 @@ class Question:
         self, messages: list[Message], field: str, chat_format: ChatFormat, budget: Budget = DEFAULT_BUDGET
     ) -> MarkedText:
         """What all inputs share comes first, so that it is computed once."""
-        system_prompt = self.system_prompt
-        system = {"role": "system", "content": system_prompt}
+        system = {"role": "system", "content": self.system_prompt}
         try:
-            prompt = _up_to_answer([system, *messages], field, chat_format, budget)
+            return _up_to_answer([system, *messages], field, chat_format, budget)
         except SlowTemplateError:
             raise
         except InvalidRequestError:
-            pass  # if the system role was not the cause, the error comes again below
-        else:
-            if system_prompt.strip() in prompt.text:
-                return prompt
-        # Some templates refuse the system role, and Mistral's drop it unless the user speaks last.
-        first = messages[0] | {"content": f"{system_prompt}\n\n{joined(messages[0]['content'])}"}
-        return _up_to_answer([first, *messages[1:]], field, chat_format, budget)
+            _up_to_answer(messages, field, chat_format, budget)  # whose error counts the messages as the caller does
+            raise
 
 
 def lead_in(chat_format: ChatFormat) -> str:

@@ -1,15 +1,15 @@
-"""Runs a template so that it takes any history, text stays text, and no user's message goes missing."""
+"""Runs a template so that it takes any history, text stays text, and no question or instruction goes missing."""
 
 import dataclasses
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from headrace.checks import wrong_value
 from headrace.errors import InvalidRequestError
 from headrace.reply_syntax import HERMES, CallSyntax
 from headrace.text.chat_template import DEFAULT_BUDGET, ChatTemplate, SlowTemplateError
-from headrace.text.history import Fit, HistoryFitter, has_calls
+from headrace.text.history import INSTRUCTING, Fit, HistoryFitter, has_calls
 from headrace.text.marked_text import MarkedText
 from headrace.text.markers import AddedTokens, Markers, find_markers
 from headrace.text.messages import ROLES, Message, joined, parts_of
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 # The fitting of a history looks these up in shielded messages and tools.
 _FITTERS_WORDS = ("arguments", "description", "function", "id", "name", "parameters", "tool_call_id", "tool_calls")
+_MUST_BE_HEARD = ("user", *INSTRUCTING)
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,6 +33,13 @@ class Chat:
     continue_final_message: bool = False
     roles_with_tags: tuple[str, ...] = ("system", "developer", "assistant")  # may write think and call tags
     field: str = "messages"  # its name in the request
+
+
+class _Change(NamedTuple):
+    """What is done to a chat so that the template takes it."""
+
+    fit: Fit
+    keeps_system_role: bool = True
 
 
 class ChatWriter:
@@ -57,7 +65,7 @@ class ChatWriter:
             messages=[shield.hide_message(each, each["role"] in chat.roles_with_tags) for each in chat.messages],
             variables={name: shield.hide(value) for name, value in chat.variables.items()},
         )
-        text, fit = self._render_with_least_change(hidden, budget)
+        text, change = self._render_with_least_change(hidden, budget)
         if hidden == chat:
             return MarkedText.trusted(text)
 
@@ -65,7 +73,7 @@ class ChatWriter:
         if shielded.masked != shielded.text:
             return shielded
         # No marker is quoted, so the template may see the signs themselves: it might escape them, or sort by them.
-        plain = self._fitted(chat, fit, budget)
+        plain = self._fitted(chat, change, budget)
         text = self._render(plain, plain.messages, budget)
         if text == shielded.text or shield.markers_in(text) == shield.markers_in(shielded.text):
             return MarkedText.trusted(text)
@@ -86,29 +94,38 @@ class ChatWriter:
             self._fitter = HistoryFitter(find_traits(self.template.sampler(budget)), self._syntax)
         return self._fitter
 
-    def _render_with_least_change(self, chat: Chat, budget: Budget) -> tuple[str, Fit]:
+    def _render_with_least_change(self, chat: Chat, budget: Budget) -> tuple[str, _Change]:
         refusals: list[InvalidRequestError] = []
         tried = None
         for fit in Fit:
-            fitted = self._fitted(chat, fit, budget)
+            fitted = self._fitted(chat, _Change(fit), budget)
             if fitted == tried:
                 continue
             tried = fitted
             try:
-                text = self._render(fitted, fitted.messages, budget)
-                if not self._plainly_holds(text, fitted.messages):
-                    self._check_users_are_heard(fitted, budget)
+                return self._render_whole(chat, fitted, _Change(fit), budget)
             except SlowTemplateError:
                 raise
             except InvalidRequestError as refusal:
                 refusals.append(refusal)
-            else:
-                return text, fit
         raise refusals[0]
 
-    def _fitted(self, chat: Chat, fit: Fit, budget: Budget) -> Chat:
+    def _render_whole(self, chat: Chat, fitted: Chat, change: _Change, budget: Budget) -> tuple[str, _Change]:
+        """Some templates show a system message only in some chats, as Mistral's do if the user speaks last."""
+        text = self._render(fitted, fitted.messages, budget)
+        unheard = [] if self._plainly_holds(text, fitted.messages) else self._unheard(fitted, budget)
+        if any(fitted.messages[index]["role"] in INSTRUCTING for index in unheard):
+            change = change._replace(keeps_system_role=False)
+            return self._render_whole(chat, self._fitted(chat, change, budget), change, budget)
+        if unheard:
+            name = f"{chat.field}[{unheard[0]}]"
+            raise InvalidRequestError(f"the chat template leaves {name}, a user's message, out of the prompt", name)
+        return text, change
+
+    def _fitted(self, chat: Chat, change: _Change, budget: Budget) -> Chat:
         given_tools = chat.variables.get("tools")
-        messages, tools = self.fitter(budget).fit(chat.messages, given_tools, fit, chat.continue_final_message)
+        fitter = self.fitter(budget) if change.keeps_system_role else self.fitter(budget).without_system_role()
+        messages, tools = fitter.fit(chat.messages, given_tools, change.fit, chat.continue_final_message)
         if given_tools and not tools and not self._has_described_tools:
             self._has_described_tools = True
             logger.info("The chat template does not show these tools, so the system prompt describes them")
@@ -128,13 +145,13 @@ class ChatWriter:
                 raise wrong_value(f"{chat.field}[{index}].role", f"one of {known}", role)
 
     def _plainly_holds(self, text: str, messages: list[Message]) -> bool:
-        """Whether all messages are there in their order, and no user's can be confused with the template's words."""
+        """Whether all messages are there in their order, and none that matters could be the template's words."""
         position = 0
         for message in messages:
             for part in parts_of(message["content"]):
                 words = part.strip()
                 position = text.find(words, position)
-                if position < 0 or (message["role"] == "user" and self._could_write(words)):
+                if position < 0 or (message["role"] in _MUST_BE_HEARD and self._could_write(words)):
                     return False
                 position += len(words)
         return True
@@ -142,18 +159,15 @@ class ChatWriter:
     def _could_write(self, words: str) -> bool:
         return words in self._source or any(words in role for role in ROLES)
 
-    def _check_users_are_heard(self, chat: Chat, budget: Budget) -> None:
-        """A template may escape or move a message, so it gets a number that it can be known by."""
+    def _unheard(self, chat: Chat, budget: Budget) -> list[int]:
+        """The places of those left out. A template may escape or move a message, so each is known by a number."""
         numbered = list(chat.messages)
         expected = []
         for index, message in enumerate(chat.messages):
             content = joined(message["content"])
-            if message["role"] == "user" and content.strip():
+            if message["role"] in _MUST_BE_HEARD and content.strip():
                 numbered[index] = message | {"content": f"{MARK}_{index}_{content}"}
                 expected.append(index)
         text = self._render(chat, numbered, budget).upper()
         found = {rest.partition("_")[0] for rest in text.split(f"{MARK}_")[1:]}
-        for index in expected:
-            if str(index) not in found:
-                name = f"{chat.field}[{index}]"
-                raise InvalidRequestError(f"the chat template leaves {name}, a user's message, out of the prompt", name)
+        return [index for index in expected if str(index) not in found]

@@ -17,7 +17,7 @@ from headrace.text.template_traits import Traits
 from headrace.text.written_calls import describe_tools, write_calls, write_result
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
-_INSTRUCTING = ("system", "developer")
+INSTRUCTING = ("system", "developer")
 
 
 class Fit(enum.IntEnum):
@@ -36,6 +36,10 @@ class HistoryFitter:
 
     def describes_tools(self, fit: Fit) -> bool:
         return self.syntax is None or not self.traits.tools or fit >= Fit.ALL_AS_TEXT
+
+    def without_system_role(self) -> "HistoryFitter":
+        """One that joins every system message to the user's."""
+        return replace(self, traits=replace(self.traits, system=False, late_system=False))
 
     def fit(
         self, messages: list[Message], tools: list[Any] | None, fit: Fit, continues: bool
@@ -161,7 +165,7 @@ def _join_parts_of_turns(messages: list[Message]) -> list[Message]:
 
 
 def _fit_systems(messages: list[Message], traits: Traits) -> list[Message]:
-    first = list(itertools.takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
+    first = list(itertools.takewhile(lambda message: message["role"] in INSTRUCTING, messages))
     rest = messages[len(first) :]
     if not traits.late_system:
         rest = _instructions_as_users(rest)
@@ -176,16 +180,16 @@ def _fit_systems(messages: list[Message], traits: Traits) -> list[Message]:
 def _instructions_as_users(messages: list[Message]) -> list[Message]:
     """Each stays in its place, and joins the user's messages beside it."""
     kept: list[Message] = []
-    for _, group in itertools.groupby(messages, lambda message: message["role"] in ("user", *_INSTRUCTING)):
+    for _, group in itertools.groupby(messages, lambda message: message["role"] in ("user", *INSTRUCTING)):
         run = list(group)
-        instructs = any(message["role"] in _INSTRUCTING for message in run)
+        instructs = any(message["role"] in INSTRUCTING for message in run)
         kept += [_merged(run) | {"role": "user"}] if instructs else run
     return kept
 
 
 def _with_instructions(messages: list[Message], text: str) -> list[Message]:
     added = {"role": "system", "content": text}
-    if messages[0]["role"] in _INSTRUCTING:
+    if messages[0]["role"] in INSTRUCTING:
         return [_merged([messages[0], added]), *messages[1:]]
     return [added, *messages]
 
@@ -206,7 +210,7 @@ def _alternating(messages: list[Message], traits: Traits) -> list[Message]:
 
 def _user_first(messages: list[Message]) -> list[Message]:
     """After any system messages."""
-    first = list(itertools.takewhile(lambda message: message["role"] in _INSTRUCTING, messages))
+    first = list(itertools.takewhile(lambda message: message["role"] in INSTRUCTING, messages))
     rest = messages[len(first) :]
     if rest and rest[0]["role"] == "user":
         return messages
