@@ -2,7 +2,7 @@ import pytest
 
 from headrace.errors import HeadraceError
 from headrace.learning.examples import Example, gather
-from headrace.learning.files import Reading, read_examples, read_labels
+from headrace.learning.files import Reading, described_labels, read_examples, read_labels, split_labels
 
 EXPECTED = [("Where is it?", "card"), ("Pay me back", "refund")]
 
@@ -44,6 +44,7 @@ def test_a_named_column_goes_before_the_usual_ones(tmp_path):
         ("a.csv", "said,label\na,b\n", r"\('said', 'label'\) is known to hold the text"),
         ("a.csv", "text,desk\na,b\n", "is known to hold the label"),
         ("a.csv", "Pay me back,refund\n", "no header .* add a header"),
+        ("a.csv", "Where is it?,question\nPay me back,refund\nWhy?,question\n", "no header .* add a header"),
         ("a.csv", "text,label\n", "has no example"),
         ("a.csv", "text,label\na,x\n\nb,X\nc,\n", "rows 2, 4: every example has the label 'x'"),
         ("a.jsonl", '{"text": "a", "label": "x"}\n{"text": "b", "label": ["x", "y"]}', "line 2: 'label' must be one"),
@@ -102,3 +103,22 @@ def test_a_file_of_labels_may_describe_them(tmp_path, name, text):
 def test_a_sign_tells_labels_apart_and_a_decimal_point_does_not(labels, expected):
     rows = [Example(row, f"text {row}", label) for row, label in enumerate(labels)]
     assert list(gather(rows, {}, "test").labels) == expected
+
+
+def test_a_first_label_that_could_name_a_column_of_texts_is_a_label(tmp_path):
+    (tmp_path / "a.txt").write_text("question\ncomplaint\n")
+    assert list(read_labels(tmp_path / "a.txt", Reading())) == ["question", "complaint"]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("a,b", {"a": "", "b": ""}),
+        ("a: x, y", {"a": "x, y"}),
+        ("a: x, y, b=z,w", {"a": "x, y", "b": "z,w"}),
+        ("a, b: x, c", {"a": "", "b": "x", "c": ""}),
+        ("a; b: x, y", {"a": "", "b": "x, y"}),
+    ],
+)
+def test_a_list_that_begins_with_a_description_keeps_the_commas_in_each(text, expected):
+    assert described_labels(split_labels(text)) == expected

@@ -158,3 +158,21 @@ def test_a_label_that_reads_like_a_columns_name_makes_no_header(tmp_path):
         Table(tmp_path / "a.csv", ["question"])
     (tmp_path / "a.csv").write_text("Author,Support\nid,question\n1,Why?\nID,question\n")
     assert [record.value for record in Table(tmp_path / "a.csv", ["question"])] == [{"id": "1", "question": "Why?"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_noted"),
+    [
+        ("a.csv", "Why?,question\nHello,other\n", True),
+        ("a.csv", "7,question\n8,other\n", True),
+        ("a.csv", "hi,question\nwhy,question\n", True),
+        ("a.txt", "question\nHello\n", True),
+        ("a.csv", "question\nHello\n", False),
+        ("a.csv", "Ticket no.,question\n7,Why?\n", False),
+    ],
+)
+def test_a_first_row_that_may_be_data_is_not_taken_for_the_header_silently(tmp_path, name, text, is_noted):
+    (tmp_path / name).write_text(text)
+    table = Table(tmp_path / name, ["question"])
+    assert len(list(table)) == 1
+    assert ["Line 1" in note and "is taken for the header" in note for note in table.notes] == [True] * is_noted

@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import re
 import sys
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,7 +13,7 @@ from headrace.errors import ConfigError
 from headrace.learning.assessment import Assessment
 from headrace.learning.classifier import FALLBACK_BELOW, Classifier
 from headrace.learning.examples import Examples, gather
-from headrace.learning.files import Reading, described_labels, read_examples, read_labels
+from headrace.learning.files import Reading, described_labels, read_examples, read_labels, split_labels
 from headrace.learning.report import report
 from headrace.tables.table import FORMS_BY_SUFFIX, Form, locate
 
@@ -95,15 +94,11 @@ def _labels_file(args: argparse.Namespace) -> str | None:
 
 
 def _read_labels(args: argparse.Namespace, reading: Reading) -> dict[str, str]:
-    """A lone value is a list, divided by lines or semicolons, or else by commas."""
+    """A lone value is a file or a list."""
     if name := _labels_file(args):
         return read_labels(name, reading)
     entries: list[str] = args.labels or []
-    if len(entries) == 1:
-        entries = re.split(r"[\n;\uff1b]", entries[0])
-    if len(entries) == 1:
-        entries = re.split(r"[,\uff0c\u3001]", entries[0])
-    return described_labels(entries)
+    return described_labels(split_labels(entries[0]) if len(entries) == 1 else entries)
 
 
 def _classifier(args: argparse.Namespace, examples: Examples) -> Classifier:

@@ -16,6 +16,7 @@ from headrace.tables.table import Table
 logger = logging.getLogger(__name__)
 
 _DESCRIBED = re.compile(r"(.+?)\s*(?:=|:\s|\uff1a)\s*(.*)", re.DOTALL)
+_COMMA = re.compile(r"([,\uff0c\u3001])")
 
 
 @dataclass
@@ -45,8 +46,9 @@ class Message(NamedTuple):
 class TextTable:
     """Rows that hold a text and perhaps a label. Making one reads all of the file, so its errors come first."""
 
-    def __init__(self, name: str | Path, reading: Reading, more_columns: Sequence[str] = ()) -> None:
-        columns = dict.fromkeys([*TEXT.keys(reading.text_columns), *LABEL.keys(reading.label_columns), *more_columns])
+    def __init__(self, name: str | Path, reading: Reading, header_keys: Sequence[str] = ()) -> None:
+        """Its header is known by one of `header_keys`, or else by any name for a text or a label."""
+        columns = dict.fromkeys(header_keys or [*TEXT.keys(reading.text_columns), *LABEL.keys(reading.label_columns)])
         try:
             self.table = Table(name, columns, code_page=reading.encoding)
         except NoHeaderError as error:
@@ -129,7 +131,7 @@ def read_examples(name: str | Path, reading: Reading, described: Mapping[str, st
 
 def read_labels(name: str | Path, reading: Reading) -> dict[str, str]:
     """From a table of labels and descriptions, or from a label on each line."""
-    table = TextTable(name, reading, ["name"])
+    table = TextTable(name, reading, [*LABEL.keys(reading.label_columns), "name"])  # "question" may be a label
     if table.table.form == "text":
         return described_labels([message.text for message in table.messages("text", None)])
     keys = list(map(plain_key, table.names))
@@ -142,6 +144,24 @@ def read_labels(name: str | Path, reading: Reading) -> dict[str, str]:
     text_key = table.text_key(reading) if len(keys) > 1 else None
     table.check_single(text_key, label_key)
     return {message.label: message.text for message in table.messages(text_key, label_key) if message.label}
+
+
+def split_labels(text: str) -> list[str]:
+    """A list that is divided by lines or semicolons, or else by commas.
+
+    If its first label has a description, a comma divides only before the next that has one.
+    """
+    entries = re.split(r"[\n;\uff1b]", text)
+    if len(entries) > 1:
+        return entries
+    first, *rest = _COMMA.split(text)
+    entries = [first]
+    for comma, piece in zip(rest[::2], rest[1::2], strict=True):
+        if _DESCRIBED.fullmatch(first) and not _DESCRIBED.fullmatch(piece):
+            entries[-1] += comma + piece
+        else:
+            entries.append(piece)
+    return entries
 
 
 def described_labels(entries: Sequence[str]) -> dict[str, str]:

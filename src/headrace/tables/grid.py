@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from headrace.tables.records import NoHeaderError, Record, TableError, cell_text, plain_key
 
 _HEADER_WITHIN_ROWS = 30
+_WORDS_IN_A_NAME = 3
+_SENTENCE_ENDS = ("?", "!", "\uff1f", "\uff01", "\u3002")
 _NUMBER_OR_FORMULA = re.compile(r"=.*|[\d\W]+([eE][+-]?\d+)?")
 _TOTAL = re.compile(
     r"((grand|sub)[ -]?)?(totals?|sum)|summe|gesamt(summe|ergebnis)?|totale|totaal|合计|总计|合計|итого", re.IGNORECASE
@@ -28,6 +30,7 @@ class Row(NamedTuple):
 class Header(NamedTuple):
     row: Row
     titles: list[Row]  # what stands above it
+    is_doubtful: bool  # it may be the first row of a file that has no header
 
 
 def find_header(rows: Iterable[Row], columns: Collection[str]) -> Header | None:
@@ -40,20 +43,31 @@ def find_header(rows: Iterable[Row], columns: Collection[str]) -> Header | None:
     for index, row in enumerate(top):
         wider_below = [below for below in top[index + 1 : index + 2] if len(below.filled) > 1]
         is_title = len(row.filled) == 1 and any(map(names_a_column, wider_below))
-        if names_a_column(row) and not is_title and not _is_data(top, index, columns):
-            return Header(row, top[:index])
+        if not names_a_column(row) or is_title:
+            continue
+        # A label such as "question" names no column. Then other rows have it too, and its row is like theirs.
+        recurs = _names_recur(row, top, columns)
+        is_like_data = len(row.filled) == len(top[index - 1].filled) if index else _holds_data(row, columns)
+        if not (recurs and is_like_data):
+            return Header(row, top[:index], is_doubtful=not index and (recurs or is_like_data))
     return None
 
 
-def _is_data(rows: list[Row], index: int, columns: Collection[str]) -> bool:
-    """A label such as "question" names no column: its row is like the one above, and other rows have it too."""
-    row = rows[index]
-    if index == 0 or not 1 < len(row.filled) == len(rows[index - 1].filled):
-        return False
+def is_prose(cell: str) -> bool:
+    return len(cell.split()) > _WORDS_IN_A_NAME
+
+
+def _holds_data(row: Row, columns: Collection[str]) -> bool:
+    others = (cell for cell in row.filled if plain_key(cell) not in columns)
+    return any(is_prose(cell) or cell.isdigit() or cell.endswith(_SENTENCE_ENDS) for cell in others)
+
+
+def _names_recur(row: Row, rows: list[Row], columns: Collection[str]) -> bool:
+    """Whether each of its cells that names one of `columns` stands in the same column of a different row."""
     others = [other for other in rows if list(map(plain_key, other.filled)) != list(map(plain_key, row.filled))]
     elsewhere = {(position, cell_text(cell)) for other in others for position, cell in enumerate(other.cells)}
     own = enumerate(map(cell_text, row.cells))
-    return all((position, cell) in elsewhere for position, cell in own if plain_key(cell) in columns)
+    return len(row.filled) > 1 and all((place, cell) in elsewhere for place, cell in own if plain_key(cell) in columns)
 
 
 def no_header(first_row: str, columns: Collection[str]) -> NoHeaderError:
@@ -66,6 +80,7 @@ class Grid:
 
     def __init__(self, header: Header, columns: Collection[str]) -> None:
         self.notes: list[str] = []
+        self.has_doubtful_header = header.is_doubtful
         self._header = header
         self._keys = [plain_key(cell_text(cell)) for cell in header.row.cells]
         for key in columns:
@@ -80,8 +95,12 @@ class Grid:
 
     def __iter__(self) -> Iterator[Record]:
         self.notes = []
+        place = self._header.row.place.capitalize()
         if self._header.titles:
-            self.notes.append(f"{self._header.row.place.capitalize()} is the header: what stands above it is skipped.")
+            self.notes.append(f"{place} is the header: what stands above it is skipped.")
+        if self.has_doubtful_header:
+            cells = ", ".join(self._header.row.filled)[:80]
+            self.notes.append(f"{place}, {cells!r}, is taken for the header. If it is data, put a header above it.")
         totals: list[Row] = []  # they are data after all if another row follows
         has_data = False
         repeats = 0

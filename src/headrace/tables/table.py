@@ -11,6 +11,7 @@ from typing import Literal
 
 from headrace.printable import printable
 from headrace.tables.delimited import Delimited
+from headrace.tables.grid import is_prose
 from headrace.tables.lines import JsonValues, Lines
 from headrace.tables.records import NoHeaderError, Record, Records, TableError
 from headrace.tables.text import TextFile
@@ -27,7 +28,6 @@ FORMS_BY_SUFFIX: dict[str, Form] = {
     ".ndjson": "jsonl",
 }
 
-_WORDS_IN_A_NAME = 3
 _ZIP = b"PK\x03\x04"
 _JSON_START = re.compile(r'\s*(\{\s*("|$)|\[\s*([{"]|$))')  # and not a prompt such as "[INST] ..."
 _WITH_SHEET = re.compile(r"(.*\.xls[xm])#(.+)", re.IGNORECASE)
@@ -112,8 +112,9 @@ class Table:
             return JsonValues(text)
         with suppress(NoHeaderError):
             table = Delimited(text, columns)
-            is_prose = any(len(name.split()) > _WORDS_IN_A_NAME for name in table.names)
-            if not table.has_title and not is_prose:  # or it is a line of text that happens to read like a header
+            # A line of text may happen to read like a header.
+            if not table.has_title and not any(map(is_prose, table.names)):
+                table.has_doubtful_header |= len(table.names) == 1
                 self.form = "csv"
                 return table
         return Lines(text)
