@@ -10,6 +10,7 @@ import msgspec
 from headrace.errors import InvalidRequestError
 from headrace.llm.async_llm import AsyncLLM
 from headrace.pooling import PoolingParams
+from headrace.protocols import Json
 from headrace.protocols.body import ModelRequest
 from headrace.protocols.parsing import Unsupported
 from headrace.registry import Model
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-Json = dict[str, Any]
 EncodingFormat = Literal["float", "base64"]
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 
@@ -11,12 +11,11 @@ from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt
 from headrace.llm.async_llm import AsyncLLM
+from headrace.protocols import Json
 from headrace.protocols.http import Exchange
 from headrace.protocols.parsing import Unsupported
 from headrace.protocols.sampling_fields import SamplingFields
 from headrace.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
-
-Json = dict[str, Any]
 
 
 class TurnRequest(SamplingFields, kw_only=True):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterable, Sequence
 
-from headrace.errors import UnknownModelError
+from headrace.errors import InvalidRequestError, UnknownModelError
 from headrace.llm.async_llm import AsyncLLM, is_healthy
 from headrace.receipt import note_model
 from headrace.registry.loader import Lease, Loader
@@ -11,6 +11,7 @@ from headrace.registry.machine import Machine
 from headrace.registry.model import Model
 from headrace.registry.names import comparable
 from headrace.registry.slot import Slot, download
+from headrace.tenants import current_tenant
 
 _MOST_NAMES_IN_AN_ERROR = 20
 
@@ -135,6 +136,18 @@ class Registry:
                 return
         for llm in self.engines:
             await llm.check_health()
+
+    def check_is_alone(self, change: str) -> None:
+        """Before a request changes the models."""
+        if self.replica:
+            raise InvalidRequestError(f"{change} cannot go with replicas: it would change only one of them")
+
+    def visible_load(self) -> int:
+        """The sequences that run or wait. Only an operator sees others', whose coming and going times their answers."""
+        tenant = current_tenant.get()
+        if tenant.is_operator:
+            return sum(llm.stats.running + llm.stats.waiting for llm in self.engines)
+        return sum(llm.sequences_of(tenant.name) for llm in self.engines)
 
     def _answering_to(self, name: str) -> list[Model]:
         named = [model for model in self.models if name in model.names]

@@ -1,15 +1,13 @@
 """GET /openapi.json, made from the routes and the types of their bodies."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import msgspec
 from starlette.routing import Route
 
 from headrace import __version__
+from headrace.protocols import Json
 from headrace.protocols.http import Endpoint
-
-Json = dict[str, Any]
 
 _RESPONSES = {
     "200": {"description": "The answer, whole or as a stream."},

@@ -4,9 +4,9 @@ from headrace.chat.conversation import Conversation
 from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_TOOLS
+from headrace.protocols import Json
 from headrace.protocols.anthropic.history import read_history
 from headrace.protocols.anthropic.requests import CountRequest, ToolChoice
-from headrace.protocols.turn import Json
 
 _EFFORT_BELOW_BUDGET = {4096: "low", 16_384: "medium"}  # a budget is a target, and templates take only an effort
 

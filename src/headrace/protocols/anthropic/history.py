@@ -7,9 +7,9 @@ from typing import Any
 from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_MESSAGES
+from headrace.protocols import Json
 from headrace.protocols.anthropic.requests import InputMessage
 from headrace.protocols.content import content_of, note_for, question_position
-from headrace.protocols.turn import Json
 
 # Claude Code opens its system prompt with a line that keeps changing, and no prefix could be cached behind it.
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)

@@ -4,7 +4,7 @@ import secrets
 
 from headrace.chat.events import Call, End, Part, Reasoning, Text
 from headrace.chat.reply import Reply
-from headrace.protocols.turn import Json
+from headrace.protocols import Json
 from headrace.text.bounded_json import load_json
 
 SIGNATURE = "headrace"  # clients insist that a thought has one; it is never checked

@@ -4,10 +4,10 @@ import asyncio
 
 from headrace.chat.events import Arguments, CallEnd, CallStart, End, Event, Reasoning, Text, parts_of
 from headrace.chat.reply import Reply
+from headrace.protocols import Json
 from headrace.protocols.anthropic.message import SIGNATURE, Message, block_of
 from headrace.protocols.http import Exchange, encode_json
 from headrace.protocols.named_events import NAMED_EVENTS, named_event, open_event
-from headrace.protocols.turn import Json
 
 PING_SECONDS = 10  # clients and proxies give up on a silent stream
 

@@ -10,13 +10,12 @@ from headrace.checks import check_integer
 from headrace.delivery.mailbox import Mailbox
 from headrace.limits import LOWEST_TOP_P
 from headrace.outputs import RequestOutput
+from headrace.protocols import Json
 from headrace.protocols.fastchat.conversation import read_chat
 from headrace.protocols.http import Exchange, StreamFormat
 from headrace.protocols.parsing import Unsupported, convert_fields, parse_body
 from headrace.registry import Model, Registry
 from headrace.sampling import RequestOutputKind, SamplingParams
-
-Json = dict[str, Any]
 
 FRAMES = StreamFormat(b"application/octet-stream", b"", b"\0")
 _UNSUPPORTED: Unsupported = {"best_of": (1,), "images": ([],), "logprobs": (), "use_beam_search": (False,)}

@@ -6,7 +6,6 @@ from typing import Any
 
 from starlette.routing import Route
 
-from headrace.protocols.engine_load import visible_load
 from headrace.protocols.failures import Failure, to_failure
 from headrace.protocols.fastchat.conversation import describe_conversation
 from headrace.protocols.fastchat.embeddings import EmbeddingsRequest, get_embeddings
@@ -51,7 +50,7 @@ def routes(registry: Registry) -> list[Route]:
 
 
 def status(registry: Registry) -> dict[str, Any]:
-    return {"model_names": registry.names, "speed": 1, "queue_length": sum(map(visible_load, registry.engines))}
+    return {"model_names": registry.names, "speed": 1, "queue_length": registry.visible_load()}
 
 
 def error_body(failure: Failure) -> object:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from typing import Any
 
 from headrace.chat.events import Call, End, Event, Reasoning, Text, parts_of
 from headrace.chat.reply import Reply
 from headrace.inputs.prompts import Prompt
 from headrace.outputs import CompletionOutput
+from headrace.protocols import Json
 from headrace.protocols.http import Exchange, StreamFormat
 from headrace.protocols.logprobs import token_entries
 from headrace.protocols.ollama.model import OllamaModel, load_or_unload
@@ -20,7 +20,6 @@ from headrace.registry import Registry
 from headrace.sampling import SamplingParams
 from headrace.text.bounded_json import load_json
 
-Json = dict[str, Any]
 Form = Callable[[str, Json], Json]  # a route's own fields for some text, and for the thinking and calls beside it
 
 LINES = StreamFormat(b"application/x-ndjson", b"", b"\n")

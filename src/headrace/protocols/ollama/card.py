@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -15,11 +15,11 @@ from headrace.checkpoints.files import open_file, read_json
 from headrace.checkpoints.gguf.header import read_header
 from headrace.checkpoints.layout import gguf_parts
 from headrace.errors import CheckpointError
+from headrace.protocols import Json
 
 if TYPE_CHECKING:
     from headrace.models.blocks import Model
 
-Json = dict[str, Any]
 
 # The values of GGUF's `general.file_type`.
 _FILE_TYPES = {0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 7: "Q8_0", 8: "Q5_0", 9: "Q5_1", 10: "Q2_K", 32: "BF16"}

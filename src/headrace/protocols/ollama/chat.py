@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable
 
 from headrace.errors import ContextOverflowError
 from headrace.inputs.prompts import Prompt
+from headrace.protocols import Json
 from headrace.protocols.http import Exchange
-from headrace.protocols.ollama.answer import Answer, Json, answer_nothing
+from headrace.protocols.ollama.answer import Answer, answer_nothing
 from headrace.protocols.ollama.body import read_request
 from headrace.protocols.ollama.messages import in_openai_form, joined
 from headrace.protocols.ollama.model import hold_model

@@ -5,8 +5,9 @@ from dataclasses import replace
 from headrace.errors import ContextOverflowError, InvalidRequestError
 from headrace.inputs.prompts import Prompt
 from headrace.inputs.truncation import Truncation
+from headrace.protocols import Json
 from headrace.protocols.http import Exchange
-from headrace.protocols.ollama.answer import Answer, Json, answer_nothing
+from headrace.protocols.ollama.answer import Answer, answer_nothing
 from headrace.protocols.ollama.body import read_request
 from headrace.protocols.ollama.messages import joined
 from headrace.protocols.ollama.model import OllamaModel, hold_model

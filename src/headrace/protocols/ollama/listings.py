@@ -12,8 +12,8 @@ from typing import Any
 
 from headrace.errors import CheckpointError
 from headrace.learning.recipe import is_classifier
+from headrace.protocols import Json
 from headrace.protocols.http import Exchange
-from headrace.protocols.ollama.answer import Json
 from headrace.protocols.ollama.body import Body, read_request
 from headrace.protocols.ollama.card import Card, read_card
 from headrace.protocols.ollama.model import served_name

@@ -1,13 +1,11 @@
 """Ollama's messages, brought to the form that the chat layer takes."""
 
 from itertools import groupby
-from typing import Any
 
 from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_MESSAGES
-
-Json = dict[str, Any]
+from headrace.protocols import Json
 
 
 def in_openai_form(messages: list[Json]) -> list[Json]:

@@ -4,9 +4,9 @@ import asyncio
 import threading
 
 from headrace.errors import HeadraceError, InvalidRequestError
-from headrace.protocols.control import refuse_with_replicas
+from headrace.protocols import Json
 from headrace.protocols.http import Exchange
-from headrace.protocols.ollama.answer import LINES, Json
+from headrace.protocols.ollama.answer import LINES
 from headrace.protocols.ollama.body import Body, read_request
 from headrace.registry import Registry
 from headrace.tasks import on_own_thread, start_shared
@@ -49,7 +49,7 @@ async def pull(registry: Registry, exchange: Exchange) -> None:
     from headrace.settings.pull import Pull  # late, as few servers ever pull
 
     request = await read_request(exchange, PullRequest)
-    refuse_with_replicas(registry, "pulling a model")
+    registry.check_is_alone("pulling a model")
     if registry.machine is None:
         raise InvalidRequestError("this server has only the models that it was given: start it with none to pull")
     config = registry.machine.pattern.config

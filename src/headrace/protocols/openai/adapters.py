@@ -3,7 +3,6 @@
 from headrace.errors import CheckpointError, InvalidRequestError
 from headrace.limits import MAX_ADAPTER_NAME_CHARACTERS
 from headrace.protocols.body import ModelRequest, read_request
-from headrace.protocols.control import refuse_with_replicas
 from headrace.protocols.http import Exchange
 from headrace.registry import Registry, adapters
 
@@ -19,7 +18,7 @@ class LoadAdapterRequest(UnloadAdapterRequest, kw_only=True):
 
 
 async def load_adapter(registry: Registry, exchange: Exchange) -> None:
-    refuse_with_replicas(registry, "loading an adapter")
+    registry.check_is_alone("loading an adapter")
     request = await read_request(exchange, LoadAdapterRequest)
     name = request.lora_name
     if not (name.strip() and name.isprintable() and len(name) <= MAX_ADAPTER_NAME_CHARACTERS):
@@ -32,7 +31,7 @@ async def load_adapter(registry: Registry, exchange: Exchange) -> None:
 
 
 async def unload_adapter(registry: Registry, exchange: Exchange) -> None:
-    refuse_with_replicas(registry, "unloading an adapter")
+    registry.check_is_alone("unloading an adapter")
     request = await read_request(exchange, UnloadAdapterRequest)
     await adapters.unload(registry, request.lora_name)
     await exchange.reply_text(f"Success: LoRA adapter '{request.lora_name}' removed successfully.")

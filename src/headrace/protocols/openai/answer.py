@@ -5,11 +5,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt
+from headrace.protocols import Json
 from headrace.protocols.body import hold_to_generate, read_request
 from headrace.protocols.http import Exchange, StreamFormat, encode_json
 from headrace.protocols.long_json import encode_in_turns
@@ -17,7 +18,6 @@ from headrace.protocols.openai.requests import GenerationRequest, StreamOptions
 from headrace.registry import Model, Registry
 from headrace.tenants.usage import current_bill
 
-Json = dict[str, Any]
 R = TypeVar("R", bound=GenerationRequest)
 
 EVENTS = StreamFormat(b"text/event-stream; charset=utf-8", b"data: ", b"\n\n", ending=b"data: [DONE]\n\n")

@@ -5,12 +5,12 @@ from headrace.chat.reply import Delta, Reply
 from headrace.checks import check_integer
 from headrace.errors import InvalidRequestError
 from headrace.learning.recipe import labeller_of
+from headrace.protocols import Json
 from headrace.protocols.http import Exchange, encode_json
 from headrace.protocols.logprobs import token_entries
 from headrace.protocols.openai.answer import (
     EVENTS,
     Envelope,
-    Json,
     check_output_limit,
     naming_constraint,
     read_generation,

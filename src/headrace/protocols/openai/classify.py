@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 from headrace.chat.labels import message_to_label
 from headrace.errors import InvalidRequestError
 from headrace.learning.recipe import is_classifier, labeller_of
+from headrace.protocols import Json
 from headrace.protocols.body import read_request
 from headrace.protocols.http import Exchange
-from headrace.protocols.pooling import InputRequest, Json
+from headrace.protocols.pooling import InputRequest
 from headrace.registry import Model, Registry
 
 if TYPE_CHECKING:

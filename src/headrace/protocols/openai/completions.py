@@ -10,11 +10,11 @@ from headrace.errors import InvalidRequestError
 from headrace.inputs.prompts import Prompt, PromptBuilder
 from headrace.limits import MAX_CHOICES_IN_ALL, MAX_PROMPT_ENTRIES
 from headrace.outputs import CompletionOutput, RequestOutput
+from headrace.protocols import Json
 from headrace.protocols.http import Exchange, encode_json
 from headrace.protocols.openai.answer import (
     EVENTS,
     Envelope,
-    Json,
     check_output_limit,
     naming_constraint,
     read_generation,

@@ -12,9 +12,9 @@ from headrace.learning.prediction import Prediction
 from headrace.learning.recipe import labeller_of
 from headrace.limits import MAX_QUESTIONS
 from headrace.pooling import PoolingParams
+from headrace.protocols import Json
 from headrace.protocols.body import ModelRequest, hold_to_generate, read_request
 from headrace.protocols.http import Exchange
-from headrace.protocols.openai.answer import Json
 from headrace.protocols.parsing import Unsupported
 from headrace.registry import Model, Registry
 from headrace.text.messages import normalize_messages

@@ -5,7 +5,6 @@ from functools import partial
 
 from starlette.routing import Route
 
-from headrace.protocols.engine_load import visible_load
 from headrace.protocols.failures import Failure, UnsupportedError
 from headrace.protocols.http import Endpoint, Exchange
 from headrace.protocols.openai.adapters import LoadAdapterRequest, UnloadAdapterRequest, load_adapter, unload_adapter
@@ -78,7 +77,7 @@ async def refuse(reason: str, registry: Registry, exchange: Exchange) -> None:
 
 
 async def report_load(registry: Registry, exchange: Exchange) -> None:
-    await exchange.reply({"server_load": sum(map(visible_load, registry.engines))})
+    await exchange.reply({"server_load": registry.visible_load()})
 
 
 async def list_models(registry: Registry, exchange: Exchange) -> None:

@@ -7,10 +7,11 @@ import msgspec
 from headrace.errors import InvalidRequestError
 from headrace.llm.bulk import as_pairs
 from headrace.outputs import Pooled
+from headrace.protocols import Json
 from headrace.protocols.body import read_request
 from headrace.protocols.http import Exchange
 from headrace.protocols.parsing import Unsupported
-from headrace.protocols.pooling import Json, PoolingRequest
+from headrace.protocols.pooling import PoolingRequest
 from headrace.registry import Model, Registry
 
 Texts = str | list[str] | None

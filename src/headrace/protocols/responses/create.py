@@ -9,6 +9,7 @@ from headrace.errors import ContextOverflowError, HeadraceError
 from headrace.inputs.prompts import Prompt
 from headrace.learning.recipe import labeller_of
 from headrace.llm.async_llm import AsyncLLM
+from headrace.protocols import Json
 from headrace.protocols.body import hold_to_generate, read_request
 from headrace.protocols.failures import to_failure
 from headrace.protocols.http import Exchange, encode_json
@@ -21,7 +22,7 @@ from headrace.protocols.responses.response import Response
 from headrace.protocols.responses.store import Store, Stored
 from headrace.protocols.responses.stream import EventWriter
 from headrace.protocols.responses.tools import Tool, read_choice, read_tools
-from headrace.protocols.turn import Json, admitted_reply
+from headrace.protocols.turn import admitted_reply
 from headrace.registry import Model, Registry
 
 

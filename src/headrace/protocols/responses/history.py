@@ -8,11 +8,11 @@ import msgspec
 from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_BODY_BYTES, MAX_MESSAGES
+from headrace.protocols import Json
 from headrace.protocols.content import content_of, note_for, question_position
 from headrace.protocols.responses.requests import ResponsesRequest
 from headrace.protocols.responses.store import Store
 from headrace.protocols.responses.tools import shown_name
-from headrace.protocols.turn import Json
 from headrace.text.bounded_json import load_json
 
 _ROLES = ("user", "assistant", "system", "developer")

@@ -5,8 +5,9 @@ from typing import Any, ClassVar, Literal
 import msgspec
 
 from headrace.errors import InvalidRequestError
+from headrace.protocols import Json
 from headrace.protocols.parsing import Unsupported
-from headrace.protocols.turn import Json, TurnRequest
+from headrace.protocols.turn import TurnRequest
 from headrace.sampling import StructuredOutputsParams
 
 _LOGPROBS = "message.output_text.logprobs"

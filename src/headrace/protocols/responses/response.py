@@ -6,11 +6,11 @@ import msgspec
 
 from headrace.chat.events import Call, End, Part, Reasoning, Text
 from headrace.chat.reply import Reply
+from headrace.protocols import Json
 from headrace.protocols.http import encode_json
 from headrace.protocols.responses.ids import item_id
 from headrace.protocols.responses.requests import ResponsesRequest, TextFormat
 from headrace.protocols.responses.tools import Tool
-from headrace.protocols.turn import Json
 from headrace.sampling import SamplingParams
 from headrace.text.bounded_json import load_json
 

@@ -4,10 +4,10 @@ from itertools import count
 from typing import NamedTuple
 
 from headrace.chat.events import Arguments, Call, CallEnd, CallStart, End, Event, Part, Reasoning, Text
+from headrace.protocols import Json
 from headrace.protocols.http import encode_json
 from headrace.protocols.named_events import named_event, open_event
 from headrace.protocols.responses.response import Response
-from headrace.protocols.turn import Json
 
 
 class _Flow(NamedTuple):

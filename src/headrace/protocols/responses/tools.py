@@ -5,7 +5,7 @@ from typing import NamedTuple
 from headrace.checks import check_count
 from headrace.errors import InvalidRequestError
 from headrace.limits import MAX_NAMESPACE_LENGTH, MAX_TOOLS
-from headrace.protocols.turn import Json
+from headrace.protocols import Json
 
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 

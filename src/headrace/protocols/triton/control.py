@@ -3,7 +3,6 @@
 import math
 
 from headrace.errors import InvalidRequestError
-from headrace.protocols.control import refuse_with_replicas
 from headrace.protocols.triton.metadata import check_named
 from headrace.registry import Registry
 from headrace.registry.reload import renew
@@ -11,7 +10,7 @@ from headrace.registry.reload import renew
 
 async def load(registry: Registry, name: str, has_parameters: bool) -> None:
     """It stays until it is unloaded, or its room is needed. One that has changed is reloaded with no gap."""
-    refuse_with_replicas(registry, "loading a model")
+    registry.check_is_alone("loading a model")
     if has_parameters:
         raise InvalidRequestError("a load takes no parameters: a model's settings and files come from the server's own")
     await renew(registry, check_named(name))
@@ -23,7 +22,7 @@ async def load(registry: Registry, name: str, has_parameters: bool) -> None:
 
 async def unload(registry: Registry, name: str) -> None:
     """Returns once its requests have ended and its memory is free."""
-    refuse_with_replicas(registry, "unloading a model")
+    registry.check_is_alone("unloading a model")
     await registry.look_for(check_named(name))
     for model in registry.versions(name):
         await registry.loader.unload(model.slot)

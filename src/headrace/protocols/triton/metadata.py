@@ -1,15 +1,12 @@
 """What Triton's routes and RPCs say of the models, in the form of its JSON and with the names of its messages."""
 
-from typing import Any
-
 from headrace import __version__
 from headrace.errors import UnknownModelError
 from headrace.llm.async_llm import is_healthy
+from headrace.protocols import Json
 from headrace.protocols.triton import tensors
 from headrace.protocols.triton.statistics import statistics_of
 from headrace.registry import Model, Registry
-
-Json = dict[str, Any]
 
 SERVER_METADATA = {
     "name": "headrace",

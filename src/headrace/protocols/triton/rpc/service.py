@@ -8,9 +8,10 @@ import grpc
 from google.protobuf.json_format import ParseDict
 
 from headrace.errors import HeadraceError
+from headrace.protocols import Json
 from headrace.protocols.failures import UnsupportedError, to_failure
 from headrace.protocols.triton import control, metadata
-from headrace.protocols.triton.metadata import DECOUPLED, SERVER_METADATA, Json
+from headrace.protocols.triton.metadata import DECOUPLED, SERVER_METADATA
 from headrace.protocols.triton.rpc.messages import SERVICE, ModelInferRequest, message_classes
 from headrace.protocols.triton.rpc.room import SharedRoom
 from headrace.protocols.triton.rpc.status import Context, abort
