@@ -7,12 +7,13 @@ from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import msgspec
-from starlette.types import ASGIApp, Message
+from starlette.types import ASGIApp
 
 from headrace.batch.lines import Line
 from headrace.errors import EngineDeadError
 from headrace.protocols.failures import Failure
 from headrace.protocols.openai.routes import error_body
+from headrace.server.own_requests import ask
 
 _SEEDED_URLS = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
 _RANKING_URLS = ("/score", "/v1/score", "/rerank", "/v1/rerank", "/v2/rerank")
@@ -82,16 +83,7 @@ async def _persist(app: ASGIApp, url: str, body: dict[str, Any]) -> _Reply:
 
 
 async def _post(app: ASGIApp, url: str, data: bytes) -> _Reply:
-    incoming: asyncio.Queue[Message] = asyncio.Queue()
-    incoming.put_nowait({"type": "http.request", "body": data})
-    sent: list[Message] = []
-
-    async def send(message: Message) -> None:
-        sent.append(message)
-
     headers = [(b"content-type", b"application/json")]
     scope = {"type": "http", "method": "POST", "path": url, "query_string": b"", "headers": headers}
-    await app(scope, incoming.get, send)
-    head, *pieces = sent
-    body = msgspec.json.decode(b"".join(piece["body"] for piece in pieces))
-    return _Reply(head["status"], body)
+    status, body = await ask(app, scope, data)
+    return _Reply(status, msgspec.json.decode(body))

@@ -1,18 +1,18 @@
 """Keeps a number of a batch's requests in flight until none is left."""
 
 import asyncio
-from collections.abc import Callable
 
 from headrace.batch.answering import answer
 from headrace.batch.journal import Journal
 from headrace.batch.lines import Lines
+from headrace.progress import Progress
 from headrace.registry import Registry
 from headrace.server.app import create_app
 from headrace.tasks import together
 
 
 async def run_batch(
-    registry: Registry, lines: Lines, journal: Journal, in_flight: int, seed: int, progress: Callable[[int, int], None]
+    registry: Registry, lines: Lines, journal: Journal, in_flight: int, seed: int, progress: Progress
 ) -> None:
     app = create_app(registry)
     waiting = (index for index in lines.in_working_order() if index not in journal)

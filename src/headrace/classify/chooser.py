@@ -5,7 +5,7 @@ Each fork of the labels' trie is a request for one token. The prefix cache holds
 
 import asyncio
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,6 +20,7 @@ from headrace.classify.label_trie import Node, build_trie, rank_labels
 from headrace.classify.question import Question, lead_in
 from headrace.errors import InvalidRequestError
 from headrace.inputs.workers import MEDIUM_SIZE
+from headrace.progress import Progress
 from headrace.tasks import together
 from headrace.tenants import CacheScope, current_tenant
 from headrace.text.chat_format import ChatFormat
@@ -84,7 +85,7 @@ class Chooser:
         cache_salt: str | None = None,
         priority: int = 0,
         refusable: bool = False,
-        progress: Callable[[int, int], None] = lambda done, total: None,
+        progress: Progress = lambda done, total: None,
     ) -> list[Classification]:
         """Every job is checked before the model sees any."""
         prepared: list[_Prepared] = []

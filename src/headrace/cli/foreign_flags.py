@@ -16,8 +16,7 @@ def add_foreign_flags(parser: argparse.ArgumentParser, table: Mapping[str, Forei
         flag = as_flag(name)
         if flag in parser._option_string_actions:
             continue
-        is_switch = setting.takes in (Takes.NOTHING, Takes.ONE_OR_NOTHING)
-        flags = [flag, f"--no-{flag[2:]}"] if is_switch else [flag]
+        flags = [flag, f"--no-{flag[2:]}"] if setting.takes is Takes.NOTHING else [flag]
         nargs = _NARGS[setting.takes]
         parser.add_argument(*flags, action=_Collect, nargs=nargs, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
@@ -29,7 +28,7 @@ def json_or_text(text: str) -> object:
         return text
 
 
-_NARGS: dict[Takes, Any] = {Takes.NOTHING: 0, Takes.ONE: None, Takes.ONE_OR_NOTHING: "?", Takes.SEVERAL: "+"}
+_NARGS: dict[Takes, Any] = {Takes.NOTHING: 0, Takes.ONE: None, Takes.SEVERAL: "+"}
 
 
 class _Collect(argparse.Action):

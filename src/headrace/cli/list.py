@@ -2,12 +2,12 @@
 
 import argparse
 import time
-from pathlib import Path
 
 from headrace.backends.cpu.memory_plan import size_text
 from headrace.cli.columns import print_columns
 from headrace.errors import ConfigError
 from headrace.settings.stored_models import stored_models
+from headrace.text_files import at_home
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    folder = Path(args.models_dir).expanduser() if args.models_dir else None
+    folder = at_home(args.models_dir) if args.models_dir else None
     if folder and not folder.is_dir():
         raise ConfigError(f"--models-dir: {folder} is not a folder")
     rows = [

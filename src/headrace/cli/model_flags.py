@@ -122,11 +122,11 @@ def read_config(args: argparse.Namespace, defaults: Mapping[str, Any] | None = N
     return engine_config(given)
 
 
-def load_model(args: argparse.Namespace, defaults: Mapping[str, Any] | None = None) -> "AsyncLLM":
+def load_model(args: argparse.Namespace) -> "AsyncLLM":
     from headrace.llm.async_llm import AsyncLLM
 
     template = None if args.chat_template is None else read_template(args.chat_template)
-    return AsyncLLM(read_config(args, defaults), chat_template=template)
+    return AsyncLLM(read_config(args), chat_template=template)
 
 
 def read_pins(paths: Sequence[str]) -> list[str]:

@@ -13,8 +13,8 @@ from headrace.cli.model_flags import add_model_flags
 from headrace.cli.serve_flags import (
     add_server_flags,
     read_access,
+    read_connection_keep_alive,
     read_host,
-    read_keep_alive,
     read_members,
     read_reporting,
     read_tls,
@@ -88,7 +88,7 @@ def _create_server(
         access=access,
         root_path=args.root_path,
         tls=certificates.context if certificates else None,
-        keep_alive_seconds=read_keep_alive(KEEP_ALIVE_SECONDS),
+        keep_alive_seconds=read_connection_keep_alive(KEEP_ALIVE_SECONDS),
         drain_seconds=args.shutdown_timeout,
     )
     return HttpServer(listener, settings)

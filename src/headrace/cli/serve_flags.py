@@ -7,7 +7,6 @@ import os
 import re
 import socket
 from contextlib import suppress
-from pathlib import Path
 from typing import get_args
 from urllib.parse import urlsplit
 
@@ -20,6 +19,7 @@ from headrace.server.listener import address_of, ip_of
 from headrace.server.reporting import LogFormat, Reporting, routes_in
 from headrace.server.tls import Tls
 from headrace.tenants.roster import Member, Roster
+from headrace.text_files import at_home
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("many models")
     add_model_names_flag(group)
     add = group.add_argument
-    add("--models-dir", type=_path, metavar="DIR", help="with no MODEL, also serve the models in this folder")
+    add("--models-dir", type=at_home, metavar="DIR", help="with no MODEL, also serve the models in this folder")
     add("--memory-budget", type=_budget, metavar="N", help="for all models, such as 12G (default: the free memory)")
     add(
         "--keep-alive", type=_duration, metavar="TIME", help="until an idle model that was not named goes (default: 5m)"
@@ -51,21 +51,21 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("access").add_argument
     add("--api-key", nargs="+", action="extend", type=_key, metavar="KEY", help="require one; each is a tenant")
-    add("--tenants", type=_path, metavar="FILE", help="YAML: keys, shares and quotas; SIGHUP reads it again")
+    add("--tenants", type=at_home, metavar="FILE", help="YAML: keys, shares and quotas; SIGHUP reads it again")
     add("--open-metrics", action=argparse.BooleanOptionalAction, help="/metrics needs no key (default: the first)")
     add("--allowed-hosts", action="extend", type=_strings, metavar="JSON", help="a proxy's names for this server")
     for name in ("origins", "methods", "headers"):
         add(f"--allowed-{name}", action="extend", type=_strings, metavar="JSON", help=f"the {name} that CORS admits")
     add("--allow-credentials", action=argparse.BooleanOptionalAction, help="let pages send cookies")
-    add("--ssl-certfile", type=_path, metavar="FILE", help="serve TLS with this certificate")
-    add("--ssl-keyfile", type=_path, metavar="FILE", help="its key")
-    add("--ssl-ca-certs", type=_path, metavar="FILE", help="who may sign clients' certificates")
+    add("--ssl-certfile", type=at_home, metavar="FILE", help="serve TLS with this certificate")
+    add("--ssl-keyfile", type=at_home, metavar="FILE", help="its key")
+    add("--ssl-ca-certs", type=at_home, metavar="FILE", help="who may sign clients' certificates")
     add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), metavar="N", help="2 requires one of every client")
     add("--ssl-ciphers", metavar="LIST", help="in OpenSSL's form")
 
     add = parser.add_argument_group("Triton and FastChat").add_argument
     add("--grpc-port", type=int, metavar="PORT", help="also serve Triton's gRPC API")
-    add("--model-repository", type=_path, metavar="DIR", help="serve a Triton repository's models, in place of MODEL")
+    add("--model-repository", type=at_home, metavar="DIR", help="serve a Triton repository's models, in place of MODEL")
     add("--controller-address", type=_url, metavar="URL", help="register with this FastChat controller")
     add("--worker-address", type=_url, metavar="URL", help="where FastChat reaches this server")
     add("--open-worker-routes", action=argparse.BooleanOptionalAction, help="FastChat's routes need no key")
@@ -120,7 +120,7 @@ def read_reporting(args: argparse.Namespace) -> Reporting:
     )
 
 
-def read_keep_alive(default: int) -> int:
+def read_connection_keep_alive(default: int) -> int:
     text = os.environ.get("VLLM_HTTP_TIMEOUT_KEEP_ALIVE", "").strip()
     if not text:
         return default
@@ -194,10 +194,6 @@ def _strings(text: str) -> list[str]:
         if all(isinstance(item, str) for item in items):
             return items
     raise argparse.ArgumentTypeError(f"{text!r} is not a JSON list of strings")
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
 
 
 def _root_path(text: str) -> str:

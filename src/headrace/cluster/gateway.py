@@ -17,7 +17,7 @@ from headrace.cluster.replica import Replica
 from headrace.cluster.wire import Piece, Reply, Request
 from headrace.errors import EngineDeadError
 from headrace.protocols.http import Endpoint, Exchange, StreamFormat
-from headrace.server.paths import error_form
+from headrace.server.refusals import error_form
 from headrace.tenants import current_tenant
 from headrace.tenants.usage import current_bill
 

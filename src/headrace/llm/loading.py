@@ -22,7 +22,6 @@ from headrace.settings.own_adapter import with_own_adapter
 from headrace.settings.speculation import plan_speculation
 from headrace.text.chat_format import ChatFormat
 from headrace.text.encoder import Encoder
-from headrace.text.markers import AddedTokens
 from headrace.text.vocabulary import Vocabulary
 
 
@@ -58,10 +57,8 @@ def load_model(config: EngineConfig, chat_template: str | None, supervisor: Supe
     generation = read_generation_config(assets.generation_defaults, config)
     modelfile = Modelfile(config, path)
     encoder = Encoder(assets.tokenizer)
-    chat_format = None
-    if assets.chat_templates.get("default"):
-        tokens = AddedTokens.of(assets.tokenizer, assets.eos_token_ids)
-        chat_format = ChatFormat(assets.chat_templates, assets.special_tokens, config, tokens)
+    chat_format = ChatFormat.of(assets, config)
+    if chat_format:
         if chat_template:
             chat_format.template.check()
         else:

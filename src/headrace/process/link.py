@@ -1,7 +1,4 @@
-"""The socket to one running engine, driven by an event loop.
-
-It keeps its own write buffer: an asyncio stream belongs to one loop, and would lose a half-sent frame when that ends.
-"""
+"""The socket to one running engine, driven by an event loop."""
 
 import asyncio
 from typing import Protocol

@@ -11,7 +11,6 @@ from headrace.settings.model_text import load_model_text
 from headrace.settings.modelfile import Modelfile
 from headrace.tasks import on_own_thread, start_shared
 from headrace.text.chat_format import ChatFormat
-from headrace.text.markers import AddedTokens
 
 
 class Description(NamedTuple):
@@ -39,10 +38,7 @@ async def describe(slot: Slot) -> Description:
 def _read(slot: Slot) -> Description:
     path = slot.locate()
     assets = load_model_text(path, slot.config, slot.chat_template)
-    chat = None
-    if assets.chat_templates.get("default"):
-        tokens = AddedTokens.of(assets.tokenizer, assets.eos_token_ids)
-        chat = ChatFormat(assets.chat_templates, assets.special_tokens, slot.config, tokens)
+    chat = ChatFormat.of(assets, slot.config)
     return _described(Modelfile(slot.config, path), chat, _generates(slot.config, path))
 
 

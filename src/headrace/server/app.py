@@ -20,7 +20,7 @@ from headrace.receipt import arrival_time
 from headrace.registry import Registry
 from headrace.server import monitor
 from headrace.server.openapi import describe
-from headrace.server.paths import refuse
+from headrace.server.refusals import refuse
 
 
 def routes(registry: Registry) -> list[Route]:

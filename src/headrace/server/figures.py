@@ -8,7 +8,7 @@ from functools import partial
 
 import msgspec
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.errors import EngineDeadError
 from headrace.findings.diagnose import diagnose_server
@@ -19,6 +19,7 @@ from headrace.protocols.openai.routes import error_body
 from headrace.server.log_relay import dropped_lines
 from headrace.server.monitor import METRICS_TYPE
 from headrace.server.overview import EngineView, Overview, TenantView
+from headrace.server.own_requests import ask
 from headrace.server.paths import DIAGNOSTICS, METRICS, OVERVIEW
 from headrace.tenants import ANONYMOUS, current_tenant
 from headrace.tenants.roster import Roster
@@ -82,21 +83,11 @@ class Figures:
         return {} if tenant is ANONYMOUS else self._roster.usage_seen_by(tenant)
 
     async def _ask(self, scope: Scope, path: str) -> bytes:
-        arriving: asyncio.Queue[Message] = asyncio.Queue()
-        arriving.put_nowait({"type": "http.request"})
-        sent: list[Message] = []
-
-        async def send(message: Message) -> None:
-            sent.append(message)
-
-        async def ask() -> None:
-            await self._app({key: scope[key] for key in _SCOPE_KEYS} | {"path": path}, arriving.get, send)
-
-        await asyncio.create_task(ask())  # what it does to the context stays there
-        start, *rest = sent
-        if start["status"] != 200:
+        own_scope = {key: scope[key] for key in _SCOPE_KEYS} | {"path": path}
+        status, body = await asyncio.create_task(ask(self._app, own_scope))  # what it does to the context stays there
+        if status != 200:
             raise EngineDeadError("no engine is ready")
-        return b"".join(message["body"] for message in rest)
+        return body
 
 
 def _tenant_view(name: str, usage: Usage) -> TenantView:

@@ -8,15 +8,8 @@ from headrace.server.access import Access
 from headrace.server.browsers import Browsers
 from headrace.server.metering import metered
 from headrace.server.operators import objection_to_change
-from headrace.server.paths import (
-    METRICS,
-    changes_models,
-    is_anthropic_route,
-    is_health_check,
-    is_metered,
-    is_worker_route,
-    refuse,
-)
+from headrace.server.paths import METRICS, changes_models, is_health_check, is_metered, is_worker_route
+from headrace.server.refusals import is_anthropic_route, refuse
 from headrace.tenants import ANONYMOUS, SOLE_TENANT, current_tenant
 from headrace.tenants.caller import Caller, current_caller
 from headrace.tenants.usage import Bill, current_bill

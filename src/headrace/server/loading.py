@@ -6,7 +6,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from headrace.errors import EngineDeadError
 from headrace.protocols.failures import to_failure
-from headrace.server.paths import is_health_check, refuse
+from headrace.server.paths import is_health_check
+from headrace.server.refusals import refuse
 
 
 class Loading:

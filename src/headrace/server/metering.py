@@ -10,7 +10,8 @@ from headrace.errors import QuotaError
 from headrace.protocols.failures import Failure, to_failure
 from headrace.protocols.http import Exchange
 from headrace.receipt import note_failure
-from headrace.server.paths import error_form, is_worker_route, refuse
+from headrace.server.paths import is_worker_route
+from headrace.server.refusals import error_form, refuse
 from headrace.tenants import current_tenant
 from headrace.tenants.account import Account
 from headrace.tenants.caller import current_caller

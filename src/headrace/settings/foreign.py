@@ -12,7 +12,6 @@ class Takes(Enum):
 
     NOTHING = auto()
     ONE = auto()
-    ONE_OR_NOTHING = auto()
     SEVERAL = auto()
 
 

@@ -9,12 +9,12 @@ import msgspec
 from headrace.checks import INT32_MAX, check_json
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError, ConfigError, InvalidRequestError
+from headrace.limits import LOWEST_TOP_P
 from headrace.sampling import Count, SamplingParams
 from headrace.token_rules import BannedSequences, ModelRules
 
 _StopString = Annotated[str, msgspec.Meta(min_length=1)]
 
-_LOWEST_TOP_P = 1e-5  # stands for 0, which keeps one token
 _UNSET_MAX_LENGTH = 20  # transformers' own default, which its older versions wrote into every file
 
 # Keys that set a default, with the field of `SamplingParams` that each sets.
@@ -174,7 +174,7 @@ def _refuse(settings: Mapping[str, Any], unsupported: Mapping[str, tuple[Any, ..
 def _defaults(keys: _Keys) -> dict[str, Any]:
     given: dict[str, Any] = msgspec.to_builtins(keys)
     if keys.top_p == 0:
-        given["top_p"] = _LOWEST_TOP_P
+        given["top_p"] = LOWEST_TOP_P
     if keys.repeat_last_n == -1:  # llama.cpp's word for the whole context
         given["repeat_last_n"] = INT32_MAX
     if keys.repeat_last_n == 0:  # a window of nothing

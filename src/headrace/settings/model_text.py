@@ -8,6 +8,7 @@ from headrace.checkpoints.locate import locate_tokenizer
 from headrace.checkpoints.text_assets import TextAssets, load_text_assets, read_eos_ids
 from headrace.config import EngineConfig
 from headrace.settings.generation_config import check_override
+from headrace.text_files import at_home
 
 
 def load_model_text(path: Path, config: EngineConfig, chat_template: str | None) -> TextAssets:
@@ -22,7 +23,7 @@ def load_model_text(path: Path, config: EngineConfig, chat_template: str | None)
     elif config.generation_config == "vllm":
         defaults = {}
     else:
-        source = Path(config.generation_config).expanduser() / "generation_config.json"
+        source = at_home(config.generation_config) / "generation_config.json"
         defaults = read_json(source)
         ends |= frozenset(read_eos_ids(defaults, source))
     return replace(

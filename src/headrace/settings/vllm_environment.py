@@ -3,13 +3,13 @@
 import os
 import re
 from decimal import Decimal
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from headrace import limits
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
+from headrace.text_files import at_home
 
 _CACHE_GIB = "VLLM_CPU_KVCACHE_SPACE"
 _READ_BY_THE_SERVER = ("VLLM_API_KEY", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE")
@@ -29,7 +29,7 @@ def with_environment(config: EngineConfig) -> EngineConfig:
     """A setting wins over a variable. Raises ConfigError for a variable that would change answers or security."""
     if _read("VLLM_MODEL_REDIRECT_PATH"):
         raise ConfigError("VLLM_MODEL_REDIRECT_PATH is not supported: name the model's folder, and unset it")
-    if _is_on("VLLM_USE_MODELSCOPE") and not Path(config.model).expanduser().exists():
+    if _is_on("VLLM_USE_MODELSCOPE") and not at_home(config.model).exists():
         raise ConfigError("VLLM_USE_MODELSCOPE is not supported: download the model, and name its folder")
     if _is_on("VLLM_BATCH_INVARIANT") and (config.backend == "torch" or not _runs_on_cpu(config)):
         raise ConfigError("VLLM_BATCH_INVARIANT is not supported: only the cpu back end answers alike in any batch")

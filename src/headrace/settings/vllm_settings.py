@@ -214,7 +214,7 @@ _CHANGE_SECURITY = {
     "enable_mm_embeds": refused(NOTHING, _MEDIA),
     "enable_prompt_embeds": refused(NOTHING, "prompts must be text or token ids"),
     "enable_prompt_token_ids": refused(NOTHING, "a chat's prompt always comes from its messages"),
-    "enable_ssl_refresh": refused(NOTHING, "certificates are read once, at start"),
+    "enable_ssl_refresh": refused(NOTHING, "send SIGHUP to have the certificates read again"),
     "grpc": refused(NOTHING, "the gRPC API is Triton's: see --grpc-port"),
     "h11_max_header_count": Foreign(ONE, "a request's head is limited by its size alone", _no_limit_below(256)),
     "h11_max_incomplete_event_size": Foreign(ONE, "a request's head may have 64 KiB", _no_limit_below(MAX_HEAD_BYTES)),

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from headrace.config import EngineConfig
 from headrace.engine.grammars.source import CallRules
@@ -24,6 +25,9 @@ from headrace.text.messages import Message
 from headrace.text.reply_format import PLAIN, ReplyFormat, Thinking
 from headrace.text.sandbox import Budget
 from headrace.text.tools import ToolUse
+
+if TYPE_CHECKING:
+    from headrace.checkpoints.text_assets import TextAssets
 
 _NO_TOKENS = AddedTokens()
 
@@ -50,6 +54,14 @@ class ChatFormat:
         self.think_tags = _think_tags(config.reasoning_parser, self.source)
         self.can_think = self.think_tags is not None or self._calls.channels
         self._thinks_by_default = defaults.get("enable_thinking", config.reasoning_parser is not None)
+
+    @classmethod
+    def of(cls, assets: "TextAssets", config: EngineConfig) -> "ChatFormat | None":
+        """None for a model that has no chat template."""
+        if not assets.chat_templates.get("default"):
+            return None
+        tokens = AddedTokens.of(assets.tokenizer, assets.eos_token_ids)
+        return cls(assets.chat_templates, assets.special_tokens, config, tokens)
 
     def write(self, chat: Chat, budget: Budget = DEFAULT_BUDGET) -> MarkedText:
         """The prompt for a chat."""

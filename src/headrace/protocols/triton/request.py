@@ -13,11 +13,7 @@ from headrace.protocols.triton.tensors import EXTRA_OUTPUTS, INPUTS, OUTPUTS, Te
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 _TRITONS_KEYS = {"id", "timeout", "sequence_id", "sequence_start", "sequence_end"}
-_REQUESTS_KEYS = {
-    "cache_salt",
-    "priority",
-    "lora_name",
-}  # they count as parameters and in `sampling_parameters`
+_REQUESTS_KEYS = {"cache_salt", "priority", "lora_name"}  # they count as parameters and in `sampling_parameters`
 
 
 @dataclass(slots=True)
