@@ -3,35 +3,34 @@
 The peak is that of a server without the flag and with a fixed number of clients, before each round of overload and
 after it, since a machine's speed drifts. A share of the peak is the median of the rounds.
 Throughput is in tokens that were computed, since short requests are admitted more often than long ones.
-Needs the reference workloads (load.py and race.py).
 """
 
 import argparse
 import asyncio
-import importlib
 import itertools
 import json
 import random
 import re
 import statistics
-import sys
 import time
 import urllib.request
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import uvloop
 
-CLIENTS = {"intent": 50, "cold": 5, "chat": 64}
+from benchmarks.race.races import RACES
+from benchmarks.serving import serving
+from tests.support.servers.server import HEADRACE, REAL_MODEL
+
+WORKLOADS = ("intent", "cold", "chat")
 SETTLING = 0.25  # the share of a run that its throughput leaves out
 
 
 def requests_of(workload):
     """Without end, and no two alike. Bare bytes, so that the clients take little from the server's cores."""
-    build, *_ = load.WORKLOADS[workload]
-    for number, job in enumerate(itertools.cycle(build(3000))):
-        system, user = job.messages
-        messages = [system, user | {"content": f"{number} {user['content']}"}]
+    for number, job in enumerate(itertools.cycle(RACES[workload].make_jobs(3000, 0))):
+        *system, user = job.messages
+        messages = [*system, user | {"content": f"{number} {user['content']}"}]
         fields = {"messages": messages, "max_tokens": job.max_tokens, "temperature": 0, "ignore_eos": True}
         body = json.dumps(fields | {"stream": True}).encode()
         head = "POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
@@ -112,7 +111,7 @@ async def measure(workload, plain_url, guarded_url):
 
     async def peak():
         run = Run(plain_url, requests)
-        clients = asyncio.create_task(run.closed_loop(CLIENTS[workload]))
+        clients = asyncio.create_task(run.closed_loop(RACES[workload].clients))
         rates = await run.rates(args.seconds / 2)
         assert not clients.done(), clients.exception()
         clients.cancel()
@@ -121,7 +120,7 @@ async def measure(workload, plain_url, guarded_url):
 
     run, before, shares, generated_shares = Run(guarded_url, requests), await peak(), [], []
     for _ in range(args.rounds):
-        capacity = before[1] / load.WORKLOADS[workload][0](1)[0].max_tokens
+        capacity = before[1] / RACES[workload].jobs[0].max_tokens
         rates, _ = await asyncio.gather(run.rates(args.seconds), run.poisson(3 * capacity, args.seconds))
         await asyncio.sleep(1)
         after = await peak()
@@ -144,17 +143,14 @@ async def measure(workload, plain_url, guarded_url):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", type=Path, help="the folder of load.py and race.py")
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(CLIENTS)}; default: all")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(WORKLOADS)}; default: all")
+    parser.add_argument("--model", default=REAL_MODEL)
     parser.add_argument("--max-ttft", type=float, default=2)
     parser.add_argument("--seconds", type=float, default=30, help="of overload; each peak takes half as long")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
 
-    sys.path.insert(0, str(args.workloads))
-    load, race = importlib.import_module("load"), importlib.import_module("race")
-    serve = [sys.executable, "-m", "headrace", "serve", args.model]
-    with race.serving(serve) as plain, race.serving([*serve, "--max-ttft", str(args.max_ttft)]) as guarded:
-        for name in args.names or CLIENTS:
+    serve = [*HEADRACE, "serve", args.model]
+    with serving(serve) as plain, serving([*serve, "--max-ttft", str(args.max_ttft)]) as guarded:
+        for name in args.names or WORKLOADS:
             print(json.dumps(uvloop.run(measure(name, plain, guarded))), flush=True)

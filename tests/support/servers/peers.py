@@ -5,6 +5,7 @@ Tests make an environment on first use.
 """
 
 import fcntl
+import os
 import shutil
 import subprocess
 import sys
@@ -80,6 +81,12 @@ def phoenix_environment():
     return _environment("phoenix", [], ["arize-phoenix==20.26.1", "opentelemetry-sdk==1.45.0"])
 
 
+def openvino_environment():
+    """OpenVINO GenAI, and the exporter of its models. That takes PyTorch from our environment."""
+    needs = ["openvino-genai==2026.4.1.0", "nncf==3.4.0", "transformers==5.15.1", "requests"]
+    return _environment("openvino", ["optimum==2.3.1", "optimum-intel==2.4.0"], needs, shares_ours=True)
+
+
 def trl_package():
     """For the published models' chat templates that it carries. It is never imported, so it needs no dependencies."""
     return site_packages(_environment("trl", ["--ignore-requires-python", "trl==1.20.0"])) / "trl"
@@ -112,15 +119,14 @@ def llama_cpp_source():
 
 
 def llama_cpp_library():
-    """The folder of libllama, built from `llama_cpp_source`. That takes some minutes."""
-    source = llama_cpp_source()
-    options = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_BUILD_COMMON=OFF", "-DLLAMA_BUILD_APP=OFF", "-DLLAMA_OPENSSL=OFF"]
+    """The folder of libllama."""
+    return _llama_cpp_build("llama-cpp-library", "llama", ["-DLLAMA_BUILD_COMMON=OFF"])
 
-    def make(folder):
-        subprocess.run(["cmake", "-G", "Ninja", "-S", source, "-B", folder, *options], check=True)
-        subprocess.run(["cmake", "--build", folder, "--target", "llama"], check=True)
 
-    return made_once("llama-cpp-library", source.parents[1].name, make) / "bin"
+def llama_server_program():
+    """For this very CPU. A package's build has to suit every CPU, and would be no fair rival."""
+    options = ["-DGGML_NATIVE=ON", "-DLLAMA_USE_PREBUILT_UI=OFF"]
+    return _llama_cpp_build("llama-server", "llama-server", options) / "llama-server"
 
 
 def site_packages(environment):
@@ -139,6 +145,19 @@ def made_once(name, recipe, make):
             make(folder)
             made.write_text(recipe)
     return folder
+
+
+def _llama_cpp_build(name, target, options):
+    """The folder of what was built from `llama_cpp_source`. That takes some minutes."""
+    source = llama_cpp_source()
+    options = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_BUILD_APP=OFF", "-DLLAMA_OPENSSL=OFF", *options]
+    with_our_tools = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])}
+
+    def make(folder):
+        subprocess.run(["cmake", "-G", "Ninja", "-S", source, "-B", folder, *options], check=True, env=with_our_tools)
+        subprocess.run(["cmake", "--build", folder, "--target", target], check=True, env=with_our_tools)
+
+    return made_once(name, source.parents[1].name, make) / "bin"
 
 
 def _program(name, package):

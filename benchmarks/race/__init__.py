@@ -1,0 +1,1 @@
+"""headrace against the peers that pip can install."""
