@@ -16,8 +16,9 @@ test test-full test-lowest soak: export CUDA_VISIBLE_DEVICES :=
 serve: .venv/kernels-$(SERVED_KERNELS)
 	$(BIN)/headrace serve $(MODEL) $(ARGS)
 
+# Several files at once. PyTorch's threads would spin against those of the other files.
 test: .venv/test-tools
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: .venv/test-tools
 	$(BIN)/ruff check
@@ -32,7 +33,7 @@ format: .venv/test-tools
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 test-full: test wheel
-	$(BIN)/pytest -m full -rs
+	$(BIN)/pytest -m full
 	tools/test_kernels.sh address
 	tools/test_kernels.sh thread
 	tools/test_kernels.sh wide
