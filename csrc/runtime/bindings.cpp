@@ -7,7 +7,11 @@ namespace headrace {
 
 void bind_runtime(nb::module_& m) {
   m.def("supported_instruction_sets", &supported_instruction_sets);
-  nb::class_<ThreadPool>(m, "ThreadPool").def(nb::init<int>());
+  nb::class_<Job>(m, "Job").def_ro("tasks", &Job::tasks).def_ro("seconds", &Job::seconds);
+  nb::class_<ThreadPool>(m, "ThreadPool")
+      .def(nb::init<int>())
+      .def("set_tracing", &ThreadPool::set_tracing)
+      .def("take_trace", &ThreadPool::take_trace);
   nb::class_<Arena>(m, "Arena").def(nb::init<size_t>());
   nb::class_<Buffer>(m, "Buffer")
       .def(nb::init<int, int>())
@@ -27,7 +31,8 @@ void bind_runtime(nb::module_& m) {
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::vector<std::shared_ptr<Op>>>())
       .def("run", &Program::run, WithoutGil())
-      .def("seconds", &Program::seconds);
+      .def("seconds", &Program::seconds)
+      .def("jobs", &Program::jobs, nb::rv_policy::copy);
 }
 
 }  // namespace headrace

@@ -22,7 +22,8 @@ class Op {
 
 class Program {
  public:
-  explicit Program(std::vector<std::shared_ptr<Op>> ops) : ops_(std::move(ops)), seconds_(ops_.size()) {}
+  explicit Program(std::vector<std::shared_ptr<Op>> ops)
+      : ops_(std::move(ops)), seconds_(ops_.size()), jobs_(ops_.size()) {}
 
   void run(ThreadPool& pool, Batch& batch) {
     auto began = std::chrono::steady_clock::now();
@@ -30,15 +31,18 @@ class Program {
       ops_[index]->run(pool, batch);
       const auto ended = std::chrono::steady_clock::now();
       seconds_[index] += std::chrono::duration<double>(ended - began).count();
+      jobs_[index] = pool.take_trace();
       began = ended;
     }
   }
 
-  const std::vector<double>& seconds() const { return seconds_; }  // spent in each operation so far
+  const std::vector<double>& seconds() const { return seconds_; }      // spent in each operation so far
+  const std::vector<std::vector<Job>>& jobs() const { return jobs_; }  // of each one's last run, if that was traced
 
  private:
   std::vector<std::shared_ptr<Op>> ops_;
   std::vector<double> seconds_;
+  std::vector<std::vector<Job>> jobs_;
 };
 
 // Drops the rows whose logits nobody wants, from the batch and from the buffers that later operations read.

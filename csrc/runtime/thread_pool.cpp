@@ -77,20 +77,35 @@ void ThreadPool::run_job(int tasks) {
   tasks_left_.wait_until([](int left) { return left == 0; });
 }
 
+void ThreadPool::trace_job(int tasks) {
+  if (tasks == 0) return;
+  const auto began = std::chrono::steady_clock::now();
+  for (int task = 0; task < tasks; ++task) call_(body_, task, threads_[0].scratch);
+  trace_.push_back({tasks, std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count()});
+}
+
+// Each look at another thread's run is a cache miss. So a thread reports what it has done before it looks on, and stops
+// looking once the job is over: the end of a job then never waits for a walk over all threads.
 void ThreadPool::work(int thread) {
-  int done = 0;
-  for (int distance = 0; distance < size(); ++distance) {
-    std::atomic<Range>& unclaimed = threads_[(thread + distance) % size()].unclaimed;
-    const bool own = distance == 0;
-    for (Range range = unclaimed.load(); range.begin < range.end;) {
-      const Range rest = own ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
-      if (!unclaimed.compare_exchange_weak(range, rest)) continue;
-      call_(body_, own ? range.begin : rest.end, threads_[thread].scratch);
-      ++done;
-      range = rest;
-    }
+  for (int distance = 0; distance < size() && tasks_left_.value() > 0; ++distance) {
+    const int done = drain((thread + distance) % size(), thread);
+    if (done > 0 && tasks_left_.add(-done) == 0) tasks_left_.wake_sleepers();
   }
-  if (done > 0 && tasks_left_.add(-done) == 0) tasks_left_.wake_sleepers();
+}
+
+// Runs the tasks that are left in the owner's run, and returns how many. The owner takes the first, a thief the last.
+int ThreadPool::drain(int owner, int thread) {
+  std::atomic<Range>& unclaimed = threads_[owner].unclaimed;
+  const bool is_own = owner == thread;
+  int done = 0;
+  for (Range range = unclaimed.load(); range.begin < range.end;) {
+    const Range rest = is_own ? Range{range.begin + 1, range.end} : Range{range.begin, range.end - 1};
+    if (!unclaimed.compare_exchange_weak(range, rest)) continue;
+    call_(body_, is_own ? range.begin : rest.end, threads_[thread].scratch);
+    ++done;
+    range = rest;
+  }
+  return done;
 }
 
 void ThreadPool::serve(int thread) {

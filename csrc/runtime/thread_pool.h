@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "runtime/memory.h"
@@ -30,6 +31,12 @@ class alignas(64) Signal {
   std::condition_variable changed_;
 };
 
+// What a trace notes of one call of ThreadPool::run.
+struct Job {
+  int tasks;
+  double seconds;  // of all its tasks, on one thread
+};
+
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -43,13 +50,13 @@ class ThreadPool {
   // Calls body(task, scratch) for each task below `tasks`, with the running thread's scratch. One caller at a time.
   template <typename Body>
   void run(int tasks, const Body& body) {
-    if (tasks <= 1 || size() == 1) {
+    if (!is_tracing_ && (tasks <= 1 || size() == 1)) {
       for (int task = 0; task < tasks; ++task) body(task, threads_[0].scratch);
       return;
     }
     body_ = &body;
     call_ = [](const void* erased, int task, Scratch& scratch) { (*static_cast<const Body*>(erased))(task, scratch); };
-    run_job(tasks);
+    is_tracing_ ? trace_job(tasks) : run_job(tasks);
   }
 
   // The same for each row, in tasks of `grain` rows.
@@ -59,6 +66,11 @@ class ThreadPool {
       for (int row = task * grain; row < std::min(rows, (task + 1) * grain); ++row) body(row, scratch);
     });
   }
+
+  // In a trace, work is cut up for all threads as usual, but the caller runs every task. So a machine with few cores
+  // can show what one with many would have to share out.
+  void set_tracing(bool is_on) { is_tracing_ = is_on; }
+  std::vector<Job> take_trace() { return std::exchange(trace_, {}); }  // the jobs since the last call
 
  private:
   // Without this alignment Clang calls libatomic, which is not linked, and the module fails to load.
@@ -72,12 +84,16 @@ class ThreadPool {
   };
 
   void run_job(int tasks);
+  void trace_job(int tasks);
   void work(int thread);
+  int drain(int owner, int thread);
   void serve(int thread);
   void stop();
 
   std::vector<Thread> threads_;
   Scratch shared_scratch_;
+  bool is_tracing_ = false;
+  std::vector<Job> trace_;
   // Read only by a thread that holds a task, and so never while the next job is being set up.
   const void* body_ = nullptr;
   void (*call_)(const void*, int, Scratch&) = nullptr;

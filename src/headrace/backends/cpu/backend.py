@@ -57,6 +57,7 @@ class CpuBackend:
             self._vocabulary = min(self._vocabulary, model.head.weight.shape[0])
         self._hidden_rows = range(0)  # which of the last step's kept rows `hidden_states` gives
         self._seconds: dict[str, float] = defaultdict(float)
+        self._jobs: dict[str, list[kernels.Job]] = {}
         attention_cost, draw_cost = relative_costs(model)
         self.info = BackendInfo(
             description=f"weights {weights.description}; {instruction_set}; threads: {threads}",
@@ -110,10 +111,15 @@ class CpuBackend:
         """The time spent in native code so far."""
         return self.program.seconds_by_op() | self._seconds
 
+    def jobs_by_op(self) -> dict[str, list[kernels.Job]]:
+        """What each operation gave the threads when it last ran, if the pool was tracing."""
+        return self.program.jobs_by_op() | self._jobs
+
     def _timed(self, name: str, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         began = time.perf_counter()
         result = call(*args, **kwargs)
         self._seconds[name] += time.perf_counter() - began
+        self._jobs[name] = self.pool.take_trace()
         return result
 
 

@@ -84,6 +84,12 @@ class ModelProgram:
             totals[name] = totals.get(name, 0.0) + seconds
         return totals
 
+    def jobs_by_op(self) -> dict[str, list[kernels.Job]]:
+        jobs: dict[str, list[kernels.Job]] = {}
+        for name, own in zip(self.op_names, self._program.jobs(), strict=True):
+            jobs.setdefault(name, []).extend(own)
+        return jobs
+
 
 class _Head:
     def __init__(self, builder: Builder, source: Source, head: Linear, cap: float | None) -> None:

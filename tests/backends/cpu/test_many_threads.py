@@ -1,0 +1,45 @@
+"""One stream at 8,000 tokens, on a layer of a 7B model: its step spreads over 64 threads, and keeps its bits."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+
+from headrace.backends.cpu import kernels
+from headrace.sampling import SamplingParams
+from tests.support.backends.long_streams import chunks_after_context, noise_backend, traced_jobs
+from tests.support.backends.qwen_shapes import QWEN2_7B
+
+CONTEXT = 8000
+ONE_LAYER = QWEN2_7B | {"num_hidden_layers": 1, "vocab_size": 8192, "max_position_embeddings": 8192}
+# These read no matrix and no context, only one row. benchmarks/threads.py measures their shares of a step.
+SMALL_OPERATIONS = {"prepare_caches", "embed", "rope", "store_kv", "keep_rows", "sample"}
+
+
+@pytest.fixture(scope="module")
+def backend():
+    return noise_backend(ONE_LAYER)
+
+
+@pytest.fixture(scope="module")
+def chunks(backend):
+    return chunks_after_context(backend, 1, CONTEXT, 1, SamplingParams(temperature=1, top_p=0.9))
+
+
+def test_every_operation_that_reads_weights_or_the_context_has_a_task_for_each_thread(backend, chunks):
+    jobs = traced_jobs(backend, chunks, threads=64)
+    tasks = {name: max((job.tasks for job in own), default=0) for name, own in jobs.items()}
+    assert tasks.keys() - SMALL_OPERATIONS == {"qkv", "attend", "output", "gate_up", "down", "logits"}
+    assert {name for name, count in tasks.items() if count < 64} <= SMALL_OPERATIONS
+
+
+def test_the_bits_are_the_same_with_1_2_and_64_threads(backend, chunks):
+    def results(threads):
+        backend.step([], [replace(chunks[0], tokens=[threads])])  # so that no buffer already holds the right values
+        with mock.patch.object(backend, "pool", kernels.ThreadPool(threads)):
+            (drawn,) = backend.step([], chunks)
+            logits = backend.program.logits(backend.pool, 0, 1).array()[0]
+        assert logits.std() > 0.1  # which is false of NaN too
+        return drawn.token, logits.tobytes()
+
+    assert results(1) == results(2) == results(64)
