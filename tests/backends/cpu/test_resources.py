@@ -72,6 +72,29 @@ def test_free_memory_respects_the_limit_and_counts_page_cache_as_free(machine, f
     assert free_memory(machine(files)) == gibibytes * GIB
 
 
+@pytest.mark.parametrize(
+    "policy,cpuset,gibibytes",
+    [
+        ("default", "0-2", 60),
+        ("interleave:0-1", "0-2", 60),
+        ("prefer:0", "0-2", 60),
+        ("bind:1", "0-2", 22),
+        ("bind=static:0,2", "0-2", 44),
+        ("default", "0-1", 34),
+    ],
+)
+def test_free_memory_is_that_of_the_nodes_that_we_are_bound_to(machine, policy, cpuset, gibibytes):
+    files = {
+        "proc/self/numa_maps": f"55d0c0a00000 {policy} file=/usr/bin/python mapped=1 N0=1 kernelpagesize_kB=4",
+        "proc/self/status": f"Mems_allowed:\t00000007\nMems_allowed_list:\t{cpuset}",
+    }
+    for node in range(3):
+        sizes = {"MemTotal": 40, "MemFree": 10 * (node + 1), "Active(anon)": 5, "Active(file)": 1, "Inactive(file)": 1}
+        lines = [f"Node {node} {name}:   {size * MIB} kB" for name, size in sizes.items()]
+        files[f"sys/devices/system/node/node{node}/meminfo"] = "\n".join(lines)
+    assert free_memory(machine(files)) == gibibytes * GIB
+
+
 @pytest.mark.parametrize(("levels", "cores"), [({"hw.perflevel0.physicalcpu": "8\n"}, 8), ({}, 12)])
 def test_a_mac_counts_its_performance_cores_and_the_memory_that_is_not_in_use(tmp_path, monkeypatch, levels, cores):
     answers = {"hw.physicalcpu": "12\n", "kern.memorystatus_level": "25\n"} | levels

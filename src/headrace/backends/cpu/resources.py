@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ _CGROUP_VERSIONS = (
     _MemoryFiles(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
     _MemoryFiles(("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
 )
+_FREE_ON_NODE = re.compile(r" (?:MemFree|Active\(file\)|Inactive\(file\)|SReclaimable): +(\d+) kB")
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -41,6 +43,8 @@ def usable_cores(root: Path = _ROOT) -> int:
 def free_memory(root: Path = _ROOT) -> int:
     """The bytes that we can still take, counting page cache as free."""
     free = _free_on_host(root)
+    if nodes := _memory_nodes(root):
+        free = min(free, sum(map(_free_on_node, nodes)))
     for folder in _cgroups(root, "memory"):
         statistics = _table(folder / "memory.stat")
         for files in _CGROUP_VERSIONS:
@@ -60,6 +64,21 @@ def _free_on_host(root: Path) -> int:
         return total if percent_free is None else total * percent_free // 100
     kibibytes = _table(root / "proc/meminfo").get("MemAvailable:")
     return total if kibibytes is None else kibibytes * 1024
+
+
+def _memory_nodes(root: Path) -> list[Path]:
+    """The folders of the NUMA nodes that `numactl --membind`, or else a cpuset, leaves us."""
+    bound = re.search(r"^\w+ bind\S*:([\d,-]+)", _read(root / "proc/self/numa_maps"))
+    allowed = bound or re.search(r"Mems_allowed_list:\s*([\d,-]+)", _read(root / "proc/self/status"))
+    folders = []
+    for span in allowed[1].split(",") if allowed else ():
+        first, _, last = span.partition("-")
+        folders += [root / f"sys/devices/system/node/node{node}" for node in range(int(first), int(last or first) + 1)]
+    return [folder for folder in folders if (folder / "meminfo").exists()]
+
+
+def _free_on_node(folder: Path) -> int:
+    return 1024 * sum(map(int, _FREE_ON_NODE.findall(_read(folder / "meminfo"))))
 
 
 def _sysctl(name: str) -> int | None:
