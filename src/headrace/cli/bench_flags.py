@@ -60,7 +60,9 @@ def _add_server_flags(parser: argparse.ArgumentParser) -> None:
     )
     add.add_argument("--insecure", action="store_true", help="accept any TLS certificate")
     add.add_argument("--ready-check-timeout-sec", type=_amount, default=0, metavar="S", help="wait for each to start")
-    add.add_argument("--timeout", type=_rate, default=600.0, metavar="S", help="silence that fails a request (600)")
+    add.add_argument(
+        "--timeout", type=_rate, default=600.0, metavar="S", help="the silence that fails a request (default: 600)"
+    )
 
 
 def _add_data_flags(parser: argparse.ArgumentParser) -> None:
@@ -77,9 +79,9 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--output-len", type=_positive, metavar="N", help="most tokens in each answer")
     add("--sharegpt-output-len", type=_positive, metavar="N", help="the same, for a file only")
     add("--custom-output-len", type=_length, metavar="N", help="the same, for a file that is not ShareGPT")
-    add("--random-input-len", type=_positive, metavar="N", help="default: 1024")
-    add("--input-len", type=_positive, metavar="N", help="the same")
-    add("--random-output-len", type=_positive, metavar="N", help="default: 128")
+    add("--random-input-len", type=_positive, metavar="N", help="tokens in a random prompt (default: 1024)")
+    add("--input-len", type=_positive, metavar="N", help="the same as --random-input-len")
+    add("--random-output-len", type=_positive, metavar="N", help="tokens in its answer (default: 128)")
     add("--random-prefix-len", type=_count, metavar="N", help="shared, and added to the input (default: 0)")
     add("--random-range-ratio", type=_ratio, metavar="R", help="how far lengths vary (default: 0)")
     for name, default in {"prefix-len": 256, "suffix-len": 256, "num-prefixes": 10, "output-len": 128}.items():
@@ -106,18 +108,24 @@ def _add_load_flags(parser: argparse.ArgumentParser) -> None:
 def _add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sampling").add_argument
     add("--temperature", type=_amount, metavar="T", help="default: 0, or the server's with one of the next three")
-    add("--top-p", type=_amount, metavar="P")
-    add("--top-k", type=int, metavar="N")
-    add("--min-p", type=_amount, metavar="P")
+    add("--top-p", type=_amount, metavar="P", help="sent with each request")
+    add("--top-k", type=int, metavar="N", help="likewise")
+    add("--min-p", type=_amount, metavar="P", help="likewise")
     for name in ("frequency", "presence", "repetition"):
-        add(f"--{name}-penalty", type=_number, metavar="X")
+        add(f"--{name}-penalty", type=_number, metavar="X", help="likewise")
     add("--logprobs", type=_count, metavar="N", help="alternatives to return with each token")
     add("--extra-body", type=_object, default={}, metavar="JSON", help="more fields for each request")
 
 
 def _add_result_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("results").add_argument
-    add("--percentile-metrics", type=_list(_latency), default=LATENCIES[:3], metavar="NAME,...", help="also e2el")
+    add(
+        "--percentile-metrics",
+        type=_list(_latency),
+        default=LATENCIES[:3],
+        metavar="NAME,...",
+        help="of ttft, tpot, itl and e2el (default: the first three)",
+    )
     add("--metric-percentiles", type=_list(_percentile), default=[99], metavar="P,...", help="default: 99")
     add("--goodput", nargs="+", type=_limit, default=[], metavar="NAME:MS", help="limits on ttft, tpot and e2el")
     add("--no-findings", action="store_true", help="only measure")
@@ -128,8 +136,8 @@ def _add_result_flags(parser: argparse.ArgumentParser) -> None:
     add("--append-result", action="store_true", help="add a line of JSON for each level to the file")
     add("--overwrite", action="store_true", help="replace files that exist, unless they are inputs")
     add("--disable-tqdm", action="store_true", help="show no progress bar")
-    add("--result-dir", type=at_home, default=Path(), metavar="DIR")
-    add("--result-filename", type=at_home, metavar="NAME")
+    add("--result-dir", type=at_home, default=Path(), metavar="DIR", help="where the JSON goes (default: here)")
+    add("--result-filename", type=at_home, metavar="NAME", help="its name; implies --save-result")
     add("--metadata", nargs="*", action="extend", type=_pair, default=[], metavar="KEY=VALUE", help="added to the JSON")
 
 

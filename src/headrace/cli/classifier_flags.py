@@ -8,8 +8,8 @@ from collections.abc import Callable
 def add_classifier_flags(add: Callable[..., object]) -> None:
     add("--encoder", metavar="MODEL", help="the embedding model (default: by the examples' language)")
     add("--min-confidence", type=share, default=0.0, metavar="P", help="give no label below this (default: 0)")
-    add("--text-column", action="append", metavar="NAME", help="where the texts are; again for another file's")
-    add("--label-column", action="append", metavar="NAME", help="where the labels are; again for another file's")
+    add("--text-column", action="append", metavar="NAME", help="the column of texts; repeat it if files differ")
+    add("--label-column", action="append", metavar="NAME", help="the column of labels; likewise")
     add("--encoding", metavar="NAME", help="of files that are not in Unicode, such as gbk or cp1252")
 
 

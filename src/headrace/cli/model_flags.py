@@ -9,12 +9,15 @@ from headrace.cli.foreign_flags import add_foreign_flags, json_or_text
 from headrace.cli.serve_dialect import SERVE_DIALECT
 from headrace.config import Dtype, EngineConfig
 from headrace.errors import ConfigError
+from headrace.limits import MAX_UNLIMITED_LOGPROBS
 from headrace.settings.engine_args import SPECULATION_KEYS, engine_config, size
 from headrace.settings.foreign import as_flag
 from headrace.settings.vllm_settings import VLLM_FLAGS
 
 if TYPE_CHECKING:
     from headrace.llm.async_llm import AsyncLLM
+
+_DEFAULT = EngineConfig(model="")
 
 
 def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> None:
@@ -30,15 +33,20 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
     parser.add_argument("--config", metavar="FILE", help="a YAML file of flags; the command line wins")
 
     add = parser.add_argument_group("model").add_argument
-    add("--revision", metavar="REV", help="the hub's branch, tag or commit")
+    add("--revision", metavar="REV", help="the hub's branch, tag or commit (default: main)")
     add("--download-dir", metavar="DIR", help="where downloads go (default: the Hugging Face cache)")
     add("--hf-token", nargs="?", metavar="TOKEN", help="for private and gated models (default: HF_TOKEN)")
     add("--no-hf-token", dest="hf_token", action="store_const", const=None, help=argparse.SUPPRESS)
     add("--tokenizer", metavar="MODEL", help="take the tokenizer and template from another model")
-    add("--dtype", choices=get_args(Dtype), metavar="TYPE", help="auto, or a float type, which keeps weights exact")
+    add("--dtype", choices=get_args(Dtype), metavar="TYPE", help="float32, float16 or bfloat16 keeps weights exact")
     add("--quantization", "-q", metavar="NAME", help="'none' keeps weights exact (default on a CPU: int8)")
-    add("--load-format", metavar="NAME", help="'dummy' makes up weights of the model's shapes, for timing")
-    add("--max-model-len", type=_length, metavar="N", help="most tokens in a prompt and answer (default: the model's)")
+    add("--load-format", metavar="NAME", help="'dummy' makes up weights of the model's shapes, and fetches none")
+    add(
+        "--max-model-len",
+        type=_length,
+        metavar="SIZE",
+        help="most tokens in a prompt and answer (default: the model's)",
+    )
 
     add = parser.add_argument_group("prompts and answers").add_argument
     add(
@@ -47,39 +55,91 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
         metavar="FILE",
         help="a Jinja file, or its text, to use instead of the model's",
     )
-    add("--default-chat-template-kwargs", action=_Merge, metavar="JSON", help="variables for the template")
-    add("--generation-config", metavar="DIR", help="where sampling defaults come from: auto, vllm (none) or a folder")
-    add("--override-generation-config", action=_Merge, metavar="JSON", help="sampling defaults")
-    add("--tool-call-parser", metavar="NAME", help="hermes, qwen3_xml, mistral, ... (default: from the template)")
+    add("--default-chat-template-kwargs", action=_Merge, metavar="JSON", help="variables for the chat template")
+    add(
+        "--generation-config",
+        metavar="DIR",
+        help="where sampling defaults come from: auto (the model's), vllm (none) or a folder",
+    )
+    add("--override-generation-config", action=_Merge, metavar="JSON", help="keys that win over those; null drops one")
+    add("--tool-call-parser", metavar="NAME", help="hermes, mistral, ... or none (default: from the template)")
     add("--reasoning-parser", metavar="NAME", help="qwen3, mistral, gemma4, ... or none (default: from the template)")
-    add("--pin-prompt", action="append", metavar="FILE", help="keep this system prompt or question computed")
+    add("--pin-prompt", action="append", metavar="FILE", help="keep this prompt or question computed; may be repeated")
 
     add = parser.add_argument_group("embeddings and scores").add_argument
-    add("--runner", choices=("auto", "generate", "pooling"), help="pooling makes any model embed or score")
-    add("--convert", choices=("auto", "none", "embed", "classify"), help="what to make of a model that generates")
-    add("--pooler-config", action=_Merge, metavar="JSON", help="pooling_type, use_activation, is_matryoshka, ...")
+    add(
+        "--runner",
+        choices=("auto", "generate", "pooling"),
+        help="pooling makes any model embed or score; generate makes an embedder that has a head generate",
+    )
+    add(
+        "--convert",
+        choices=("auto", "none", "embed", "classify"),
+        help="what to make of a model that generates; classify needs a head or classifier_from_token",
+    )
+    add("--pooler-config", action=_Merge, metavar="JSON", help="how hidden states become a vector or a score")
 
     add = parser.add_argument_group("LoRA adapters").add_argument
     if several:
-        add("--lora-modules", nargs="+", action="extend", metavar="NAME=PATH", help="adapters to serve by these names")
+        add(
+            "--lora-modules",
+            nargs="+",
+            action="extend",
+            metavar="NAME=PATH",
+            help="adapters to serve by these names; implies --enable-lora",
+        )
     add("--enable-lora", action=argparse.BooleanOptionalAction, help="keep room for adapters that are loaded later")
-    add("--max-loras", type=int, metavar="N", help="most adapters in memory, and so in a step (default: 8)")
-    add("--max-lora-rank", type=int, metavar="N", help="the largest rank that an adapter may have (default: 16)")
+    add("--max-loras", type=int, metavar="N", help=f"most adapters in memory (default: {_DEFAULT.max_loras})")
+    add("--max-lora-rank", type=int, metavar="N", help=f"the largest rank of one (default: {_DEFAULT.max_lora_rank})")
 
     add = parser.add_argument_group("engine").add_argument
     add("--backend", metavar="NAME", help="cpu or torch (default: auto)")
-    add("--device", metavar="NAME", help="cpu, cuda, cuda:N or cuda:N,M (default: auto)")
+    add("--device", metavar="NAME", help="cpu, cuda, cuda:N for the GPUs from N up, or cuda:3,1 (default: auto)")
     add("--tensor-parallel-size", "-tp", type=int, metavar="N", help="GPUs to split the model over (default: 1)")
-    add("--gpu-memory-utilization", type=float, metavar="SHARE", help="the share of a GPU's memory to use")
-    add("--threads", type=int, metavar="N", help="default: the physical cores that this process may use")
-    add("--kv-cache-memory-bytes", type=read_size, metavar="N", help="such as 2G (default: from the free memory)")
-    add("--engine-memory-bytes", type=read_size, metavar="N", help="for one model's weights and caches together")
-    add("--max-num-seqs", type=int, metavar="N", help="most sequences that run at once (default: 256)")
-    add("--max-num-batched-tokens", type=read_size, metavar="N", help="most tokens in one step")
+    add(
+        "--gpu-memory-utilization",
+        type=float,
+        metavar="SHARE",
+        help="of a GPU's memory, weights included (default: 0.9)",
+    )
+    add(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="for the kernels (default: the physical cores that this process may use)",
+    )
+    add(
+        "--kv-cache-memory-bytes",
+        type=read_size,
+        metavar="SIZE",
+        help="for keys and values, such as 2G (default: VLLM_CPU_KVCACHE_SPACE GiB, or from the free memory)",
+    )
+    add("--engine-memory-bytes", type=read_size, metavar="SIZE", help="for one model's weights and caches, on a CPU")
+    add(
+        "--max-num-seqs",
+        type=int,
+        metavar="N",
+        help=f"most sequences that run at once (default: {_DEFAULT.max_num_seqs})",
+    )
+    add(
+        "--max-num-batched-tokens",
+        type=read_size,
+        metavar="SIZE",
+        help="most tokens in one step (default: the back end's)",
+    )
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, help="reuse computed prompts (default: on)")
-    add("--max-logprobs", type=int, metavar="N", help="most alternatives that a request may ask for (default: 20)")
+    add(
+        "--max-logprobs",
+        type=int,
+        metavar="N",
+        help=f"most alternatives at a position; -1 means {MAX_UNLIMITED_LOGPROBS} (default: {_DEFAULT.max_logprobs})",
+    )
     add("--seed", type=int, metavar="N", help="seeds the requests that bring no seed")
-    add("--scheduling-policy", choices=("priority", "fcfs"), help="fcfs serves strictly by arrival (default: priority)")
+    add(
+        "--scheduling-policy",
+        choices=("priority", "fcfs"),
+        help="fcfs serves each tenant's requests strictly by arrival (default: priority)",
+    )
 
     add = parser.add_argument_group("speculation, which changes no answer").add_argument
     add(
@@ -95,11 +155,19 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
         add(as_flag(older_name), help=argparse.SUPPRESS)
 
     add = parser.add_argument_group("overload and faults").add_argument
-    add("--max-num-queued-reqs", type=int, metavar="N", help="most requests that wait or run (default: 4096)")
-    add("--max-num-queued-tokens", type=read_size, metavar="N", help="most uncached tokens that wait (default: 2M)")
+    add(
+        "--max-num-queued-reqs",
+        type=int,
+        metavar="N",
+        help=f"most requests that wait or run (default: {_DEFAULT.max_num_queued_reqs})",
+    )
+    add("--max-num-queued-tokens", type=read_size, metavar="SIZE", help="most uncached tokens that wait (default: 2M)")
     add("--max-ttft", type=float, metavar="SECONDS", help="refuse a request whose first token would come later")
     add(
-        "--step-timeout", type=float, metavar="SECONDS", help="restart an engine whose step takes longer (default: 300)"
+        "--step-timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"restart an engine whose step takes longer (default: {_DEFAULT.step_timeout:g})",
     )
 
     add_foreign_flags(parser, VLLM_FLAGS)

@@ -25,49 +25,93 @@ from headrace.text_files import at_home
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
     add("--host", help="0.0.0.0 lets other machines in (default: 127.0.0.1)")
-    add("--port", type=int, default=8000, help="default: %(default)s")
+    add("--port", type=int, default=8000, help="0 takes any free port (default: %(default)s)")
     add("--root-path", type=_root_path, default="", metavar="PATH", help="the prefix under which a proxy shows it")
-    add("--shutdown-timeout", type=_seconds, default=10, metavar="SECONDS", help="to finish requests (default: 10)")
-    add("--enable-force-include-usage", action=argparse.BooleanOptionalAction, help="usage in all of OpenAI's streams")
+    add(
+        "--shutdown-timeout",
+        type=_seconds,
+        default=10,
+        metavar="SECONDS",
+        help="how long requests may go on after SIGTERM or Ctrl-C (default: %(default)s)",
+    )
+    add(
+        "--enable-force-include-usage",
+        action=argparse.BooleanOptionalAction,
+        help="put usage in every chunk of OpenAI's streams, whatever the client asks for",
+    )
 
     group = parser.add_argument_group("many models")
     add_model_names_flag(group)
     add = group.add_argument
     add("--models-dir", type=at_home, metavar="DIR", help="with no MODEL, also serve the models in this folder")
-    add("--memory-budget", type=_budget, metavar="N", help="for all models, such as 12G (default: the free memory)")
+    add("--memory-budget", type=_budget, metavar="SIZE", help="for all models, such as 12G (default: the free memory)")
     add(
-        "--keep-alive", type=_duration, metavar="TIME", help="until an idle model that was not named goes (default: 5m)"
+        "--keep-alive",
+        type=_duration,
+        metavar="TIME",
+        help="how long an idle model stays, if it was loaded on demand (default: OLLAMA_KEEP_ALIVE, or 5m)",
     )
 
     add = parser.add_argument_group("classifiers").add_argument
-    add("--classifier", action="append", metavar="NAME=EXAMPLES", help="learn from this file, and serve it as NAME")
+    add(
+        "--classifier",
+        action="append",
+        metavar="NAME=EXAMPLES",
+        help="learn from this file, and serve it as NAME; may be repeated",
+    )
     add_classifier_flags(add)
     add("--fallback-below", type=share, default=0.0, metavar="P", help="below this confidence, ask the first MODEL")
 
     add = parser.add_argument_group("monitoring").add_argument
     add("--access-log", choices=get_args(LogFormat), default="off", help="a line a request, on stdout (default: off)")
-    add("--disable-access-log-for-endpoints", default="", metavar="ROUTES", help="such as /health,/metrics")
+    add("--disable-access-log-for-endpoints", default="", metavar="ROUTES", help="leave out, as in /health,/metrics")
     add("--otlp-traces-endpoint", metavar="URL", help="send a span for each request to this OpenTelemetry receiver")
 
     add = parser.add_argument_group("access").add_argument
-    add("--api-key", nargs="+", action="extend", type=_key, metavar="KEY", help="require one; each is a tenant")
-    add("--tenants", type=at_home, metavar="FILE", help="YAML: keys, shares and quotas; SIGHUP reads it again")
-    add("--open-metrics", action=argparse.BooleanOptionalAction, help="/metrics needs no key (default: the first)")
-    add("--allowed-hosts", action="extend", type=_strings, metavar="JSON", help="a proxy's names for this server")
-    for name in ("origins", "methods", "headers"):
-        add(f"--allowed-{name}", action="extend", type=_strings, metavar="JSON", help=f"the {name} that CORS admits")
+    add(
+        "--api-key",
+        nargs="+",
+        action="extend",
+        type=_key,
+        metavar="KEY",
+        help="require one of these; each is a tenant, and the first the operator (default: VLLM_API_KEY)",
+    )
+    add("--tenants", type=at_home, metavar="FILE", help="in place of that: named keys, with shares and quotas")
+    add("--open-metrics", action=argparse.BooleanOptionalAction, help="/metrics needs no key")
+    add(
+        "--allowed-hosts",
+        action="extend",
+        type=_strings,
+        metavar="JSON",
+        help="a proxy's names for this server, such as llm.example or *.example",
+    )
+    add("--allowed-origins", action="extend", type=_strings, metavar="JSON", help="web pages that may call; * is all")
+    for name in ("methods", "headers"):
+        add(
+            f"--allowed-{name}",
+            action="extend",
+            type=_strings,
+            metavar="JSON",
+            help="what they may send (default: all)",
+        )
     add("--allow-credentials", action=argparse.BooleanOptionalAction, help="let pages send cookies")
-    add("--ssl-certfile", type=at_home, metavar="FILE", help="serve TLS with this certificate")
-    add("--ssl-keyfile", type=at_home, metavar="FILE", help="its key")
+    add("--ssl-certfile", type=at_home, metavar="FILE", help="serve HTTP and gRPC over TLS with this PEM certificate")
+    add("--ssl-keyfile", type=at_home, metavar="FILE", help="its key, without a password")
     add("--ssl-ca-certs", type=at_home, metavar="FILE", help="who may sign clients' certificates")
-    add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), metavar="N", help="2 requires one of every client")
-    add("--ssl-ciphers", metavar="LIST", help="in OpenSSL's form")
+    add(
+        "--ssl-cert-reqs",
+        type=int,
+        choices=(0, 1, 2),
+        metavar="N",
+        help="2 requires a certificate of every client; 1 checks one that an HTTP client offers",
+    )
+    add("--ssl-ciphers", metavar="LIST", help="in OpenSSL's form; not with --grpc-port")
 
     add = parser.add_argument_group("Triton and FastChat").add_argument
     add("--grpc-port", type=int, metavar="PORT", help="also serve Triton's gRPC API")
     add("--model-repository", type=at_home, metavar="DIR", help="serve a Triton repository's models, in place of MODEL")
     add("--controller-address", type=_url, metavar="URL", help="register with this FastChat controller")
-    add("--worker-address", type=_url, metavar="URL", help="where FastChat reaches this server")
+    add("--worker-address", type=_url, metavar="URL", help="where FastChat reaches this server (default: its own URL)")
     add("--open-worker-routes", action=argparse.BooleanOptionalAction, help="FastChat's routes need no key")
 
     add = parser.add_argument_group("replicas").add_argument
@@ -77,7 +121,11 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_model_names_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument(
-        "--served-model-name", nargs="+", action="extend", metavar="NAME", help="names to answer to (default: MODEL)"
+        "--served-model-name",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="names to answer to; with several models, one for each (default: MODEL)",
     )
 
 

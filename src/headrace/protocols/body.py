@@ -1,11 +1,12 @@
 """What every POST route of OpenAI's and Anthropic's APIs does first."""
 
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
 
 from headrace.errors import InvalidRequestError
 from headrace.protocols.http import Exchange
+from headrace.protocols.meanings import means
 from headrace.protocols.parsing import Unsupported, convert_fields, parse_body
 from headrace.registry import Model, Registry
 
@@ -13,8 +14,8 @@ from headrace.registry import Model, Registry
 class ModelRequest(msgspec.Struct, kw_only=True):
     unsupported: ClassVar[Unsupported] = {}
 
-    model: str | None = None
-    priority: int = 0
+    model: Annotated[str | None, means("A served name. Without one, the first model answers")] = None
+    priority: Annotated[int, means("Among one key's requests, lower goes first. X-Vllm-Priority wins")] = 0
 
 
 R = TypeVar("R", bound=ModelRequest)

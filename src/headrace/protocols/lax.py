@@ -22,6 +22,8 @@ def respell(value: Any, wanted: Any) -> Any:
 
 def _respell(value: Any, wanted: inspect.Type) -> Any:
     match wanted, value:
+        case inspect.Metadata(type=described), _:
+            return _respell(value, described)
         case inspect.IntType(), bool() | float() | str():
             return _integer(value)
         case inspect.FloatType(), bool() | str():

@@ -12,6 +12,7 @@ from headrace.llm.async_llm import AsyncLLM
 from headrace.pooling import PoolingParams
 from headrace.protocols import Json
 from headrace.protocols.body import ModelRequest
+from headrace.protocols.meanings import means
 from headrace.protocols.parsing import Unsupported
 from headrace.registry import Model
 
@@ -25,13 +26,13 @@ EncodingFormat = Literal["float", "base64"]
 class PoolingRequest(ModelRequest, kw_only=True):
     unsupported: ClassVar[Unsupported] = {"chat_template": (), "lora_path": ("",), "mm_processor_kwargs": ({},)}
 
-    request_id: Annotated[str, msgspec.Meta(max_length=256)] = ""
-    truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] | None = None
-    use_activation: bool | None = None
-    activation: bool | None = None  # an older name of `use_activation`
-    normalize: bool | None = None  # and another
-    cache_salt: str | None = None
+    request_id: Annotated[str, msgspec.Meta(max_length=256), means("The reply's `id`, after its prefix")] = ""
+    truncate_prompt_tokens: Annotated[int | None, means("Keep this many of each input; -1 keeps what fits")] = None
+    truncation_side: Annotated[Literal["left", "right"] | None, means("The side that is cut; right by default")] = None
+    use_activation: Annotated[bool | None, means("Whether to end with scaling to length 1, softmax or sigmoid")] = None
+    activation: Annotated[bool | None, means("An older name of `use_activation`")] = None
+    normalize: Annotated[bool | None, means("Another older name of it")] = None
+    cache_salt: Annotated[str | None, means("Only requests with the same key and salt share a cache")] = None
 
     def params(self, **own: Any) -> PoolingParams:
         switches = (self.use_activation, self.activation, self.normalize)
@@ -55,13 +56,13 @@ class PoolingRequest(ModelRequest, kw_only=True):
 
 
 class InputRequest(PoolingRequest, kw_only=True):
-    input: str | list[Any] | None = None  # a text, texts, ids, or lists of ids
-    messages: list[Any] | None = None
-    add_special_tokens: bool | None = None
-    add_generation_prompt: bool = False
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-    prompt_name: str | None = None
+    input: Annotated[str | list[Any] | None, means("A text, texts, ids, or lists of ids")] = None
+    messages: Annotated[list[Any] | None, means("A conversation, in place of `input`")] = None
+    add_special_tokens: Annotated[bool | None, means("By default true, but for `messages`")] = None
+    add_generation_prompt: Annotated[bool, means("As in a chat")] = False
+    continue_final_message: Annotated[bool, means("As in a chat")] = False
+    chat_template_kwargs: Annotated[dict[str, Any] | None, means("As in a chat")] = None
+    prompt_name: Annotated[str | None, means("Which of the model's prompts goes before each text")] = None
 
     def params(self, **own: Any) -> PoolingParams:
         adds_special_tokens = self.add_special_tokens is not False

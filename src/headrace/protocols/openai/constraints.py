@@ -1,11 +1,12 @@
 """The three ways in which a request can constrain its output."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import replace
 
 from headrace.errors import InvalidRequestError
+from headrace.protocols.meanings import means
 from headrace.protocols.sampling_fields import SamplingFields
 from headrace.sampling import StructuredOutputsParams
 
@@ -43,14 +44,14 @@ class ResponseFormat(msgspec.Struct):
 
 
 class ConstrainedRequest(SamplingFields, kw_only=True):
-    response_format: ResponseFormat | None = None
-    structured_outputs: StructuredOutputsParams | None = None
-    guided_json: str | dict[str, Any] | None = None
-    guided_choice: list[str] | None = None
-    guided_regex: str | None = None
-    guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
-    structural_tag: str | dict[str, Any] | None = None
+    response_format: Annotated[ResponseFormat | None, means("OpenAI's form of a constraint")] = None
+    structured_outputs: Annotated[StructuredOutputsParams | None, means("vLLM's form of one")] = None
+    guided_json: Annotated[str | dict[str, Any] | None, means("An older form: a JSON schema")] = None
+    guided_choice: Annotated[list[str] | None, means("An older form: one of these strings")] = None
+    guided_regex: Annotated[str | None, means("An older form: a regular expression")] = None
+    guided_grammar: Annotated[str | None, means("An older form: GBNF or Lark")] = None
+    guided_whitespace_pattern: Annotated[str | None, means("What may stand between JSON's tokens")] = None
+    structural_tag: Annotated[str | dict[str, Any] | None, means("Free text with tagged JSON")] = None
 
     def constraint(self) -> tuple[str | None, StructuredOutputsParams | None]:
         """The field that holds the request's constraint, and that constraint."""

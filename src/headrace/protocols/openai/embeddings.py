@@ -1,9 +1,10 @@
 """POST /v1/embeddings"""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from headrace.protocols.body import read_request
 from headrace.protocols.http import Exchange
+from headrace.protocols.meanings import means
 from headrace.protocols.parsing import Unsupported
 from headrace.protocols.pooling import EncodingFormat, InputRequest, spelled
 from headrace.registry import Registry
@@ -16,8 +17,8 @@ class EmbeddingRequest(InputRequest, kw_only=True):
         "endianness": ("native", "little"),
     }
 
-    encoding_format: EncodingFormat = "float"
-    dimensions: int | None = None
+    encoding_format: Annotated[EncodingFormat, means("`float` or `base64`")] = "float"
+    dimensions: Annotated[int | None, means("Shorten the vectors of a Matryoshka model")] = None
 
 
 async def create_embeddings(registry: Registry, exchange: Exchange) -> None:

@@ -8,6 +8,7 @@ from headrace.chat.conversation import Conversation
 from headrace.errors import InvalidRequestError
 from headrace.inputs.truncation import Truncation
 from headrace.llm.async_llm import AsyncLLM
+from headrace.protocols.meanings import means
 from headrace.protocols.openai.constraints import ConstrainedRequest
 from headrace.protocols.parsing import Unsupported
 from headrace.sampling import RequestOutputKind, SamplingParams
@@ -41,16 +42,16 @@ class Reasoning(msgspec.Struct):
 
 
 class GenerationRequest(ConstrainedRequest, kw_only=True):
-    n: int | None = None
-    max_tokens: int | None = None
-    logprob_token_ids: list[int] | None = None
-    prompt_logprobs: int | None = None
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    cache_salt: str | None = None
-    request_id: Annotated[str, msgspec.Meta(max_length=256)] = ""  # every chunk repeats it
-    truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] = "left"
+    n: Annotated[int | None, means("How many choices to write")] = None
+    max_tokens: Annotated[int | None, means("By default 16, or in a chat the rest of the context")] = None
+    logprob_token_ids: Annotated[list[int] | None, means("Report these in place of the likeliest")] = None
+    prompt_logprobs: Annotated[int | None, means("Score the prompt, with this many alternatives")] = None
+    stream: Annotated[bool, means("Send the answer as it comes")] = False
+    stream_options: Annotated[StreamOptions | None, means("`include_usage`, `continuous_usage_stats`")] = None
+    cache_salt: Annotated[str | None, means("Only requests with the same key and salt share a cache")] = None
+    request_id: Annotated[str, msgspec.Meta(max_length=256), means("The reply's `id`, after its prefix")] = ""
+    truncate_prompt_tokens: Annotated[int | None, means("Keep this many; -1 keeps what fits")] = None
+    truncation_side: Annotated[Literal["left", "right"], means("The side that is cut")] = "left"
 
     def include_usage(self) -> None:
         """In every chunk of a stream, whatever the client asked for."""
@@ -96,20 +97,20 @@ class ChatRequest(GenerationRequest, kw_only=True):
         "web_search_options": (),
     }
 
-    messages: list[Any]
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
-    add_special_tokens: bool = False
-    tools: list[Any] | None = None
-    tool_choice: str | dict[str, Any] | None = None
-    parallel_tool_calls: bool = True
-    reasoning_effort: str | None = None
-    reasoning: Reasoning | None = None  # Ollama's spelling of it
-    include_reasoning: bool = True
+    messages: Annotated[list[Any], means("Each `content` is a string or a list of text parts")]
+    max_completion_tokens: Annotated[int | None, means("Wins over `max_tokens`")] = None
+    logprobs: Annotated[bool, means("Report each token's log probability")] = False
+    top_logprobs: Annotated[int, means("With this many alternatives")] = 0
+    add_generation_prompt: Annotated[bool, means("Open a new turn for the answer")] = True
+    continue_final_message: Annotated[bool, means("Go on with the last message instead")] = False
+    chat_template_kwargs: Annotated[dict[str, Any] | None, means("More variables for the template")] = None
+    add_special_tokens: Annotated[bool, means("Add BOS, if the model uses one and the text lacks it")] = False
+    tools: Annotated[list[Any] | None, means("Functions that the model may call")] = None
+    tool_choice: Annotated[str | dict[str, Any] | None, means("`auto`, `required`, `none` or a function")] = None
+    parallel_tool_calls: Annotated[bool, means("False ends the reply after its first call")] = True
+    reasoning_effort: Annotated[str | None, means("Goes to the template; `none` turns thinking off")] = None
+    reasoning: Annotated[Reasoning | None, means("Ollama's spelling of that, with an `effort`")] = None
+    include_reasoning: Annotated[bool, means("False leaves the thought out of the reply")] = True
 
     def conversation(self) -> Conversation:
         effort = self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
@@ -131,7 +132,7 @@ class ChatRequest(GenerationRequest, kw_only=True):
 class CompletionRequest(GenerationRequest, kw_only=True):
     unsupported: ClassVar[Unsupported] = {**_UNSUPPORTED, "prompt_embeds": (), "suffix": ("",)}
 
-    prompt: str | list[str | int | list[int]]
-    echo: bool = False
-    logprobs: int | None = None
-    add_special_tokens: bool = True
+    prompt: Annotated[str | list[str | int | list[int]], means("A text, ids, or a list of either")]
+    echo: Annotated[bool, means("Repeat the prompt and its logprobs; allows `max_tokens: 0`")] = False
+    logprobs: Annotated[int | None, means("Report log probabilities, with this many alternatives")] = None
+    add_special_tokens: Annotated[bool, means("Add BOS to a text, if the model uses one and it lacks it")] = True

@@ -10,6 +10,7 @@ from headrace.outputs import Pooled
 from headrace.protocols import Json
 from headrace.protocols.body import read_request
 from headrace.protocols.http import Exchange
+from headrace.protocols.meanings import means
 from headrace.protocols.parsing import Unsupported
 from headrace.protocols.pooling import PoolingRequest
 from headrace.registry import Model, Registry
@@ -25,17 +26,17 @@ class PairsRequest(PoolingRequest, kw_only=True):
         "rank_fields": ([], ["text"]),
     }
 
-    instruction: str | None = None
+    instruction: Annotated[str | None, means("The system message of a reranker that is a decoder")] = None
 
 
 class ScoreRequest(PairsRequest, kw_only=True):
-    queries: Texts = None
-    text_1: Texts = None
-    data_1: Texts = None
-    documents: Texts = None
-    items: Texts = None
-    text_2: Texts = None
-    data_2: Texts = None
+    queries: Annotated[Texts, means("One query, or one for each document")] = None
+    text_1: Annotated[Texts, means("Another name of `queries`")] = None
+    data_1: Annotated[Texts, means("Another name of `queries`")] = None
+    documents: Annotated[Texts, means("The texts to score")] = None
+    items: Annotated[Texts, means("Another name of `documents`")] = None
+    text_2: Annotated[Texts, means("Another name of `documents`")] = None
+    data_2: Annotated[Texts, means("Another name of `documents`")] = None
 
     def side(self, *names: str) -> str | list[str]:
         """Each side has had several names."""
@@ -50,10 +51,10 @@ class Document(msgspec.Struct):
 
 
 class RerankRequest(PairsRequest, kw_only=True):
-    query: str
-    documents: str | list[str | Document]
-    top_n: Annotated[int, msgspec.Meta(ge=0)] = 0  # 0 is all
-    return_documents: bool = True
+    query: Annotated[str, means("What the documents should answer")]
+    documents: Annotated[str | list[str | Document], means("Texts, or objects with a `text`")]
+    top_n: Annotated[int, msgspec.Meta(ge=0), means("How many results to give; 0 is all")] = 0
+    return_documents: Annotated[bool, means("Repeat each text in its result")] = True
 
     @property
     def texts(self) -> list[str]:
