@@ -1,1 +1,1 @@
-"""Checks and times the GPU back end, offline and with random weights. docs/scaling.md describes it."""
+"""Checks and times the GPU back end, offline and with random weights. docs/gpus.md describes it."""

@@ -1,4 +1,4 @@
-"""The command at the top of docs/scaling.md, as its first rank, on a card that is capped at 23.5 GiB.
+"""The command at the top of docs/gpus.md, as its first rank, on a card that is capped at 23.5 GiB.
 
 The other three ranks are absent, so the collectives are left out, and with them NCCL's own buffers.
 """

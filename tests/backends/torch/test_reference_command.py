@@ -1,4 +1,4 @@
-"""The command at the top of docs/scaling.md, on one rank, with every tensor counted on the meta device."""
+"""The command at the top of docs/gpus.md, on one rank, with every tensor counted on the meta device."""
 
 import re
 from pathlib import Path
@@ -22,7 +22,7 @@ from tests.support.backends.qwen_shapes import GPTQ_INT4, QWEN2_72B, dummy_model
 
 GIB = 1 << 30
 CARD = int(23.5 * GIB)
-MANUAL = (Path(__file__).parents[3] / "docs/scaling.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/gpus.md").read_text()
 
 
 def flag(name):
