@@ -17,6 +17,7 @@ class FirstBytes:
         self.byte_tokens: dict[int, int] = {}  # the token that is just this byte
         first_bytes = [_NO_BYTE] * (_BITS_IN_WORD * (tokenizer.vocab_size // _BITS_IN_WORD + 1))
         ends = set(tokenizer.eos_tokens)
+        with_brace = {}
         for token in range(tokenizer.vocab_size):
             text = tokenizer.decode_bytes([token])
             if not text or token in ends or tokenizer.is_special_token(token):
@@ -24,6 +25,14 @@ class FirstBytes:
             first_bytes[token] = text[0]
             if len(text) == 1:
                 self.byte_tokens[text[0]] = token
+            if b"{" in text:
+                with_brace[text] = token
+        # Each token that only opens an object, with the one that also opens a key, if a third closes it at once.
+        self.lone_braces = {
+            with_brace[text]: with_brace[text + b'"']
+            for text in (b"{", b" {")
+            if {text, text + b'"', text + b"}"} <= with_brace.keys()
+        }
         self.mask_bytes = len(first_bytes) // 8
         self._first_bytes = np.array(first_bytes, np.int16)
         self._other_starts: dict[bytes, NDArray[np.uint8]] = {}

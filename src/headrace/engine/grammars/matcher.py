@@ -100,6 +100,8 @@ class Matcher:
     def allowed(self) -> bytes:
         """A bit for each token that may come next."""
         mask = self._grammars_mask()
+        if self.source.kind == "json_object" and not self.source.whitespace_pattern:
+            mask = self._without_lone_braces(mask)
         if self._digits < MAX_DIGITS or self._parser.validate_tokens(self._tokenizer.greedy_tokenize('"')):
             return mask  # where a quote may follow, the digits are part of a text
         ending = self._first_bytes.without(mask, _DIGITS + b".eE")
@@ -116,6 +118,21 @@ class Matcher:
         if self.source.kind == "grammar":
             return "%json" in self.source.text
         return self.source.kind not in ("regex", "choice")
+
+    def _without_lone_braces(self, mask: bytes) -> bytes:
+        """A model that writes `{` alone means a line break to follow. As none may, it has to write `{"` or `{}`.
+
+        Otherwise it goes on from tokens that it has never seen side by side, and makes up keys such as "" or "./".
+        """
+        bits = bytearray(mask)
+        for brace, with_quote in self._first_bytes.lone_braces.items():
+            if bits[with_quote // 8] & (1 << with_quote % 8) and not self._is_within_text(brace):
+                bits[brace // 8] &= ~(1 << brace % 8)
+        return bytes(bits)
+
+    def _is_within_text(self, brace: int) -> bool:
+        with_space = [brace, *self._tokenizer.greedy_tokenize(" ")]
+        return self._parser.validate_tokens(with_space) == len(with_space)
 
     def _grammars_mask(self) -> bytes:
         if self._mask is None:
