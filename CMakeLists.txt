@@ -9,6 +9,9 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+if(SKBUILD)
+  include(cmake/notices.cmake)
+endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/*.cpp)
 

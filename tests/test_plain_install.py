@@ -20,5 +20,8 @@ def test_a_plain_install_answers_without_pytorch_or_transformers(tmp_path):
     run(*pip, "install", "--quiet", ROOT, f"--config-settings=build-dir={tmp_path / 'build'}")
     installed = {line.partition("==")[0] for line in run(*pip, "freeze").splitlines()}
     assert "tokenizers" in installed and not installed & {"torch", "transformers"}
+    (licences,) = tmp_path.glob("plain/lib/*/site-packages/headrace-*.dist-info/licenses")
+    assert "Wenzel Jakob" in (licences / "nanobind/LICENSE").read_text()
+    assert "MIT License" in (licences / "robin-map/LICENSE").read_text()
     chat = [tmp_path / "plain/bin/headrace", "chat", REAL_MODEL, "--temperature", "0", "--max-tokens", "20"]
     assert "Paris" in run(*chat, input="What is the capital of France?\n")
