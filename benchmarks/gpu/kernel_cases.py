@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.setting import GPTQ_INT4, Setting
-from benchmarks.gpu.step_shapes import StepShape, dummy_model
+from benchmarks.gpu.step_shapes import StepShape
 from headrace.backends.torch.backend import MAX_DRAFT
 from headrace.backends.torch.batch import Layout, Move, Tiles, plan_step
 from headrace.backends.torch.caches import DeltaStates
@@ -18,8 +18,9 @@ from headrace.backends.torch.layers.experts import Grouping
 from headrace.backends.torch.packing import plan_packing
 from headrace.backends.torch.tiles import PAGE_SIZE, Sight, Tiling
 from headrace.backends.torch.weights import DenseWeight, PackedWeight, Weights
-from headrace.checkpoints.float4 import float4_form
+from headrace.checkpoints.float4 import Float4, float4_form
 from headrace.models.blocks import ClampedGate, Linear
+from tests.support.backends.dummy_models import dummy_model
 
 
 class HeadShape(NamedTuple):
@@ -54,12 +55,7 @@ class Layer:
         }
 
     def product(self, matrix: str, rows: int) -> Case:
-        weight = self.weights[matrix]
-        outputs, row_bytes = weight.codes.shape
-        inputs = 2 * row_bytes
-        x = self._random(rows, inputs)
-        least_bytes = weight.bytes + rows * (inputs + outputs) * x.element_size()
-        return Case("packed_product", (x, weight), least_bytes, 2 * rows * inputs * outputs)
+        return self._product(self.weights[matrix], rows)
 
     def attention(self, shape: StepShape) -> Case:
         return self._attention(shape, self._heads, Scoring(self._heads.size**-0.5))
@@ -88,20 +84,32 @@ class Layer:
         return Case("copy_pages", (cache, copies), cache.nbytes, writes=0)
 
     def other_bodies(self, shape: StepShape) -> Iterator[tuple[str, Case]]:
-        """What Gemma, gpt-oss and Qwen3.5 have, and Llama has not."""
+        """What Gemma, gpt-oss, Qwen3.5, encoders and 4-bit floats have, and Llama has not."""
         choose = self._setting.choose
         capped = Scoring(1 / 16, window=1024, cap=50.0)
         yield "heads of 256, capped", self._attention(shape, HeadShape(*choose((16, 8), (2, 1)), 256), capped)
         yield "heads of 512", self._attention(shape, HeadShape(*choose((16, 2), (2, 1)), 512), Scoring(1 / 22))
         heads = HeadShape(*choose((64, 8), (2, 1)), 64)
         yield "sinks", self._attention(shape, heads, Scoring(1 / 8, sinks=self._floats(heads.heads)))
+        heads = HeadShape(*choose((12, 12), (1, 1)), 64)
+        inputs = StepShape(shape.sequences, 0, 0, max(shape.new, 20))
+        both_ways = Scoring(1 / 8, causal=False, distance_bias=self._floats(heads.heads, 257))
+        yield "an encoder", self._attention(inputs, heads, both_ways)
 
         x = self._random(shape.rows, self._width)
         layer_norm = Norm(self._floats(self._width), 1e-5, self._floats(self._width))
         yield "LayerNorm", Case("normalize", (x, layer_norm, self._dtype), 2 * x.nbytes)
         yield "a clamped gate", Case("activate", (x, x.flip(1), ClampedGate(1.0, 1.702)), 3 * x.nbytes)
+        yield "NVFP4", self._product(self._float4_weight("NVFP4", self._inner, self._width), shape.rows)
         yield from self._experts(shape.rows)
         yield from self._delta_net(shape)
+
+    def _product(self, weight: PackedWeight, rows: int) -> Case:
+        outputs, row_bytes = weight.codes.shape
+        inputs = 2 * row_bytes
+        x = self._random(rows, inputs)
+        least_bytes = weight.bytes + rows * (inputs + outputs) * x.element_size()
+        return Case("packed_product", (x, weight), least_bytes, 2 * rows * inputs * outputs)
 
     def _experts(self, rows: int) -> Iterator[tuple[str, Case]]:
         experts, top_k, inputs, outputs = self._setting.choose((32, 4, 2880, 5760), (3, 2, 64, 32))
@@ -109,15 +117,10 @@ class Layer:
         grouping = Grouping.of(chosen, experts)
         used = len(chosen.unique())
         x = self._random(rows * top_k, inputs)
-        packing = plan_packing(float4_form("MXFP4", inputs), np.arange(inputs) // 32)
-        stacks = {
-            "float experts": DenseWeight((experts * outputs, inputs), None, self._dtype, self._device),
-            "MXFP4 experts": PackedWeight(experts * outputs, [packing], None, self._device),
-        }
+        floats = DenseWeight((experts * outputs, inputs), None, self._dtype, self._device)
+        floats.randomize()
+        stacks = {"float experts": floats, "MXFP4 experts": self._float4_weight("MXFP4", experts * outputs, inputs)}
         for name, weight in stacks.items():
-            weight.randomize()
-            if isinstance(weight, PackedWeight):
-                weight.scale.random_(125, 129)  # or reading the wrong one would not show
             least_bytes = weight.bytes * used / experts + len(x) * (inputs + outputs) * x.element_size()
             yield name, Case("grouped_product", (x, weight, grouping.ends), least_bytes, 2 * x.numel() * outputs)
         yield "experts", Case("mix_rows", (x, grouping.places, self._floats(rows, top_k)), x.nbytes * (1 + 1 / top_k))
@@ -141,19 +144,23 @@ class Layer:
         yield "delta net", Case("delta_rule", (inputs, rule, states, moves), least_bytes, writes=2)
 
     def _attention(self, shape: StepShape, heads: HeadShape, scoring: Scoring) -> Case:
-        tiles, cache = self._tiles(shape, heads, scoring.window)
+        tiles, cache = self._tiles(shape, heads, scoring.window, scoring.causal)
         queries = self._random(shape.rows, heads.heads, heads.size)
         position_bytes = 2 * heads.kv_heads * heads.size * cache.element_size()
-        seen_share = min((scoring.window or shape.mean_seen) / shape.mean_seen, 1)
+        mean_seen = shape.mean_seen if scoring.causal else shape.new
+        seen_share = min((scoring.window or mean_seen) / mean_seen, 1)
         least_bytes = 2 * queries.nbytes + seen_share * shape.positions * position_bytes
-        operations = 4 * queries.numel() * seen_share * shape.mean_seen
+        operations = 4 * queries.numel() * seen_share * mean_seen
         return Case("attend", (queries, cache, tiles, scoring), least_bytes, operations)
 
-    def _tiles(self, shape: StepShape, heads: HeadShape, window: int | None = None) -> tuple[Tiles, Tensor]:
+    def _tiles(
+        self, shape: StepShape, heads: HeadShape, window: int | None = None, causal: bool = True
+    ) -> tuple[Tiles, Tensor]:
         """With a layer's cache."""
         chunks = shape.chunks(vocabulary=1)
         head_bytes = heads.size * self._dtype.itemsize
-        sight = Sight(Tiling.of(heads.heads, heads.kv_heads, head_bytes, multiprocessors(self._device)), window)
+        tiling = Tiling.of(heads.heads, heads.kv_heads, head_bytes, multiprocessors(self._device))
+        sight = Sight(tiling, window, causal=causal)
         plan = plan_step(chunks, Layout((sight,)))
         cache = self._random(2, chunks[-1].pages[-1] + 1, heads.kv_heads, PAGE_SIZE, heads.size)
         return plan.batch(torch.from_numpy(plan.indices).to(self._device)).tiles[sight], cache
@@ -164,6 +171,14 @@ class Layer:
         weight.scale *= torch.empty_like(weight.scale).uniform_(0.5, 1.5)  # or reading the wrong one would not show
         if weight.bias is not None:
             weight.bias.normal_()
+        return weight
+
+    def _float4_weight(self, kind: Float4, outputs: int, inputs: int) -> PackedWeight:
+        """Its codes index a table."""
+        form = float4_form(kind, inputs)
+        weight = PackedWeight(outputs, [plan_packing(form, np.arange(inputs) // form.group_size)], None, self._device)
+        weight.randomize()
+        weight.scale += torch.randint_like(weight.scale, 3)  # or reading the wrong one would not show
         return weight
 
     def _random(self, *shape: int) -> Tensor:

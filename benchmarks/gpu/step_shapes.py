@@ -10,10 +10,8 @@ from headrace.backends.torch.backend import TorchBackend
 from headrace.backends.torch.device import claim_device
 from headrace.backends.torch.sharding import Rank
 from headrace.backends.torch.tiles import PAGE_SIZE, pages_for
-from headrace.checkpoints.dummy import DummyCheckpoint
 from headrace.config import EngineConfig
 from headrace.models.blocks import Model
-from headrace.models.load import build_model
 from headrace.sampling import SamplingParams
 
 GREEDY = SamplingParams(temperature=0)
@@ -25,6 +23,7 @@ class StepShape(NamedTuple):
     shared: int  # cached tokens that they have in common, in whole pages
     own: int  # cached tokens of each
     new: int
+    drafted: int = 0  # of the new ones
 
     @property
     def rows(self) -> int:
@@ -41,10 +40,11 @@ class StepShape(NamedTuple):
         return self.shared + self.own + (self.new + 1) / 2
 
     def chunks(self, vocabulary: int, params: SamplingParams = GREEDY) -> list[Chunk]:
-        """Each has one draw, whose history is the whole sequence."""
+        """Each draws after its last sure token and after each drafted one. A draw's history is the whole sequence."""
         random = np.random.default_rng(0)
         cached = self.shared + self.own
         length = cached + self.new
+        sure = length - self.drafted
         prefix = random.integers(vocabulary, size=self.shared).tolist()
         prefix_pages = self.shared // PAGE_SIZE
         own_pages = pages_for(length) - prefix_pages
@@ -53,7 +53,8 @@ class StepShape(NamedTuple):
             tokens = prefix + random.integers(vocabulary, size=self.own + self.new).tolist()
             first_page = prefix_pages + index * own_pages
             pages = [*range(prefix_pages), *range(first_page, first_page + own_pages)]
-            chunks.append(Chunk(tokens[cached:], cached, pages, [Draw(params, index, tokens, length, length)]))
+            draws = [Draw(params, index, tokens, at, sure) for at in range(sure, length + 1)]
+            chunks.append(Chunk(tokens[cached:], cached, pages, draws, self.drafted))
         return chunks
 
 
@@ -61,22 +62,21 @@ def step_shapes(setting: Setting) -> dict[str, StepShape]:
     real = {
         "1 stream": StepShape(1, 0, 512, 1),
         "1 long stream": StepShape(1, 0, 8192, 1),
+        "1 stream with a draft": StepShape(1, 0, 512, 5, drafted=4),
         "64 streams": StepShape(64, 0, 512, 1),
         "50 streams, one prefix": StepShape(50, 736, 41, 1),
         "148 rows of a long prompt": StepShape(1, 0, 8192, 148),
         "10 prompts, one prefix": StepShape(10, 736, 14, 27),
         "1 prompt": StepShape(1, 0, 0, 2048),
     }
-    return setting.choose(real, {"streams": StepShape(2, 32, 5, 1), "prompt": StepShape(1, 0, 0, 8)})
+    return setting.choose(
+        real, {"streams with drafts": StepShape(2, 32, 5, 2, drafted=1), "prompt": StepShape(1, 0, 0, 8)}
+    )
 
 
 def other_body_shapes(setting: Setting) -> dict[str, StepShape]:
     real = {"32 streams": StepShape(32, 0, 1500, 1), "1 prompt": StepShape(1, 0, 0, 512)}
     return setting.choose(real, {"streams": StepShape(2, 0, 5, 1)})
-
-
-def dummy_model(shape: dict[str, Any]) -> Model:
-    return build_model(DummyCheckpoint(shape))
 
 
 def dummy_backend(setting: Setting, model: Model, rank: Rank | None = None, **settings: Any) -> TorchBackend:

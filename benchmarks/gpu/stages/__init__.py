@@ -20,5 +20,5 @@ STAGES = {
     "peaks": Stage("peaks:run", 60, "each kernel's share of the card's peak, block sizes, and PyTorch's own kernels"),
     "steps": Stage("steps:run", 30, "whole steps' share of the card's peak"),
     "crowd": Stage("crowd:run", 20, "whether an answer is the same alone and in a crowd"),
-    "families": Stage("families:run", 55, "tiny hybrids, mixtures and an encoder against transformers, with graphs"),
+    "families": Stage("families:run", 55, "tiny hybrids, mixtures and an encoder, with graphs, drafts and adapters"),
 }

@@ -7,9 +7,10 @@ The stage reports that, and fails only if the difference is more than rounding.
 from collections.abc import Iterator
 
 from benchmarks.gpu.setting import GPTQ_INT4, Row, Setting
-from benchmarks.gpu.step_shapes import GREEDY, StepShape, dummy_backend, dummy_model, fill_cache
+from benchmarks.gpu.step_shapes import GREEDY, StepShape, dummy_backend, fill_cache
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, Drawn
 from headrace.backends.torch.backend import TorchBackend
+from tests.support.backends.dummy_models import dummy_model
 
 TOLERANCE = 0.05  # on a log probability
 

@@ -11,10 +11,11 @@ import torch
 from torch import distributed
 
 from benchmarks.gpu.setting import Row, Setting
-from benchmarks.gpu.step_shapes import MAX_MODEL_LEN, dummy_backend, dummy_model
+from benchmarks.gpu.step_shapes import MAX_MODEL_LEN, dummy_backend
 from headrace.backends.torch.memory_plan import worst_step
 from headrace.backends.torch.sharding import Rank
 from headrace.backends.torch.tiles import PAGE_SIZE
+from tests.support.backends.dummy_models import dummy_model
 
 GIB = 1 << 30
 CARD_BYTES = 23.5 * GIB

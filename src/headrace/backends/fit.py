@@ -11,7 +11,7 @@ from headrace.backends.cpu.caches import demand_of
 from headrace.backends.cpu.memory_plan import WORKING_BYTES, plan_pools, size_text
 from headrace.backends.cpu.resources import free_memory
 from headrace.backends.load import gpu_numbers, settle_backend, visible_gpus
-from headrace.backends.memory import Demand, Groups, Pools
+from headrace.backends.memory import GPU_MARGIN_BYTES, Demand, Groups, Pools
 from headrace.checkpoints.weights import FactorForm, Matrix, QuantizedForm
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
@@ -24,7 +24,8 @@ _STATE_BYTES = 4  # of one number of a state
 _PADDING = 64  # no back end pads a matrix's sides to more than a multiple of this
 _SLACK = 1.05  # for norms, biases, and the parts that stay in floats
 _MOST_STEP_TOKENS = 2048  # of any back end's default
-_TORCH_BYTES = 1 << 30  # what PyTorch and its steps take
+_TORCH_BYTES = 1 << 30  # what PyTorch and its steps take on the host
+_GPU_STEP_BYTES = 3 << 29  # graphs, cuBLAS and the largest step, which the engine measures when it starts
 
 
 def check_fit(config: EngineConfig, model: Model) -> None:
@@ -62,7 +63,7 @@ def engine_bytes(config: EngineConfig, model: Model, length: int) -> int:
     ranks = config.tensor_parallel_size
     if config.device == "cpu":
         return weight_bytes + ranks * (_TORCH_BYTES + cache_bytes)
-    return weight_bytes // ranks + _TORCH_BYTES + cache_bytes
+    return weight_bytes // ranks + GPU_MARGIN_BYTES + _GPU_STEP_BYTES + cache_bytes
 
 
 def _distinct_matrices(model: Model) -> list[Matrix]:

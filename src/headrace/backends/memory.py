@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from headrace.models.blocks import KeyValues, Model, Recurrent
 
+# For the CUDA context, which is there before anything can be measured, and for fragmentation.
+GPU_MARGIN_BYTES = 1 << 30
+
 _STATE_SHARE = 0.5  # of the memory that one longest sequence leaves
 _STATES_PER_SEQUENCE = 2  # its own, and a snapshot
 _LEAST_STATES = 4

@@ -5,10 +5,10 @@ from unittest import mock
 
 import pytest
 
+from benchmarks.gpu.setting import QWEN2_7B
 from headrace.backends.cpu import kernels
 from headrace.sampling import SamplingParams
 from tests.support.backends.long_streams import chunks_after_context, noise_backend, traced_jobs
-from tests.support.backends.qwen_shapes import QWEN2_7B
 
 CONTEXT = 8000
 ONE_LAYER = QWEN2_7B | {"num_hidden_layers": 1, "vocab_size": 8192, "max_position_embeddings": 8192}

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 
+from benchmarks.gpu.setting import GPTQ_INT4
 from headrace.checkpoints import dummy
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError, ConfigError
 from headrace.models.load import load_model
-from tests.support.backends.qwen_shapes import GPTQ_INT4
 from tests.support.backends.torch_backend import step_logprobs, torch_backend
 from tests.support.models.checkpoint_tools import dequantize
 from tests.support.models.tiny_models import DEFAULTS, VOCAB_SIZE

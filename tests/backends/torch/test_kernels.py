@@ -12,6 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.gpu.setting import QWEN2_7B
 from headrace.backends.memory import Pools
 from headrace.backends.torch import transformer
 from headrace.backends.torch.batch import plan_step
@@ -21,7 +22,7 @@ from headrace.backends.torch.sharding import Rank
 from headrace.checkpoints.float4 import float4_form
 from headrace.checkpoints.weights import FactorForm, QuantizedForm
 from headrace.models.blocks import Experts
-from tests.support.backends.qwen_shapes import QWEN2_7B, dummy_model
+from tests.support.backends.dummy_models import dummy_model
 
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that one block can have
 KERNELS = {"_add_norm", "_activate", "_rotate_and_store", "_attend_tile", "_merge_parts", "_copy_pages"}

@@ -2,15 +2,21 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 
+from headrace.backends.fit import engine_bytes
 from headrace.backends.memory import Demand, Pools
 from headrace.backends.torch import backend
 from headrace.backends.torch.memory_plan import GpuMemory
+from headrace.backends.torch.sharding import Rank
 from headrace.backends.torch.tiles import PAGE_SIZE
+from headrace.backends.torch.transformer import Transformer
 from headrace.backends.torch.weights import Weights
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
+from headrace.models.load import load_model
 from tests.support.backends.torch_backend import error_in_logits, step_logprobs, torch_backend
+from tests.support.models.tiny_encoders import write_encoder
 from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model, write_tiny_model
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -46,6 +52,7 @@ def test_the_cache_gets_what_weights_a_step_and_the_margin_leave(settings, gibib
             "but gpu_memory_utilization 0.2 allows 16.0 GiB of 80.0 GiB",
         ),
         ({"gpu_memory_utilization": 0.6, "free": 40}, "asks for 48.0 GiB of 80.0 GiB, but only 40.0 GiB is free"),
+        ({"gpu_memory_utilization": 0.9, "free": 70, "speculative_config": {"model": "d"}}, "A draft model takes"),
         ({"kv_cache_memory_bytes": 70 * GIB}, "needs at least 83.0 GiB .* lower kv_cache_memory_bytes"),
         ({"kv_cache_memory_bytes": 5}, "one page of this model takes 1048576"),
     ],
@@ -53,6 +60,18 @@ def test_the_cache_gets_what_weights_a_step_and_the_margin_leave(settings, gibib
 def test_what_cannot_fit_is_refused_with_the_numbers(settings, message):
     with pytest.raises(ConfigError, match=message):
         pages(**settings)
+
+
+@pytest.mark.parametrize("write", [write_encoder, write_tiny_model])
+def test_the_least_share_that_a_server_gives_a_model_is_one_that_its_engine_starts_with(tmp_path, write):
+    write(tmp_path)
+    model = load_model(tmp_path)
+    config = EngineConfig(model="m", backend="torch", device="cuda", max_model_len=128)
+    config = replace(config, gpu_memory_utilization=engine_bytes(config, model, 128) / (80 * GIB))
+    outline = Transformer(model, Rank(), torch.float16, torch.device("meta"))
+    demand = Demand(outline.sizes, PAGE_SIZE, None, step_tokens=2048, sequences=256)
+    pools = GpuMemory(80 * GIB, 80 * GIB).pools(config, outline.weights.bytes, GIB, demand, max_length=128)
+    assert pools.pages * PAGE_SIZE >= (128 if model.is_causal else 0)
 
 
 @pytest.fixture

@@ -8,17 +8,18 @@ import pytest
 import torch
 from torch import distributed
 
+from benchmarks.gpu.setting import GPTQ_INT4, QWEN2_72B
 from headrace.backends.interface import Chunk, Draw
-from headrace.backends.memory import Demand
+from headrace.backends.memory import GPU_MARGIN_BYTES, Demand
 from headrace.backends.torch import backend
-from headrace.backends.torch.memory_plan import MARGIN_BYTES, GpuMemory
+from headrace.backends.torch.memory_plan import GpuMemory
 from headrace.backends.torch.runner import GRAPH_ROWS
 from headrace.backends.torch.sharding import Rank
 from headrace.backends.torch.tiles import PAGE_SIZE, pages_for
 from headrace.config import EngineConfig
 from headrace.sampling import SamplingParams
 from tests.support.backends.allocations import MetaAllocations
-from tests.support.backends.qwen_shapes import GPTQ_INT4, QWEN2_72B, dummy_model
+from tests.support.backends.dummy_models import dummy_model
 
 GIB = 1 << 30
 CARD = int(23.5 * GIB)
@@ -87,7 +88,7 @@ def test_it_fits_cards_of_23_and_a_half_gib_with_the_manual_s_figures(counted):
     counted.memory.peak = counted.memory.live
     loaded.step([], crowd_of_every_kind())
     unused = CONFIG.gpu_memory_utilization * CARD - counted.memory.peak - counted.graph_bytes
-    assert unused > 0.95 * MARGIN_BYTES  # the rehearsed step was as large as this one
+    assert unused > 0.95 * GPU_MARGIN_BYTES  # the rehearsed step was as large as this one
 
     weight_bytes = loaded.transformer.weights.bytes
     page_bytes = loaded.transformer.sizes.pages

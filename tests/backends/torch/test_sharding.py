@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu.setting import QWEN2_7B
 from headrace.backends.torch.sharding import Rank, check_ranks, shard
 from headrace.backends.torch.transformer import Transformer
 from headrace.errors import ConfigError
 from headrace.models.load import load_model
-from tests.support.backends.qwen_shapes import QWEN2_7B, dummy_model
+from tests.support.backends.dummy_models import dummy_model
 from tests.support.models.families import TOKENS, write_family
 from tests.support.models.interpreter import interpreted_states
 from tests.support.models.quantized_models import write_gptq

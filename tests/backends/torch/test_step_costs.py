@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import distributed
 
+from benchmarks.gpu.setting import GPTQ_INT4, QWEN2_72B
 from headrace.backends.interface import Chunk, Draw, PageCopy, StateMove
 from headrace.backends.memory import Pools
 from headrace.backends.torch import graphs
@@ -20,7 +21,7 @@ from headrace.backends.torch.step_messages import StepReader, StepWriter
 from headrace.backends.torch.tiles import Tile, pages_for
 from headrace.backends.torch.transformer import Transformer
 from headrace.sampling import SamplingParams
-from tests.support.backends.qwen_shapes import GPTQ_INT4, QWEN2_72B, dummy_model
+from tests.support.backends.dummy_models import dummy_model
 
 PRODUCTS = 4  # in a layer
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu.setting import GPTQ_INT4, QWEN2_7B
 from headrace.backends.interface import NO_TOKEN, Chunk, Draw, PageCopy
 from headrace.backends.torch.backend import TorchBackend
 from headrace.backends.torch.device import claim_device
@@ -13,7 +14,7 @@ from headrace.backends.torch.memory_plan import worst_step
 from headrace.backends.torch.runner import GRAPH_ROWS
 from headrace.backends.torch.sharding import Rank
 from headrace.config import EngineConfig
-from tests.support.backends.qwen_shapes import GPTQ_INT4, QWEN2_7B, dummy_model
+from tests.support.backends.dummy_models import dummy_model
 from tests.support.backends.torch_backend import GREEDY, error_in_logits, step_logprobs, torch_backend
 from tests.support.models.tiny_models import VOCAB_SIZE, reference_logits, tiny_model, write_tiny_model
 

@@ -23,20 +23,8 @@ def cpu_logits(backend, place=0, tokens=TOKENS):
     return step_logits(backend, [replace(Track(backend, tokens).next_chunk(len(tokens)), adapter=place)])
 
 
-class UsingPlace:
-    """A back end whose every chunk has the adapter in one place."""
-
-    def __init__(self, backend, place):
-        self.info = backend.info
-        self._backend = backend
-        self._place = place
-
-    def step(self, copies, chunks):
-        return self._backend.step(copies, [replace(chunk, adapter=self._place) for chunk in chunks])
-
-
 def torch_error(backend, place, expected):
-    return error_in_logits(step_logprobs(UsingPlace(backend, place), TOKENS, expected.shape[1]), expected)
+    return error_in_logits(step_logprobs(backend, TOKENS, expected.shape[1], adapter=place), expected)
 
 
 def torch_with(base, *adapters, **config):

@@ -55,13 +55,14 @@ def scoring_chunk(backend, tokens, start, end, vocabulary, source=None, target=0
     return chunk
 
 
-def step_logprobs(backend, tokens, vocabulary, streamed=3):
+def step_logprobs(backend, tokens, vocabulary, streamed=3, adapter=None):
     """[tokens, vocabulary]. The first tokens are a prompt in two chunks, and the last `streamed` come one by one."""
     cuts = [0, len(tokens) // 3, *range(len(tokens) - streamed, len(tokens) + 1)]
     rows = []
     slot = None
     for start, end in pairwise(cuts):
         chunk = scoring_chunk(backend, tokens, start, end, vocabulary, source=slot, target=1 if start else 0)
+        chunk.adapter = adapter
         rows += [drawn.logprobs.top_logprobs for drawn in backend.step([], [chunk])]
         slot = 1 if start else 0
     return np.array(rows)

@@ -4,14 +4,13 @@ from dataclasses import dataclass, replace
 
 from headrace.backends.cpu.memory_plan import size_text, split_budget
 from headrace.backends.interface import Chunk, Draw, StateMove
-from headrace.backends.memory import Demand, Pools
+from headrace.backends.memory import GPU_MARGIN_BYTES, Demand, Pools
 from headrace.backends.torch.tiles import pages_for
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.sampling import SamplingParams
 
 DEFAULT_UTILIZATION = 0.9
-MARGIN_BYTES = 1 << 30  # for the CUDA context, which is there before anything can be measured, and for fragmentation
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class GpuMemory:
         shortest = demand.bytes_of_sequence(1)
         if wanted is not None and wanted < shortest:
             raise ConfigError(f"kv_cache_memory_bytes is {wanted}, but one page of this model takes {shortest}")
-        working = step_bytes + MARGIN_BYTES
+        working = step_bytes + GPU_MARGIN_BYTES
         spare = budget - weight_bytes - working
         kv_bytes = wanted or least
         if spare < kv_bytes:
@@ -48,10 +47,13 @@ class GpuMemory:
         if config.gpu_memory_utilization is None:
             if config.kv_cache_memory_bytes or budget > self.free:
                 return self.free, "what is free is"
-        elif budget > self.free + MARGIN_BYTES // 2:  # our own context is not free either
+        elif budget > self.free + GPU_MARGIN_BYTES // 2:  # our own context is not free either
+            advice = "stop what else is using the GPU"
+            if config.speculative_config:
+                advice += ". A draft model takes its memory first, beside that share"
             raise ConfigError(
                 f"gpu_memory_utilization {share} asks for {size_text(budget)} of {size_text(self.total)}, "
-                f"but only {size_text(self.free)} is free: lower it, or stop what else is using the GPU"
+                f"but only {size_text(self.free)} is free: lower it, or {advice}"
             )
         return budget, f"gpu_memory_utilization {share} allows"
 

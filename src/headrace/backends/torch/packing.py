@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from headrace.backends.torch.tiles import ceil_div
 from headrace.checkpoints.weights import Factor, FactorForm, QuantizedForm, multiplier_values
 
 BLOCK_INPUTS = 128  # the kernel takes this many inputs at a time, so rows are padded to a multiple
@@ -52,10 +53,11 @@ def plan_packing(form: QuantizedForm, input_groups: NDArray[np.int32]) -> Packin
     factor_bytes = 1 if has_byte_scales else np.dtype(factor_type(form.scale)).itemsize
     if form.offset:
         factor_bytes += np.dtype(factor_type(form.offset)).itemsize
-    run = min(RUNS, key=lambda run: int((-(-sizes // run)).sum()) * (run * form.bits // 8 + factor_bytes))
+    runs_by_length = {run: (sizes + run - 1) // run for run in RUNS}  # of each group
+    run = min(RUNS, key=lambda run: int(runs_by_length[run].sum()) * (run * form.bits // 8 + factor_bytes))
 
-    runs = -(-sizes // run)
-    length = -(-int(runs.sum()) * run // BLOCK_INPUTS) * BLOCK_INPUTS
+    runs = runs_by_length[run]
+    length = ceil_div(int(runs.sum()) * run, BLOCK_INPUTS) * BLOCK_INPUTS
     padding = runs * run - sizes
     places = np.arange(len(input_groups)) + np.repeat(padding.cumsum() - padding, sizes)
     order = np.full(length, -1, np.int64)

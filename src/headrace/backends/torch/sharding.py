@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from headrace.backends.torch.columns import Columns, input_groups
+from headrace.backends.torch.tiles import ceil_div
 from headrace.checkpoints.views import RowSelection
 from headrace.checkpoints.weights import QuantizedForm
 from headrace.errors import ConfigError
@@ -41,7 +42,7 @@ class Rank(NamedTuple):
 
     def share(self, count: int) -> range:
         """This rank's run of `count` things. Only the last run can be shorter than the others."""
-        width = -(-count // self.ranks)
+        width = ceil_div(count, self.ranks)
         return range(count)[self.number * width : (self.number + 1) * width]
 
 

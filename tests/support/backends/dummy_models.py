@@ -1,28 +1,9 @@
-"""Models of real sizes with no files, to be placed on the meta device."""
+"""Models with random weights and no files, from their settings alone."""
 
 from dataclasses import replace
 
 from headrace.checkpoints.dummy import DummyCheckpoint
 from headrace.models.load import build_model
-
-GPTQ_INT4 = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}}
-QWEN2_7B = {
-    "model_type": "qwen2",
-    "vocab_size": 152064,
-    "hidden_size": 3584,
-    "intermediate_size": 18944,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 28,
-    "num_key_value_heads": 4,
-    "rope_theta": 1e6,
-}
-QWEN2_72B = QWEN2_7B | {
-    "hidden_size": 8192,
-    "intermediate_size": 29696,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-}
 
 
 class _InForm(DummyCheckpoint):
