@@ -3,6 +3,7 @@ import json
 import pytest
 import trustme
 
+from headrace.bench.clients.connect import BACKENDS, POOLING_BACKENDS
 from headrace.cli.main import main
 from tests.support.backends.scripted import BACKEND
 from tests.support.servers.server import serve_command, serve_in_thread
@@ -10,7 +11,7 @@ from tests.support.servers.server import serve_command, serve_in_thread
 SWEEP = "--max-concurrency 2,8 --num-prompts 16"
 
 
-@pytest.mark.parametrize("backend", ["openai", "openai-chat", "ollama", "triton", "triton-grpc"])
+@pytest.mark.parametrize("backend", [name for name in BACKENDS if name not in POOLING_BACKENDS])
 def test_each_back_end_reads_the_text_and_the_counts(bench, server, script, backend):
     script.say("a", "b", end="c")
     url = server.grpc_address if backend == "triton-grpc" else server.url
@@ -22,7 +23,7 @@ def test_each_back_end_reads_the_text_and_the_counts(bench, server, script, back
     assert run.figures["estimated_requests"] == 0
 
 
-@pytest.mark.parametrize("backend", ["openai", "ollama", "triton", "triton-grpc"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_each_back_end_passes_on_a_refusal(bench, server, backend):
     url = server.grpc_address if backend == "triton-grpc" else server.url
     run = bench(url, f"--backend {backend} --model absent --num-prompts 2")

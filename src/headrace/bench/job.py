@@ -20,6 +20,7 @@ class Job:
     messages: list[Message]
     max_tokens: int
     tools: Sequence[Any] = ()
+    further_inputs: Sequence[str] = ()  # of a request for vectors or scores
 
     @classmethod
     def of(cls, user: str, max_tokens: int, system: str = "") -> "Job":
@@ -28,17 +29,28 @@ class Job:
     @property
     def text(self) -> str:
         """The prompt for a route that has no chat template."""
-        parts = [message["content"] + _as_json(message.get("tool_calls")) for message in self.messages]
+        parts = [text_of(message) for message in self.messages]
         if self.tools:
             parts.insert(1, _as_json(self.tools))  # behind the first message, whose start makes a level cold
         return "\n\n".join(parts)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.text, *self.further_inputs]
 
     def under(self, system: str) -> "Job":
         return replace(self, messages=[{"role": "system", "content": system}, *self.messages]) if system else self
 
     def opening_with(self, tag: str) -> "Job":
         first, *rest = self.messages
-        return replace(self, messages=[first | {"content": tag + first["content"]}, *rest])
+        messages = [first | {"content": tag + first["content"]}, *rest]
+        return replace(self, messages=messages, further_inputs=[tag + text for text in self.further_inputs])
+
+
+def in_batches(jobs: Sequence[Job], size: int) -> list[Job]:
+    """Each has the inputs of `size` jobs."""
+    batches = [jobs[first : first + size] for first in range(0, len(jobs), size)]
+    return [replace(first, further_inputs=[job.text for job in rest]) for first, *rest in batches]
 
 
 @dataclass
@@ -52,6 +64,7 @@ class Outcome:
     prompt_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int | None = None
+    results: int = 0  # vectors or scores, where nothing is generated
     estimated: bool = False  # the server gave no counts
     error: str = ""
 
@@ -78,6 +91,12 @@ class Outcome:
     @property
     def tpot(self) -> float | None:
         return (self.e2el - self.ttft) / (self.output_tokens - 1) if self.output_tokens > 1 else None
+
+
+def text_of(message: Message) -> str:
+    """With its calls of tools."""
+    content: str = message["content"]
+    return content + _as_json(message.get("tool_calls"))
 
 
 def _as_json(value: object) -> str:

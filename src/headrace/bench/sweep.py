@@ -8,7 +8,7 @@ from datetime import datetime
 from statistics import mean
 
 from headrace.bench.clients.client import Target
-from headrace.bench.clients.connect import connect
+from headrace.bench.clients.connect import POOLING_BACKENDS, connect
 from headrace.bench.data.tokens import CHARACTERS_PER_TOKEN, CountTokens, estimate_tokens
 from headrace.bench.figures import Figures, summarize
 from headrace.bench.job import BenchError, Job, Outcome
@@ -87,7 +87,7 @@ class Sweep:
         points = {point.clients: point for point in map(_point, series.served)}
         return Evidence(
             heaviest.counters,
-            prefixes=self._survey(heaviest),
+            prefixes=[] if series.target.backend in POOLING_BACKENDS else self._survey(heaviest),  # encoders cache none
             prefix_unit="character",
             sweep=list(points.values()),
             probe=series.probe,
@@ -110,12 +110,14 @@ class Sweep:
         return samples
 
     def _estimate_missing_counts(self, job: Job, outcome: Outcome) -> None:
-        if not outcome.error and not (outcome.prompt_tokens and outcome.output_tokens):
+        if outcome.error:
+            return
+        if not outcome.prompt_tokens:
             outcome.estimated = True
-            outcome.prompt_tokens = outcome.prompt_tokens or self.count_tokens(job.text)
-            outcome.output_tokens = outcome.output_tokens or max(
-                self.count_tokens("".join(outcome.pieces)), len(outcome.pieces)
-            )
+            outcome.prompt_tokens = sum(map(self.count_tokens, job.inputs))
+        if not (outcome.output_tokens or outcome.results):
+            outcome.estimated = True
+            outcome.output_tokens = max(self.count_tokens("".join(outcome.pieces)), len(outcome.pieces))
 
 
 def _unseen(jobs: Sequence[Job]) -> list[Job]:

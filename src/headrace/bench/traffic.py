@@ -69,6 +69,6 @@ async def attempt(client: Client, job: Job) -> Outcome:
     except (AttributeError, LookupError, TypeError):
         outcome.error = f"the reply is JSON, but not of the {client.target.backend} protocol"
     outcome.ended = time.perf_counter()
-    if not (outcome.error or outcome.pieces or outcome.output_tokens):
+    if not (outcome.error or outcome.pieces or outcome.output_tokens or outcome.results):
         outcome.error = "the reply held no tokens"
     return outcome

@@ -15,7 +15,7 @@ VLLM_BENCH_FLAGS = {
     **ignored(NOTHING, "custom_ensure_client_side_data no_reranker"),
     **ignored(ONE, """
         asr_max_audio_len_sec asr_min_audio_len_sec bfcl_categories blazedit_max_distance blazedit_min_distance
-        hf_name hf_output_len hf_split hf_subset lora_assignment ramp_up_end_rps ramp_up_start_rps random_batch_size
+        hf_name hf_output_len hf_split hf_subset lora_assignment ramp_up_end_rps ramp_up_start_rps
         random_mm_base_items_per_request random_mm_bucket_config random_mm_limit_mm_per_prompt
         random_mm_num_mm_items_range_ratio random_mm_video_encode_fps sonnet_input_len sonnet_output_len
         sonnet_prefix_len spec_bench_category spec_bench_output_len speed_bench_category speed_bench_dataset_subset
@@ -38,9 +38,10 @@ _HONOURED = """
     endpoint extra_body frequency_penalty goodput header help host ignore_eos input_len insecure label logprobs
     max_concurrency metadata metric_percentiles min_p model no_oversample num_prompts num_warmups output_len
     percentile_metrics port prefix_repetition_num_prefixes prefix_repetition_output_len prefix_repetition_prefix_len
-    prefix_repetition_suffix_len presence_penalty random_input_len random_output_len random_prefix_len
-    random_range_ratio ready_check_timeout_sec repetition_penalty request_rate result_dir result_filename
-    save_detailed save_result seed served_model_name sharegpt_output_len temperature tokenizer top_k top_p
+    prefix_repetition_suffix_len presence_penalty random_batch_size random_input_len random_output_len
+    random_prefix_len random_range_ratio ready_check_timeout_sec repetition_penalty request_rate result_dir
+    result_filename save_detailed save_result seed served_model_name sharegpt_output_len temperature tokenizer top_k
+    top_p
 """
 _RETIRED = "best_of custom_skip_chat_template endpoint_type sonnet_input_len sonnet_output_len sonnet_prefix_len"
 

@@ -79,10 +79,11 @@ def _add_data_flags(parser: argparse.ArgumentParser) -> None:
     add("--output-len", type=_positive, metavar="N", help="most tokens in each answer")
     add("--sharegpt-output-len", type=_positive, metavar="N", help="the same, for a file only")
     add("--custom-output-len", type=_length, metavar="N", help="the same, for a file that is not ShareGPT")
-    add("--random-input-len", type=_positive, metavar="N", help="tokens in a random prompt (default: 1024)")
+    add("--random-input-len", type=_positive, metavar="N", help="of a random prompt (default: 1024; 128 to embed)")
     add("--input-len", type=_positive, metavar="N", help="the same as --random-input-len")
     add("--random-output-len", type=_positive, metavar="N", help="tokens in its answer (default: 128)")
     add("--random-prefix-len", type=_count, metavar="N", help="shared, and added to the input (default: 0)")
+    add("--random-batch-size", type=_positive, default=1, metavar="N", help="texts to embed or score in each request")
     add("--random-range-ratio", type=_ratio, metavar="R", help="how far lengths vary (default: 0)")
     for name, default in {"prefix-len": 256, "suffix-len": 256, "num-prefixes": 10, "output-len": 128}.items():
         add(

@@ -10,12 +10,13 @@ from itertools import product
 
 from headrace.bench.clients.address import base_url, request_headers
 from headrace.bench.clients.client import Target
+from headrace.bench.clients.connect import POOLING_BACKENDS
 from headrace.bench.data.files import read_rows
 from headrace.bench.data.selection import select
 from headrace.bench.data.shapes import chat_jobs, intent_jobs
 from headrace.bench.data.synthetic import prefix_repetition_jobs, random_jobs
 from headrace.bench.data.tokens import CountTokens, TokenCounter, estimate_tokens, token_counter
-from headrace.bench.job import BenchError, Job
+from headrace.bench.job import BenchError, Job, in_batches
 from headrace.bench.traffic import Load
 from headrace.cli.bench_flags import FILE_FORMS, SAMPLING, SHAPES
 from headrace.cli.files import read_text
@@ -24,6 +25,7 @@ from headrace.printable import printable
 logger = logging.getLogger(__name__)
 
 _INTENT_LEVELS = (5, 10, 20, 30, 40, 50)
+_ENCODER_INPUT_LEN = 128  # most encoders take no more than 256 or 512 tokens
 
 
 def dataset_name(args: Namespace) -> str:
@@ -34,7 +36,7 @@ def dataset_name(args: Namespace) -> str:
         args.random_prefix_len,
         args.random_range_ratio,
     )
-    shape = "intent" if all(value is None for value in lengths) else "random"
+    shape = "intent" if all(value is None for value in lengths) and not _pools(args) else "random"
     name: str = args.dataset_name or ("custom" if args.dataset_path else shape)
     if (name in FILE_FORMS) != bool(args.dataset_path):
         raise BenchError(f"--dataset-name {name} {'takes no' if args.dataset_path else 'needs a'} --dataset-path")
@@ -55,7 +57,8 @@ def tokenizer_name(args: Namespace) -> str | None:
 def jobs(args: Namespace, tokenizer: TokenCounter | None) -> list[Job]:
     system = read_text(args.system_prompt, "--system-prompt").strip() if args.system_prompt else ""
     made = _from_file(args, tokenizer) if args.dataset_path else _from_shape(args)
-    return [replace(job.under(system), max_tokens=args.output_len or job.max_tokens) for job in made]
+    made = [replace(job.under(system), max_tokens=args.output_len or job.max_tokens) for job in made]
+    return in_batches(made, args.random_batch_size) if _pools(args) else made
 
 
 def loads(args: Namespace) -> list[Load]:
@@ -100,6 +103,14 @@ def targets(args: Namespace) -> list[Target]:
         )
         made.append(target)
     return made
+
+
+def _pools(args: Namespace) -> bool:
+    """Whether the requests are for vectors or scores."""
+    kinds = {backend in POOLING_BACKENDS for backend in args.backend or ()}
+    if len(kinds) > 1:
+        raise BenchError("--backend names some that generate and some that do not, whose loads cannot be compared")
+    return True in kinds
 
 
 def _sampling(args: Namespace) -> dict[str, float]:
@@ -149,7 +160,7 @@ def _from_shape(args: Namespace) -> list[Job]:
         return random_jobs(
             count,
             seed,
-            input_len=args.input_len or args.random_input_len or 1024,
+            input_len=args.input_len or args.random_input_len or (_ENCODER_INPUT_LEN if _pools(args) else 1024),
             output_len=args.random_output_len or 128,
             prefix_len=args.random_prefix_len or 0,
             ratio=0 if ratio == 1 else ratio,  # 1 is how the old script says "exactly", and the new one refuses it

@@ -9,7 +9,9 @@ from dataclasses import replace
 from headrace.bench.clients.client import Client, ReplyError, Target
 from headrace.bench.clients.ollama import OllamaClient
 from headrace.bench.clients.openai import ChatClient, CompletionsClient
+from headrace.bench.clients.pooling import ClassifyClient, EmbeddingsClient, RerankClient, ScoreClient
 from headrace.bench.clients.triton import TritonHttpClient
+from headrace.bench.clients.turns import MessagesClient, ResponsesClient
 from headrace.bench.job import BenchError
 
 _READY_POLL_SECONDS = 0.5
@@ -21,13 +23,22 @@ def _triton_grpc(target: Target) -> Client:
     return TritonGrpcClient(target)
 
 
+POOLING_BACKENDS: dict[str, Callable[[Target], Client]] = {
+    "openai-embeddings": EmbeddingsClient,
+    "vllm-rerank": RerankClient,
+    "vllm-score": ScoreClient,
+    "vllm-classify": ClassifyClient,
+}
 BACKENDS: dict[str, Callable[[Target], Client]] = {
     "openai": CompletionsClient,
     "vllm": CompletionsClient,
     "openai-chat": ChatClient,
+    "openai-responses": ResponsesClient,
+    "anthropic": MessagesClient,
     "ollama": OllamaClient,
     "triton": TritonHttpClient,
     "triton-grpc": _triton_grpc,
+    **POOLING_BACKENDS,
 }
 
 

@@ -7,11 +7,15 @@ from headrace.bench.clients.client import HttpClient, ReplyError, decode
 from headrace.bench.job import Job, Outcome
 
 
-class CompletionsClient(HttpClient):
-    default_endpoint = "/v1/completions"
+class OpenAiClient(HttpClient):
+    """For a server that lists its models as OpenAI does."""
 
     async def models(self) -> list[str]:
         return [model["id"] for model in (await self._ask("GET", "/v1/models"))["data"]]
+
+
+class CompletionsClient(OpenAiClient):
+    default_endpoint = "/v1/completions"
 
     async def send(self, job: Job, outcome: Outcome) -> None:
         body = {
