@@ -139,3 +139,10 @@ def test_an_empty_prompt_never_reaches_the_engine_and_a_stream_goes_on(way, serv
                 way.ask(server, empty)
         script.say(end="yes")
         assert len(submitted) == 1 and any("yes" in chunk.choices[0].text for chunk in stream)
+
+
+@on("openai", "responses", "anthropic", "fastchat", streams=[False])
+@pytest.mark.parametrize("field", [{"lora": [{"id": 0, "scale": 1.0}]}, {"lora_path": "sql"}], ids=str)
+def test_another_servers_way_to_choose_an_adapter_is_not_answered_by_the_base(way, server, field):
+    with pytest.raises(RefusedError, match=f"{next(iter(field))} is not supported"):
+        way.ask(server, **field)

@@ -22,6 +22,8 @@ from headrace.errors import ConfigError
 from headrace.progress import progress_bar
 from headrace.registry import Loader, Model, Registry
 from headrace.registry.model import Adapter
+from headrace.settings.foreign import pass_over
+from headrace.settings.vllm_settings import VLLM_FLAGS
 from headrace.text_files import at_home
 
 logger = logging.getLogger(__name__)
@@ -62,6 +64,7 @@ def _add_batch_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    pass_over(VLLM_FLAGS, args.foreign)  # `Wishes` would take those that `serve` honours, and nothing would read them
     output = _checked_output(args)
     models = Wishes(args.argv, _add_batch_flags).models()
     if not models:

@@ -17,6 +17,9 @@ T = TypeVar("T")
 
 Unsupported = Mapping[str, tuple[Any, ...]]  # fields that would change the answer, each with its values that would not
 
+# llama.cpp's way to choose an adapter, and SGLang's. If they were dropped, the base would answer.
+ADAPTER_FIELDS: Unsupported = {"lora": ([],), "lora_path": ("",)}
+
 _INLINE_BYTES = 128 << 10  # a few milliseconds of parsing at worst
 # One thread: however many large bodies arrive, the loop then gets every other turn with the GIL.
 _LARGE_BODIES = ThreadPoolExecutor(1, "large-bodies")

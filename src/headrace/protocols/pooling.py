@@ -13,7 +13,7 @@ from headrace.pooling import PoolingParams
 from headrace.protocols import Json
 from headrace.protocols.body import ModelRequest
 from headrace.protocols.meanings import means
-from headrace.protocols.parsing import Unsupported
+from headrace.protocols.parsing import ADAPTER_FIELDS, Unsupported
 from headrace.registry import Model
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ EncodingFormat = Literal["float", "base64"]
 
 
 class PoolingRequest(ModelRequest, kw_only=True):
-    unsupported: ClassVar[Unsupported] = {"chat_template": (), "lora_path": ("",), "mm_processor_kwargs": ({},)}
+    unsupported: ClassVar[Unsupported] = {**ADAPTER_FIELDS, "chat_template": (), "mm_processor_kwargs": ({},)}
 
     request_id: Annotated[str, msgspec.Meta(max_length=256), means("The reply's `id`, after its prefix")] = ""
     truncate_prompt_tokens: Annotated[int | None, means("Keep this many of each input; -1 keeps what fits")] = None

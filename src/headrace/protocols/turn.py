@@ -13,13 +13,14 @@ from headrace.inputs.prompts import Prompt
 from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols import Json
 from headrace.protocols.http import Exchange
-from headrace.protocols.parsing import Unsupported
+from headrace.protocols.parsing import ADAPTER_FIELDS, Unsupported
 from headrace.protocols.sampling_fields import SamplingFields
 from headrace.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 
 class TurnRequest(SamplingFields, kw_only=True):
     unsupported: ClassVar[Unsupported] = {
+        **ADAPTER_FIELDS,
         "chat_template": (),
         "kv_transfer_params": ({},),
         "n": (1,),

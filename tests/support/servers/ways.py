@@ -41,6 +41,12 @@ class RefusedError(Exception):
 class Way(NamedTuple):
     route: str
     stream: bool
+    model: str = "test"
+    key: str = ""
+
+    @property
+    def headers(self):
+        return {"authorization": f"Bearer {self.key}"} if self.key else {}
 
     @property
     def is_chat(self):
@@ -50,7 +56,7 @@ class Way(NamedTuple):
         """The path and the body. `sampling` has vLLM's names; for a chat, `prompt` may be its messages."""
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         given = {"messages": messages} if self.is_chat else {"prompt": prompt}
-        given |= {"model": "test", "stream": self.stream}
+        given |= {"model": self.model, "stream": self.stream}
         constraint = {"structured_outputs": schema and {"json": schema}}
         if self.route.startswith("openai"):
             usage = {"stream_options": {"include_usage": True} if self.stream else None}
@@ -70,9 +76,9 @@ class Way(NamedTuple):
             return f"/api/{self.route.split()[1]}", given | {"raw": True, "format": schema, "options": options}
         if self.route == "fastchat":
             fields = {_FASTCHAT_NAMES.get(name, name): value for name, value in sampling.items()}
-            return f"/worker_generate{'_stream' * self.stream}", given | {"echo": False} | fields
+            return f"/worker_generate{'_stream' * self.stream}", given | {"echo": False} | constraint | fields
         body = {"text_input": prompt, "stream": self.stream, "sampling_parameters": json.dumps(constraint | sampling)}
-        return f"/v2/models/test/generate{'_stream' * self.stream}", body | _TRITON_OUTPUTS
+        return f"/v2/models/{self.model}/generate{'_stream' * self.stream}", body | _TRITON_OUTPUTS
 
     def start(self, server, prompt="hi", **fields):
         """A client that has sent its request and reads nothing. It leaves with its `with` block."""
@@ -85,11 +91,21 @@ class Way(NamedTuple):
 
     def ask(self, server, prompt="hi", **fields):
         path, body = self.request(prompt, **fields)
-        events = (
-            _over_grpc(server, body)
-            if self.route == "triton grpc"
-            else read_events(*server.request("POST", path, body))
-        )
+        if self.route == "triton grpc":
+            return self.read(self.over_grpc(server, body))
+        return self.read(read_events(*server.request("POST", path, body, self.headers)))
+
+    def over_grpc(self, server, tensors):
+        """The events of the reply."""
+        try:
+            with Stream(server.grpc_address, self.headers) as stream:
+                responses = stream.ask(self.model, **tensors)
+        except InferenceServerException as error:
+            raise RefusedError(error.message()) from None
+        firsts = ({name: value[0] for name, value in each.items() if isinstance(value, list)} for each in responses)
+        return [{name: v.decode() if isinstance(v, bytes) else v for name, v in each.items()} for each in firsts]
+
+    def read(self, events):
         last = events[-1]
         if self.route.startswith("openai"):
             choices = [choice for event in events for choice in event["choices"]]
@@ -140,16 +156,6 @@ def read_events(status, body):
     assert status in (400, 404, 413) or last.get("error_code") in (40301, 40302, 40303), (status, last)
     error = last.get("error") or last["text"]
     raise RefusedError(error["message"] if isinstance(error, dict) else error)
-
-
-def _over_grpc(server, tensors):
-    try:
-        with Stream(server.grpc_address) as stream:
-            responses = stream.ask(**tensors)
-    except InferenceServerException as error:
-        raise RefusedError(error.message()) from None
-    elements = ({name: value[0] for name, value in each.items() if isinstance(value, list)} for each in responses)
-    return [{name: v.decode() if isinstance(v, bytes) else v for name, v in each.items()} for each in elements]
 
 
 def on(*words, streams=(False, True)):

@@ -13,12 +13,20 @@ from headrace.outputs import RequestOutput
 from headrace.protocols import Json
 from headrace.protocols.fastchat.conversation import read_chat
 from headrace.protocols.http import Exchange, StreamFormat
-from headrace.protocols.parsing import Unsupported, convert_fields, parse_body
+from headrace.protocols.parsing import ADAPTER_FIELDS, Unsupported, convert_fields, parse_body
 from headrace.registry import Model, Registry
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 FRAMES = StreamFormat(b"application/octet-stream", b"", b"\0")
-_UNSUPPORTED: Unsupported = {"best_of": (1,), "images": ([],), "logprobs": (), "use_beam_search": (False,)}
+_UNSUPPORTED: Unsupported = {
+    **ADAPTER_FIELDS,
+    "best_of": (1,),
+    "images": ([],),
+    "logprobs": (),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": (),
+    "use_beam_search": (False,),
+}
 
 
 class PromptRequest(msgspec.Struct, kw_only=True):

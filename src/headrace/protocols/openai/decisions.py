@@ -15,7 +15,7 @@ from headrace.pooling import PoolingParams
 from headrace.protocols import Json
 from headrace.protocols.body import ModelRequest, hold_to_generate, read_request
 from headrace.protocols.http import Exchange
-from headrace.protocols.parsing import Unsupported
+from headrace.protocols.parsing import ADAPTER_FIELDS, Unsupported
 from headrace.registry import Model, Registry
 from headrace.text.messages import normalize_messages
 
@@ -26,7 +26,7 @@ Result = Classification | Prediction
 
 
 class DecisionRequest(ModelRequest, kw_only=True):
-    unsupported: ClassVar[Unsupported] = {"stream": (False,)}
+    unsupported: ClassVar[Unsupported] = {**ADAPTER_FIELDS, "stream": (False,)}
 
     input: str | list[dict[str, Any]]
     questions: list[AnyQuestion]

@@ -10,16 +10,15 @@ from headrace.inputs.truncation import Truncation
 from headrace.llm.async_llm import AsyncLLM
 from headrace.protocols.meanings import means
 from headrace.protocols.openai.constraints import ConstrainedRequest
-from headrace.protocols.parsing import Unsupported
+from headrace.protocols.parsing import ADAPTER_FIELDS, Unsupported
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 _UNSUPPORTED: Unsupported = {
+    **ADAPTER_FIELDS,
     "best_of": (1,),
     "ec_transfer_params": ({},),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
-    "lora": ([],),  # llama.cpp's way to choose an adapter, and then SGLang's: dropped, they would get the base
-    "lora_path": ("",),
     "prompt_logprob_start": (0,),
     "prompt_logprob_token_ids": ([],),
     "return_token_ids": (False,),
