@@ -84,9 +84,9 @@ def submitted(monkeypatch):
 
     messages, add = [], Dispatcher.add
 
-    def recording(self, message, *others):
+    def recording(self, message, *others, **named):
         messages.append(message)
-        return add(self, message, *others)
+        return add(self, message, *others, **named)
 
     monkeypatch.setattr(Dispatcher, "add", recording)
     return messages

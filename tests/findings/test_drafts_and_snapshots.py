@@ -1,7 +1,10 @@
 """From the engine's counts, through /metrics, to a finding."""
 
+import time
+
 import pytest
 
+from headrace.backends.interface import InstructionSets
 from headrace.config import EngineConfig
 from headrace.engine.messages import DraftCounts, Ready, Stats
 from headrace.findings.diagnose import diagnose
@@ -10,9 +13,9 @@ from headrace.metrics.recorder import Recorder
 from headrace.metrics.snapshot import Snapshot
 
 
-def page(stats, has_draft_model=False, prompt_seconds=1.0):
-    recorder = Recorder(EngineConfig(model="m"), Ready(1000, 10_000, "", has_draft_model=has_draft_model))
-    recorder.stats = stats
+def page(stats, prompt_seconds=1.0, **ready):
+    recorder = Recorder(EngineConfig(model="m"), Ready(1000, 10_000, "", **ready))
+    recorder.step(stats, tokens=0, streams=0, arrived=time.monotonic())
     recorder.totals.prompt_tokens = 10_000
     recorder.totals.prompt_seconds = prompt_seconds
     recorder.totals.generation_seconds = stats.drafts.light_seconds
@@ -54,3 +57,9 @@ def test_a_draft_model_that_adds_more_time_than_tokens_is_a_problem():
 def test_a_lack_of_snapshots_is_named_when_it_is_why_prompts_are_computed(recomputed, lost, is_bound):
     finding = found("snapshots", page(Stats(recomputed_tokens=recomputed, lost_snapshots=lost)))
     assert (finding is not None) == is_bound
+
+
+def test_kernels_are_named_only_if_the_cpu_has_a_better_instruction_set():
+    finding = found("instruction-set", page(Stats(), instruction_sets=InstructionSets("avx2", "avx512")))
+    assert "They use 'avx2', and the CPU has 'avx512'." in finding.detail
+    assert found("instruction-set", page(Stats(), instruction_sets=InstructionSets("avx2", "avx2"))) is None

@@ -1,7 +1,7 @@
 import logging
 
 from headrace.config import EngineConfig
-from headrace.engine.messages import Add, Ready, Stats
+from headrace.engine.messages import Add, DraftCounts, Ready, Stats
 from headrace.metrics.load_log import LoadLog
 from headrace.metrics.prefix_samples import PrefixSampler
 from headrace.metrics.recorder import Recorder
@@ -21,6 +21,15 @@ def test_a_steps_time_is_divided_by_its_rows():
     metrics = recorder()
     metrics.step(Stats(computed_tokens=40, backend_seconds=2.0), tokens=11, streams=10, arrived=0)
     assert (metrics.totals.prompt_seconds, metrics.totals.generation_seconds) == (1.5, 0.5)
+
+
+def test_counts_go_on_from_those_of_a_models_earlier_engine():
+    first, second = recorder(), recorder()
+    first.step(Stats(preemptions=5, drafts=DraftCounts(3, [3, 1], [2, 0])), tokens=0, streams=0, arrived=0)
+    second.carry_on(first)
+    second.step(Stats(preemptions=2, drafts=DraftCounts(1, [1], [1])), tokens=0, streams=0, arrived=0)
+    assert second.totals.preemptions == 7
+    assert second.totals.drafts == DraftCounts(4, [4, 1], [3, 0])
 
 
 def test_sampling_is_bounded_in_rate_and_in_memory():

@@ -5,6 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.testclient import TestClient
 
 from headrace.metrics.load_log import INTERVAL_SECONDS
+from headrace.metrics.snapshot import Snapshot
 from headrace.registry import Model, Registry, Slot
 from headrace.server import monitor
 from headrace.server.app import create_app
@@ -25,6 +26,8 @@ def test_metrics_diagnostics_and_the_log_cover_each_engine(registry, caplog):
         for model in ("one", "alias", "two"):
             assert client.post("/v1/completions", json={"model": model, "prompt": "a"}).status_code == 200
         families = list(text_string_to_metric_families(client.get("/metrics").text))
+        counters = Snapshot.parse(client.get("/metrics").text, b"").counters_since(Snapshot())
+        assert (counters.requests, counters.max_num_seqs) == (3, 256)
         assert client.get("/diagnostics").json()["prefixes_sampled"] == 3
 
     assert len({family.name for family in families}) == len(families)  # or Prometheus refuses the page

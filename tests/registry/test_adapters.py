@@ -113,6 +113,35 @@ def test_another_servers_way_to_name_an_adapter_does_not_get_the_base(server, fi
     assert (status, reply["error"]["param"]) == (400, *field)
 
 
+async def test_a_request_that_waits_for_a_place_can_be_aborted_or_give_way(adapted):
+    async def add(request_id, params=GREEDY, seed=1, **options):
+        lora_request = LoRARequest("any", 1, str(adapted(seed=seed).adapter))
+        return await llm.add_request(request_id, "Why?", params, lora_request=lora_request, **options)
+
+    current_tenant.set(Tenant("capped", terms=Terms(max_waiting=2)))
+    llm = AsyncLLM(EngineConfig(model=str(adapted().base), enable_lora=True, max_loras=1, **SETTINGS))
+    try:
+        running = await add("running", SamplingParams(max_tokens=2000, ignore_eos=True), seed=0)
+        await running.get()
+        psutil.Process(llm.pid).suspend()  # so that the place stays in use
+        aborted = await add("aborted")
+        late = await add("late")
+        await llm.abort("aborted")
+        assert (await aborted.get()).outputs[0].finish_reason == "abort"
+
+        kept = await add("kept", priority=-2)
+        urgent = await add("urgent", priority=-3)
+        with pytest.raises(QuotaError):
+            await late.get()
+        await llm.abort("running")
+        psutil.Process(llm.pid).resume()
+        for mailbox in (kept, urgent):
+            assert [output async for output in mailbox][-1].outputs[0].finish_reason == "length"
+        assert llm.metrics.totals.adapter_loads == 2
+    finally:
+        llm.shutdown()
+
+
 async def test_one_tenant_cannot_fill_the_wait_for_a_place(adapted):
     async def add(request_id, tenant):
         current_tenant.set(tenant)

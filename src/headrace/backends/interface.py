@@ -88,6 +88,11 @@ class PageCopy(NamedTuple):
     of_window: bool = False  # in the window layers' pool
 
 
+class InstructionSets(NamedTuple):
+    used: str
+    best: str  # that the CPU has
+
+
 @dataclass(frozen=True)
 class BackendInfo:
     description: str
@@ -109,6 +114,7 @@ class BackendInfo:
     generates: bool = True  # if not, the model has no head, and no chunk has draws
     pooler: "Pooler | None" = None  # the model's
     adapter_places: int = 0
+    instruction_sets: InstructionSets | None = None  # of our native kernels
 
 
 class Backend(Protocol):

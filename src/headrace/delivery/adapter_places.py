@@ -1,115 +1,125 @@
 """Which adapter is in each of the engine's places, and who waits for one.
 
 An adapter stays until its place is needed. Then the one with the fewest requests gets no new ones, and is replaced when
-its last has ended. So the engine never has a request whose adapter is missing, and no adapter waits for ever.
+its last has ended. So the engine never has a request whose adapter is missing. Tenants take turns to have one loaded,
+and each chooses by priority and then by arrival.
 """
 
 import asyncio
+from bisect import insort
 from collections import Counter, OrderedDict
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from operator import attrgetter
 
 from headrace.checkpoints.adapters.files import AdapterFiles
 from headrace.engine.messages import AdapterLoaded, LoadAdapter
 from headrace.errors import CheckpointError, HeadraceError
 
 
-class _Wanted(NamedTuple):
+@dataclass(eq=False)
+class Wait:
     adapter: AdapterFiles
-    takers: list[asyncio.Future[int]]
+    on_end: Callable[[int | HeadraceError], None]  # is given the place, or why there is none
+    tenant: str = ""
+    priority: int = 0
+    place: int | None = None
 
 
 class AdapterPlaces:
     def __init__(self, count: int, send: Callable[[LoadAdapter], None]) -> None:
-        self.is_loading = False  # if so, the first that is wanted
-        self.waiting: Counter[str] = Counter()  # by tenant, for those that have any
         self._send = send
         self._users = [0] * count
         self._free = list(range(count))  # which may still have users
         self._held: OrderedDict[str, int] = OrderedDict()  # by digest, least recently used first
         self._vacated: dict[str, int] = {}  # the free places that have not been overwritten yet, by digest
-        self._wanted: dict[str, _Wanted] = {}  # likewise, in the order of asking
+        self._queues: OrderedDict[str, list[Wait]] = OrderedDict()  # by tenant, in turn; none is empty
+        self._loading: Wait | None = None  # the one whose turn it was
+
+    @property
+    def is_loading(self) -> bool:
+        return self._loading is not None
+
+    @property
+    def waiting(self) -> Counter[str]:
+        """By tenant, for those that have any."""
+        return Counter({tenant: len(queue) for tenant, queue in self._queues.items()})
 
     def holds(self, adapter: AdapterFiles) -> bool:
         return adapter.digest in self._held
 
-    async def take(self, adapter: AdapterFiles, tenant: str = "") -> int:
-        """Its place, where it stays until `give_back`."""
-        if self.holds(adapter):
-            self._held.move_to_end(adapter.digest)
-            return self.share(self._held[adapter.digest])
-        adapter.check_unchanged()
-        taker: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._wanted.setdefault(adapter.digest, _Wanted(adapter, [])).takers.append(taker)
+    def ask(self, wait: Wait) -> None:
+        """The wait ends at once if its adapter has a place. The adapter stays there until `give_back`."""
+        if self.holds(wait.adapter):
+            self._held.move_to_end(wait.adapter.digest)
+            self._admit(wait)
+            return
+        wait.adapter.check_unchanged()
+        insort(self._queues.setdefault(wait.tenant, []), wait, key=attrgetter("priority"))
         self._load_next()
-        self.waiting[tenant] += 1
+
+    def give_back(self, wait: Wait) -> None:
+        """Its place, or if it has none yet, its turn."""
+        if wait.place is not None:
+            self._users[wait.place] -= 1
+        elif wait in self._queues.get(wait.tenant, ()):
+            self._dequeue(wait)
+        self._load_next()
+
+    async def try_out(self, adapter: AdapterFiles) -> None:
+        """Raises CheckpointError if the engine cannot load it."""
+        ends: asyncio.Queue[int | HeadraceError] = asyncio.Queue()
+        wait = Wait(adapter, ends.put_nowait)
+        self.ask(wait)
         try:
-            return await taker
-        except asyncio.CancelledError:
-            if not taker.cancelled() and not taker.exception():
-                self.give_back(taker.result())
-            self._load_next()  # it may have held up those behind it
-            raise
+            end = await ends.get()
         finally:
-            self.waiting -= Counter([tenant])  # which drops a count of 0
-
-    def share(self, place: int) -> int:
-        """One more user of a place that has been taken."""
-        self._users[place] += 1
-        return place
-
-    def give_back(self, place: int) -> None:
-        self._users[place] -= 1
-        self._load_next()
+            self.give_back(wait)
+        if isinstance(end, HeadraceError):
+            raise end
 
     def on_loaded(self, answer: AdapterLoaded) -> None:
-        self.is_loading = False
-        wanted = self._wanted.pop(next(iter(self._wanted)))
+        assert self._loading
+        adapter = self._loading.adapter
+        self._end_turn(self._loading.tenant)
+        self._loading = None
         try:
             if answer.error:
                 raise CheckpointError(answer.error)
-            wanted.adapter.check_unchanged()  # or the cache would hold its work under the digest of other contents
+            adapter.check_unchanged()  # or the cache would hold its work under the digest of other contents
         except CheckpointError as error:
-            _fail(wanted, error)
+            _fail(self._take_waits_for(adapter), error)
         else:
-            self._hand_over(answer.place, wanted)
+            self._hand_over(answer.place, adapter)
         self._load_next()
 
     def on_death(self, death: HeadraceError) -> None:
         """The next engine starts empty, and gets each adapter when it is next asked for."""
-        for wanted in self._wanted.values():
-            _fail(wanted, death)
-        self.is_loading = False
-        self._wanted.clear()
+        waits = [wait for queue in self._queues.values() for wait in queue]
+        self._loading = None
+        self._queues.clear()
         self._held.clear()
         self._vacated.clear()
         self._free = list(range(len(self._users)))
+        _fail(waits, death)
 
     def _load_next(self) -> None:
-        while self._wanted and not self.is_loading:
-            digest, wanted = next(iter(self._wanted.items()))
-            if not _still_waiting(wanted):
-                del self._wanted[digest]
-            elif digest in self._vacated:  # whoever wanted its place has left, or has got another
-                self._hand_over(self._vacated.pop(digest), self._wanted.pop(digest))
-            else:
-                self._make_room_and_load(wanted.adapter)
+        while self._queues and not self._loading:
+            wait = next(iter(self._queues.values()))[0]
+            if wait.adapter.digest not in self._vacated:
+                self._make_room_and_load(wait)
                 return
+            self._end_turn(wait.tenant)  # whoever wanted this adapter's place has left, or has got another
+            self._hand_over(self._vacated.pop(wait.adapter.digest), wait.adapter)
 
-    def _make_room_and_load(self, adapter: AdapterFiles) -> None:
+    def _make_room_and_load(self, wait: Wait) -> None:
         place = next((place for place in self._free if not self._users[place]), None)
         if place is None:
             place = self._vacate()
         if not self._users[place]:
             self._vacated = {digest: other for digest, other in self._vacated.items() if other != place}
-            self.is_loading = True
-            self._send(LoadAdapter(place, str(adapter.path)))
-
-    def _hand_over(self, place: int, wanted: _Wanted) -> None:
-        self._free.remove(place)
-        self._held[wanted.adapter.digest] = place
-        for taker in _still_waiting(wanted):
-            taker.set_result(self.share(place))
+            self._loading = wait
+            self._send(LoadAdapter(place, str(wait.adapter.path)))
 
     def _vacate(self) -> int:
         """A place that is idle, or else the one that is being drained."""
@@ -121,11 +131,33 @@ class AdapterPlaces:
         self._free.append(place)
         return place
 
+    def _hand_over(self, place: int, adapter: AdapterFiles) -> None:
+        self._free.remove(place)
+        self._held[adapter.digest] = place
+        for wait in self._take_waits_for(adapter):
+            self._admit(wait)
 
-def _still_waiting(wanted: _Wanted) -> list[asyncio.Future[int]]:
-    return [taker for taker in wanted.takers if not taker.done()]
+    def _admit(self, wait: Wait) -> None:
+        wait.place = self._held[wait.adapter.digest]
+        self._users[wait.place] += 1
+        wait.on_end(wait.place)
+
+    def _take_waits_for(self, adapter: AdapterFiles) -> list[Wait]:
+        waits = [wait for queue in self._queues.values() for wait in queue if wait.adapter.digest == adapter.digest]
+        for wait in waits:
+            self._dequeue(wait)
+        return waits
+
+    def _dequeue(self, wait: Wait) -> None:
+        self._queues[wait.tenant].remove(wait)
+        if not self._queues[wait.tenant]:
+            del self._queues[wait.tenant]
+
+    def _end_turn(self, tenant: str) -> None:
+        if tenant in self._queues:
+            self._queues.move_to_end(tenant)
 
 
-def _fail(wanted: _Wanted, error: HeadraceError) -> None:
-    for taker in _still_waiting(wanted):
-        taker.set_exception(type(error)(*error.args))
+def _fail(waits: list[Wait], error: HeadraceError) -> None:
+    for wait in waits:
+        wait.on_end(type(error)(*error.args))

@@ -7,12 +7,15 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from headrace.delivery.adapter_places import AdapterPlaces
+from msgspec.structs import replace
+
+from headrace.checkpoints.adapters.files import AdapterFiles
+from headrace.delivery.adapter_places import AdapterPlaces, Wait
 from headrace.delivery.mailbox import Mailbox
 from headrace.delivery.payer import Payer
 from headrace.delivery.vector_box import VectorBox
 from headrace.engine.messages import Abort, AdapterLoaded, Add, Pool, Refused, SetPins, Stats, Step, Update
-from headrace.errors import EngineDeadError, InvalidRequestError, OverloadedError, QuotaError
+from headrace.errors import EngineDeadError, HeadraceError, InvalidRequestError, OverloadedError, QuotaError
 from headrace.metrics.recorder import Recorder
 from headrace.process.engine_process import EngineProcess
 from headrace.process.link import EngineLink
@@ -46,7 +49,7 @@ class Dispatcher:
         self._pins: SetPins | None = None  # if they are no longer those that an engine starts with
         self._closed = False
         self.adapters = AdapterPlaces(recorder.info.adapter_places, lambda message: self._link.send(message))
-        self._places: dict[int, int] = {}  # of the requests that have an adapter
+        self._waits: dict[int, Wait] = {}  # of the requests that have an adapter
 
     @property
     def stats(self) -> Stats:
@@ -72,32 +75,21 @@ class Dispatcher:
         if standing and priority >= standing.priority and time.monotonic() < standing.until:
             raise self._overloaded(standing.refusal, current_bill.get())
 
-    def check_may_wait(self, message: Add | Pool) -> None:
-        """For its adapter. As in the engine's queue, a tenant keeps its part of a full one."""
-        waiting = self.adapters.waiting
-        tenant = message.scope.tenant
-        cap = message.terms.max_waiting
-        limit = self._config.max_num_queued_reqs
-        if cap is not None and waiting[tenant] >= cap:
-            cause = f"this key may have {cap} requests waiting"
-            refusal = Refused(message.request, "max_waiting", cause, 1, is_quota=True)
-        elif waiting.total() >= limit and waiting[tenant] >= limit / len({*waiting, tenant}):
-            refusal = Refused(message.request, "max_num_queued_reqs", "too many wait for their adapters", 1)
-        else:
-            return
-        raise self._overloaded(refusal, current_bill.get())
-
-    def add(self, message: Add | Pool, mailbox: Box, bills_prompt: bool = True) -> None:
+    def add(
+        self, message: Add | Pool, mailbox: Box, bills_prompt: bool = True, adapter: AdapterFiles | None = None
+    ) -> None:
         link = self.connect()
         if mailbox.request_id in self.numbers:
             raise InvalidRequestError(f"request_id {mailbox.request_id!r} is already running", "request_id")
-        link.send(message)
+        if adapter:
+            message.scope = message.scope._replace(adapter=adapter.digest)
+            self._ask_for_place(message, adapter)
+        else:
+            link.send(message)
         self.mailboxes[message.request] = mailbox
         self.numbers[mailbox.request_id] = message.request
         self._payers[message.request] = Payer.of_this_task(message.scope.tenant, bills_prompt)
         self._unanswered[message.request] = message
-        if message.adapter is not None:
-            self._places[message.request] = self.adapters.share(message.adapter)
 
     def pin(self, prompts: list[list[int]]) -> None:
         """Replace the pinned prefixes, in this engine and in any that follows it."""
@@ -177,6 +169,7 @@ class Dispatcher:
         self._forget(refusal.request).fail(error)
 
     def on_adapter(self, answer: AdapterLoaded) -> None:
+        self._recorder.totals.adapter_loads += 1
         self.adapters.on_loaded(answer)
 
     def on_death(self, death: EngineDeadError) -> None:
@@ -193,6 +186,47 @@ class Dispatcher:
         self._successors.append(process)
         with suppress(RuntimeError):
             loop.call_soon_threadsafe(watch)
+
+    def _ask_for_place(self, message: Add | Pool, adapter: AdapterFiles) -> None:
+        """The engine hears of the request once its adapter has a place."""
+        if message.refusable and not self.adapters.holds(adapter):
+            self._make_room_to_wait(message)
+        on_end = partial(self._end_wait, message, time.monotonic())
+        wait = Wait(adapter, on_end, message.scope.tenant, self._priority(message))
+        self.adapters.ask(wait)
+        self._waits[message.request] = wait
+
+    def _make_room_to_wait(self, message: Add | Pool) -> None:
+        """As in the engine's queue, a tenant keeps its part of a full one, and its last request gives way."""
+        waiting = self.adapters.waiting
+        tenant = message.scope.tenant
+        cap = message.terms.max_waiting
+        limit = self._config.max_num_queued_reqs
+        if cap is not None and waiting[tenant] >= cap:
+            cause = f"this key may have {cap} requests waiting"
+            refusal = Refused(message.request, "max_waiting", cause, retry_after=1, is_quota=True)
+        elif waiting.total() >= limit and waiting[tenant] >= limit / len({*waiting, tenant}):
+            refusal = Refused(message.request, "max_num_queued_reqs", "too many wait for their adapters", retry_after=1)
+        else:
+            return
+        unplaced = (self._unanswered[number] for number, wait in self._waits.items() if wait.place is None)
+        rivals = [other for other in unplaced if other.scope.tenant == tenant and other.refusable]
+        last = max([*rivals, message], key=lambda each: (self._priority(each), each.request))
+        if last is message:
+            raise self._overloaded(refusal, current_bill.get())
+        self.on_refusal(replace(refusal, request=last.request))
+
+    def _priority(self, message: Add | Pool) -> int:
+        return message.priority if self._config.scheduling_policy == "priority" else 0
+
+    def _end_wait(self, message: Add | Pool, began: float, end: int | HeadraceError) -> None:
+        self._recorder.totals.wait_seconds["adapter"] += time.monotonic() - began
+        if isinstance(end, HeadraceError):
+            self.mailboxes[message.request].fail(end)
+            self._finish(message.request)
+        else:
+            message.adapter = end
+            self._link.send(message)
 
     def _deliver(self, update: Update, mailbox: Mailbox, is_first: bool) -> None:
         if mailbox.put(update):
@@ -239,6 +273,6 @@ class Dispatcher:
         del self.numbers[mailbox.request_id]
         del self._payers[number]
         self._unanswered.pop(number, None)
-        if number in self._places:
-            self.adapters.give_back(self._places.pop(number))
+        if number in self._waits:
+            self.adapters.give_back(self._waits.pop(number))
         return mailbox

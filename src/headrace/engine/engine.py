@@ -180,6 +180,7 @@ class Engine:
         stats.waiting = self.scheduler.waiting
         stats.used_pages = self.cache.used_pages
         stats.preemptions = self.scheduler.preemptions
+        stats.capped_turns = self.scheduler.capped_turns
         stats.recomputed_tokens = self.cache.recomputed_tokens
         stats.lost_snapshots = sum(memory.lost_snapshots for memory in self.cache.memories)
         return stats

@@ -11,6 +11,7 @@ from headrace.engine.messages import (
     Pool,
     Refused,
     SetPins,
+    Stats,
     Step,
     ToEngine,
     Update,
@@ -59,10 +60,16 @@ class Loop:
             has_news = True
         self._refuse(self._engine.refuse_surplus())
         if has_news:
-            self._channel.send(*self._refusals, Step(updates, self._engine.stats(), self._admitted, self._unenforced))
+            self._channel.send(*self._refusals, Step(updates, self._stats(), self._admitted, self._unenforced))
             self._refusals = []
             self._admitted = []
             self._unenforced = {}
+
+    def _stats(self) -> Stats:
+        stats = self._engine.stats()
+        if self._turns:
+            stats.turn_seconds = self._turns.waited_seconds
+        return stats
 
     def _handle(self, message: ToEngine) -> None:
         match message:

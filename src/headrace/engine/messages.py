@@ -9,7 +9,7 @@ from typing import Literal
 
 import msgspec
 
-from headrace.backends.interface import TokenLogprobs
+from headrace.backends.interface import InstructionSets, TokenLogprobs
 from headrace.config import EngineConfig
 from headrace.engine.grammars.parser import TokenizerSpec
 from headrace.engine.grammars.source import GrammarSource
@@ -136,6 +136,7 @@ class Ready(Message):
     needs_landmarks: bool = False  # the model has states or windows, which are kept only at a few places
     has_draft_model: bool = False
     adapter_places: int = 0
+    instruction_sets: InstructionSets | None = None
 
 
 class Failed(Message):
@@ -203,6 +204,8 @@ class Stats(msgspec.Struct, array_like=True):
     engine_seconds: float = 0.0  # the rest of the steps: scheduling and bookkeeping
     recomputed_tokens: int = 0  # whose pages were cached, but not their state or window
     lost_snapshots: int = 0  # states and window pages that were given up for want of room
+    capped_turns: int = 0  # at which a request could not start because of its tenant's `max_running`
+    turn_seconds: float = 0.0  # spent waiting while other engines had the cores
     drafts: DraftCounts = msgspec.field(default_factory=DraftCounts)
 
 

@@ -31,6 +31,7 @@ class Scheduler:
         self.running: dict[PageTable, Sequence] = {}
         self.waiting = 0  # choices, with a sequence or without
         self.preemptions = 0
+        self.capped_turns = 0  # that were lost to a tenant's `max_running`
         self._max_sequences = min(max_sequences, max_tokens)
         self._cache = cache
         self._pacer = pacer
@@ -168,7 +169,9 @@ class Scheduler:
             elif self._make_room(batch, sequence):
                 self._start(batch, sequence)
             else:
-                if not self._shares.queue_of(sequence.request).is_capped:  # or it could not use what comes free
+                if self._shares.queue_of(sequence.request).is_capped:  # it could not use what comes free
+                    self.capped_turns += 1
+                else:
                     batch.is_blocked = True
                 return False
         if sequence not in batch.chunks:

@@ -45,6 +45,8 @@ def _choose_drafter(speculation: Speculation, info: BackendInfo, draft_engine: E
     is_on = not info.on_gpu if speculation.is_on is None else speculation.is_on
     if is_on and info.generates and info.max_draft:
         return Lookup(speculation.shortest_match, speculation.longest_match)
+    if speculation.is_on and not draft_engine:
+        logger.warning("Ignoring speculation: this model takes no drafts")
     return None
 
 
@@ -69,4 +71,5 @@ def _ready(engine: Engine, drafter: Drafter | None, start: Start) -> Ready:
         needs_landmarks=bool(engine.cache.memories),
         has_draft_model=isinstance(drafter, DraftModel),
         adapter_places=0 if start.own_adapter else info.adapter_places,
+        instruction_sets=info.instruction_sets,
     )

@@ -16,6 +16,7 @@ _TURN = 1
 
 class Turns:
     def __init__(self, file: int) -> None:
+        self.waited_seconds = 0.0
         self._file = file
         self._ends: float | None = None  # while this engine has the turn
         self._has_waited_in_vain = False
@@ -29,6 +30,7 @@ class Turns:
         deadline = now if self._has_waited_in_vain else now + PATIENCE_SECONDS
         has_turn = self._lock(_GATE, deadline) and self._lock(_TURN, deadline)
         self._unlock(_GATE)
+        self.waited_seconds += time.monotonic() - now
         self._has_waited_in_vain = not has_turn
         if has_turn:
             self._ends = time.monotonic() + TURN_SECONDS

@@ -1,6 +1,6 @@
 """Rules about what a server runs out of."""
 
-from headrace.findings.evidence import Evidence, Finding
+from headrace.findings.evidence import Counters, Evidence, Finding
 
 _MOST = 0.6  # of the time
 _LONG_QUEUE = 0.25  # of a request's latency
@@ -19,6 +19,8 @@ def bound(evidence: Evidence) -> Finding:
         detail = "The server does not say where its time goes, and no prompt was timed alone."
         advice = "A sweep with `headrace bench` measures it."
         return Finding("doubt", "bound", "It is not clear whether prompts or generation bound it.", detail, advice)
+    if counters and counters.step_seconds and not counters.generation_tokens:
+        return _bound_by_inputs(counters)
     if counters and counters.step_seconds:
         computed = (counters.prompt_tokens - (counters.cached_tokens or 0)) / counters.requests
         detail = (
@@ -41,6 +43,13 @@ def bound(evidence: Evidence) -> Finding:
         advice = "Shorten the answers, use smaller weights, or add compute."
         return Finding("fact", "bound", "It is bound by generation.", detail, advice)
     return Finding("fact", "bound", "Prompts and generation take about equal time.", detail)
+
+
+def _bound_by_inputs(counters: Counters) -> Finding:
+    """As when it embeds, scores or classifies."""
+    detail = f"Nothing was generated. A request has {counters.prompt_tokens / counters.requests:,.0f} tokens in."
+    advice = "Shorten the inputs, use a smaller model, or add compute."
+    return Finding("fact", "bound", "It is bound by its inputs.", detail, advice)
 
 
 def _advice_on_prompts(evidence: Evidence) -> str:
@@ -106,11 +115,24 @@ def queue(evidence: Evidence) -> Finding | None:
     if cause == "max_num_seqs":
         detail += f" Only {counters.max_num_seqs} may run at once."
         return Finding("problem", "queue", "Requests wait in the queue for a place.", detail, "Raise --max-num-seqs.")
+    if cause == "max_running":
+        detail += " A tenant had as many running as its max_running allows, which holds however idle the server is."
+        advice = "Raise max_running in the --tenants file and send SIGHUP."
+        return Finding("problem", "queue", "Requests wait in the queue for their tenant's quota.", detail, advice)
     if cause == "compute":
         advice = "They lack neither places nor memory. Less work in each, or fewer at once, shortens the wait."
         return Finding("fact", "queue", "Requests wait in the queue while the model is fully busy.", detail, advice)
     advice = "The server does not say why. If its KV cache has room, try a higher --max-num-seqs."
     return Finding("doubt", "queue", "Requests wait in the queue.", detail, advice)
+
+
+def instruction_set(evidence: Evidence) -> Finding | None:
+    kernels = evidence.counters.slower_kernels if evidence.counters else None
+    if kernels is None:
+        return None
+    detail = f"They use {kernels.used!r}, and the CPU has {kernels.best!r}."
+    advice = "Unset HEADRACE_ISA. If it is not set, install headrace again, which builds the kernels for this CPU."
+    return Finding("problem", "instruction-set", "The kernels are not this CPU's fastest.", detail, advice)
 
 
 def knee(evidence: Evidence) -> Finding | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from headrace.findings import capacity, reuse, speculation
+from headrace.findings import capacity, reuse, sharing, speculation
 from headrace.findings.evidence import Evidence, Finding
 from headrace.findings.losses import find_losses
 
@@ -13,6 +13,10 @@ Rule = Callable[[Evidence], Finding | None]
 _RULES = (
     reuse.unreused_prefix,
     reuse.spoiled_prefix,
+    capacity.instruction_set,
+    sharing.swapped_models,
+    sharing.swapped_adapters,
+    sharing.shared_cores,
     capacity.snapshots,
     capacity.kv_cache,
     capacity.queue,

@@ -23,6 +23,13 @@ class Probe(NamedTuple):
     warm: float
 
 
+class SlowerKernels(NamedTuple):
+    """Two instruction sets."""
+
+    used: str
+    best: str  # that the CPU has
+
+
 @dataclass(frozen=True)
 class Drafts:
     """Of the light steps: those with no prompt and few streams, which are the ones that get drafts."""
@@ -53,13 +60,18 @@ class Counters:
     preemptions: float
     cached_tokens: float | None = None
     step_seconds: dict[str, float] = field(default_factory=dict)  # by part: prompt, generation, scheduling, delivery
-    shortage_seconds: dict[str, float] = field(default_factory=dict)  # by cause: max_num_seqs, kv_cache, compute
+    shortage_seconds: dict[str, float] = field(default_factory=dict)  # by what was short
     prefix_caching: bool | None = None
     kv_capacity_tokens: int | None = None
     max_num_seqs: int | None = None
     recomputed_tokens: float = 0  # whose pages were cached, but not their state or window
     lost_snapshots: float = 0
     drafts: Drafts | None = None
+    wait_seconds: dict[str, float] = field(default_factory=dict)  # for a model or an adapter to be in memory
+    unloads: dict[str, float] = field(default_factory=dict)  # of models, by cause: room, idle, asked
+    adapter_loads: float = 0
+    turn_seconds: float = 0  # that steps waited for the cores
+    slower_kernels: SlowerKernels | None = None
 
 
 @dataclass(frozen=True)

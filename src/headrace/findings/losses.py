@@ -17,7 +17,12 @@ _FLAGS = {
     "max_num_queued_tokens": "--max-num-queued-tokens",
     "max_ttft": "--max-ttft",
 }
-_SHORTAGES = {"max_num_seqs": "a place (--max-num-seqs)", "kv_cache": "room in the KV cache", "compute": "the model"}
+_SHORTAGES = {
+    "max_num_seqs": "a place (--max-num-seqs)",
+    "max_running": "their tenant's max_running",
+    "kv_cache": "room in the KV cache",
+    "compute": "the model",
+}
 
 
 def find_losses(evidence: Evidence) -> Iterator[Finding]:

@@ -122,20 +122,26 @@ class AsyncLLM:
 
         Raises CheckpointError for one that does not fit the model.
         """
+        adapted = await self._adapted(source)
+        assert adapted._adapter
+        self._dispatcher.connect()
+        await self._dispatcher.adapters.try_out(adapted._adapter)
+        return adapted
+
+    async def for_request(self, lora_request: LoRARequest | None) -> "AsyncLLM":
+        """An adapter that does not fit the model fails the requests that have it."""
+        source = source_of(lora_request)
+        return await self._adapted(source) if source else self
+
+    async def _adapted(self, source: str) -> "AsyncLLM":
         if not self.info.adapter_places:
             cause = "it has one of its own, or its back end has none" if self.config.enable_lora else "set enable_lora"
             raise InvalidRequestError(f"this model takes no adapter: {cause}", "lora_request")
         adapter = await asyncio.to_thread(find_adapter, source, self.config.download_dir, self.config.hf_token)
-        self._dispatcher.connect()
-        self._dispatcher.adapters.give_back(await self._dispatcher.adapters.take(adapter))
         adapted = copy.copy(self)
         adapted._adapter = adapter
         adapted._base = self._base or self
         return adapted
-
-    async def for_request(self, lora_request: LoRARequest | None) -> "AsyncLLM":
-        source = source_of(lora_request)
-        return await self.with_adapter(source) if source else self
 
     async def add_request(
         self,
@@ -179,25 +185,8 @@ class AsyncLLM:
         )
         message.landmarks = list(prompt.landmarks)
         mailbox = Mailbox(request_id, prompt, fitted, self.vocabulary, dispatcher.abort, self._holdback)
-        await llm._send(message, mailbox, bills_prompt)
+        dispatcher.add(message, mailbox, bills_prompt, llm._adapter)
         return mailbox
-
-    async def _send(self, message: Add | Pool, box: Mailbox | VectorBox, bills_prompt: bool = True) -> None:
-        """With an adapter, this may have to wait for a place in the engine."""
-        adapter = self._adapter
-        if adapter is None:
-            self._dispatcher.add(message, box, bills_prompt)
-            return
-        self._dispatcher.connect()
-        places = self._dispatcher.adapters
-        if message.refusable and not places.holds(adapter):
-            self._dispatcher.check_may_wait(message)
-        message.scope = message.scope._replace(adapter=adapter.digest)
-        message.adapter = await places.take(adapter, message.scope.tenant)
-        try:
-            self._dispatcher.add(message, box, bills_prompt)
-        finally:
-            places.give_back(message.adapter)
 
     def _send_tokenizer(self) -> None:
         """An engine needs it before its first grammar."""
@@ -279,7 +268,7 @@ class AsyncLLM:
                 tenant.terms,
             )
             box = VectorBox(f"\0pool-{message.request}", self._dispatcher.abort)
-            await self._send(message, box)
+            self._dispatcher.add(message, box, adapter=self._adapter)
             await box.wait()
             return box
 

@@ -60,6 +60,7 @@ class EngineCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()
         yield from self._counters()
+        yield from self._sharing()
         yield from self._drafts()
         for name, histogram in self._recorder.histograms.items():
             yield self._histogram(f"vllm:{name}", histogram)
@@ -80,9 +81,11 @@ class EngineCollector(Collector):
             num_gpu_blocks=str(recorder.info.kv_capacity_tokens // _BLOCK_SIZE),
             enable_prefix_caching=str(recorder.config.enable_prefix_caching),
         )
+        if sets := recorder.info.instruction_sets:
+            description = "The instruction set of the kernels, and the best that the CPU has."
+            yield self._gauge("headrace:instruction_set_info", description, 1, used=sets.used, best=sets.best)
 
     def _counters(self) -> Iterator[Metric]:
-        stats = self._recorder.stats
         totals = self._recorder.totals
         queries = totals.prompt_tokens if self._recorder.config.enable_prefix_caching else 0
         yield self._counter("vllm:prompt_tokens", "Tokens in prompts, cached or not.", totals.prompt_tokens)
@@ -90,30 +93,40 @@ class EngineCollector(Collector):
         yield self._counter("vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.", queries)
         yield self._counter("vllm:prefix_cache_hits", "Tokens found in the prefix cache.", totals.cached_tokens)
         yield self._counter("vllm:generation_tokens", "Tokens generated.", totals.generation_tokens)
-        yield self._counter("vllm:num_preemptions", "Sequences sent back to the queue.", stats.preemptions)
+        yield self._counter("vllm:num_preemptions", "Sequences sent back to the queue.", totals.preemptions)
         finished = {reason: totals.finished[reason] for reason in _FINISH_REASONS}
         yield self._counters_by("finished_reason", "vllm:request_success", "Choices that have ended.", finished)
         refused = {reason: totals.refused[reason] for reason in _REFUSAL_REASONS}
         yield self._counters_by("reason", "vllm:admission_rejections", "Requests refused for overload.", refused)
         yield self._counter("headrace:engine_restarts", "Times the engine was started again.", totals.engine_restarts)
         rejected = "Steps that the back end rejected, and that were run again a sequence at a time."
-        yield self._counter("headrace:rejected_steps", rejected, stats.rejected_steps)
+        yield self._counter("headrace:rejected_steps", rejected, totals.rejected_steps)
         recomputed = "Tokens whose pages were cached, but not their recurrent state or their window."
-        yield self._counter("headrace:recomputed_tokens", recomputed, stats.recomputed_tokens)
+        yield self._counter("headrace:recomputed_tokens", recomputed, totals.recomputed_tokens)
         lost = "Recurrent states and window pages that were given up for want of room."
-        yield self._counter("headrace:lost_snapshots", lost, stats.lost_snapshots)
+        yield self._counter("headrace:lost_snapshots", lost, totals.lost_snapshots)
         parts = {
             "prompt": totals.prompt_seconds,
             "generation": totals.generation_seconds,
-            "scheduling": stats.engine_seconds,
+            "scheduling": totals.scheduling_seconds,
             "delivery": totals.delivery_seconds,
         }
         yield self._counters_by("part", "headrace:step_seconds", "Where the time of the steps went.", parts)
         shortages = totals.shortage_seconds
         yield self._counters_by("of", "headrace:shortage_seconds", "Time with a queue, by what was short.", shortages)
 
+    def _sharing(self) -> Iterator[Metric]:
+        """What it costs to share memory and cores with other models and adapters."""
+        totals = self._recorder.totals
+        waits = "Time that requests waited for something to be in memory."
+        yield self._counters_by("of", "headrace:wait_seconds", waits, totals.wait_seconds)
+        yield self._counters_by("reason", "headrace:model_unloads", "Times the model was unloaded.", totals.unloads)
+        yield self._counter("headrace:adapter_loads", "Times an adapter was read into a place.", totals.adapter_loads)
+        turns = "Time that a step waited while other engines had the cores."
+        yield self._counter("headrace:turn_seconds", turns, totals.turn_seconds)
+
     def _drafts(self) -> Iterator[Metric]:
-        counts = self._recorder.stats.drafts
+        counts = self._recorder.totals.drafts
         name = "vllm:spec_decode_num"
         yield self._counter(f"{name}_drafts", "Drafts, each of one stream in one step.", counts.drafts)
         yield self._counter(f"{name}_draft_tokens", "Tokens in drafts.", counts.verified)

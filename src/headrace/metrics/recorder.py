@@ -4,34 +4,72 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, Literal, NamedTuple, get_args
+
+from msgspec.structs import astuple
 
 from headrace.config import EngineConfig
-from headrace.engine.messages import Add, Pool, Ready, Stats
+from headrace.engine.messages import Add, DraftCounts, Pool, Ready, Stats
 from headrace.metrics.histogram import Histogram, one_two_five
 from headrace.metrics.prefix_samples import PrefixSampler
 from headrace.outputs import RequestMetrics
 
-SHORTAGES = ("max_num_seqs", "kv_cache", "compute")
+UnloadCause = Literal["room", "idle", "asked"]
+
+SHORTAGES = ("max_num_seqs", "max_running", "kv_cache", "compute")
+WAITS = ("model", "adapter")
 _KV_MARGIN = 0.05  # a cache with less than this share to spare counts as full
 
 
 @dataclass(slots=True)
 class Totals:
+    """Over all of a model's engines, each of which counts from 0."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0
     finished: Counter[str] = field(default_factory=Counter)  # choices, by reason
     refused: Counter[str] = field(default_factory=Counter)  # requests, by the setting that refused them
     engine_restarts: int = 0
+    preemptions: int = 0
+    rejected_steps: int = 0
+    recomputed_tokens: int = 0
+    lost_snapshots: int = 0
+    drafts: DraftCounts = field(default_factory=DraftCounts)
+    adapter_loads: int = 0
+    unloads: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(UnloadCause), 0))
 
     # The back end's time, divided by the rows of each step, and the front's time to hand the steps out.
     prompt_seconds: float = 0.0
     generation_seconds: float = 0.0
     delivery_seconds: float = 0.0
+    scheduling_seconds: float = 0.0
+    turn_seconds: float = 0.0  # between steps, while other engines had the cores
 
     # The time of the steps that left requests waiting, by what was short.
     shortage_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(SHORTAGES, 0.0))
+
+    # Summed over the requests: the time before the engine heard of them, by what was not in memory.
+    wait_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(WAITS, 0.0))
+
+    def add_engine_counts(self, before: Stats, after: Stats) -> None:
+        self.preemptions += after.preemptions - before.preemptions
+        self.rejected_steps += after.rejected_steps - before.rejected_steps
+        self.recomputed_tokens += after.recomputed_tokens - before.recomputed_tokens
+        self.lost_snapshots += after.lost_snapshots - before.lost_snapshots
+        self.scheduling_seconds += after.engine_seconds - before.engine_seconds
+        self.turn_seconds += after.turn_seconds - before.turn_seconds
+        if after.drafts != before.drafts:
+            counts = map(_carried, astuple(self.drafts), astuple(before.drafts), astuple(after.drafts))
+            self.drafts = DraftCounts(*counts)
+
+
+def _carried(total: Any, before: Any, after: Any) -> Any:
+    """Of a count, or of a list of them."""
+    if isinstance(total, list):
+        return [_carried(*counts) for counts in zip_longest(total, before, after, fillvalue=0)]
+    return total + after - before
 
 
 class Waits(NamedTuple):
@@ -120,6 +158,7 @@ class Recorder:
         before = self.stats
         self.stats = stats
         totals = self.totals
+        totals.add_engine_counts(before, stats)
         totals.generation_tokens += tokens
         rows = stats.computed_tokens - before.computed_tokens
         if rows:
@@ -141,6 +180,8 @@ class Recorder:
         """What keeps requests waiting. Some may have left in this step, so the state before it counts too."""
         if max(before.running, self.stats.running) >= self.config.max_num_seqs:
             return "max_num_seqs"
+        if self.stats.capped_turns > before.capped_turns:
+            return "max_running"
         if not self.stats.total_pages:  # an encoder has no cache
             return "compute"
         free_share = 1 - max(before.used_pages, self.stats.used_pages) / self.stats.total_pages

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
-from headrace.findings.evidence import Counters, Drafts, Evidence, Losses, TenantCounters
+from headrace.findings.evidence import Counters, Drafts, Evidence, Losses, SlowerKernels, TenantCounters
 from headrace.findings.prefixes import PrefixSample
 
 _DIVIDING_LABELS = ("part", "of", "reason", "finished_reason")
@@ -20,6 +20,9 @@ class Series(NamedTuple):
     name: str
     part: str = ""  # the value of the label that divides it
     tenant: str = ""
+
+
+_MAX_NUM_SEQS = Series("headrace:max_num_seqs")
 
 
 class Diagnostics(msgspec.Struct):
@@ -34,20 +37,28 @@ class Snapshot:
     values: Mapping[Series, float] = field(default_factory=dict)
     settings: Mapping[str, str] = field(default_factory=dict)
     diagnostics: Diagnostics | None = None
+    slower_kernels: SlowerKernels | None = None
 
     @classmethod
     def parse(cls, metrics: str, diagnostics: bytes) -> "Snapshot":
         """Raises ValueError unless `metrics` is in Prometheus's format."""
         values: defaultdict[Series, float] = defaultdict(float)
         settings = {}
+        slower_kernels = None
         for family in text_string_to_metric_families(metrics):
             for sample in family.samples:
                 labels = sample.labels
                 part = next((labels[label] for label in _DIVIDING_LABELS if label in labels), "")
-                values[Series(sample.name, part, labels.get("tenant", ""))] += sample.value
+                series = Series(sample.name, part, labels.get("tenant", ""))
+                if series == _MAX_NUM_SEQS:  # a setting of each engine, and no count
+                    values[series] = max(values[series], sample.value)
+                else:
+                    values[series] += sample.value
                 if sample.name == "vllm:cache_config_info":
                     settings = labels
-        return cls(dict(values), settings, _decode(diagnostics))
+                if sample.name == "headrace:instruction_set_info" and labels.get("used") != labels.get("best"):
+                    slower_kernels = SlowerKernels(labels.get("used", ""), labels.get("best", ""))
+        return cls(dict(values), settings, _decode(diagnostics), slower_kernels)
 
     def evidence_since(self, earlier: "Snapshot") -> Evidence:
         return Evidence(self.counters_since(earlier), self.prefixes_since(earlier), losses=self._losses_since(earlier))
@@ -73,10 +84,15 @@ class Snapshot:
             shortage_seconds=_parts(change, "headrace:shortage_seconds_total"),
             prefix_caching={"True": True, "False": False}.get(self.settings.get("enable_prefix_caching", "")),
             kv_capacity_tokens=int(blocks) * int(block_size) if blocks.isdigit() and block_size.isdigit() else None,
-            max_num_seqs=int(self.values.get(Series("headrace:max_num_seqs"), 0)) or None,
+            max_num_seqs=int(self.values.get(_MAX_NUM_SEQS, 0)) or None,
             recomputed_tokens=total.get("headrace:recomputed_tokens_total", 0),
             lost_snapshots=total.get("headrace:lost_snapshots_total", 0),
             drafts=self._drafts(change),
+            wait_seconds=_parts(change, "headrace:wait_seconds_total"),
+            unloads=_parts(change, "headrace:model_unloads_total"),
+            adapter_loads=total.get("headrace:adapter_loads_total", 0),
+            turn_seconds=total.get("headrace:turn_seconds_total", 0),
+            slower_kernels=self.slower_kernels,
         )
 
     def prefixes_since(self, earlier: "Snapshot") -> list[PrefixSample]:

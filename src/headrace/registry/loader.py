@@ -12,6 +12,7 @@ from typing import IO
 
 from headrace.errors import EngineDeadError, HeadraceError, OverloadedError
 from headrace.llm.async_llm import is_healthy
+from headrace.metrics.recorder import UnloadCause
 from headrace.registry.budget import Budget, Claim
 from headrace.registry.line import Line, Load
 from headrace.registry.model import Model
@@ -81,10 +82,13 @@ class Loader:
             if slot.waiting >= slot.config.max_num_queued_reqs:
                 raise OverloadedError("the server is overloaded: too many wait for this model (max_num_queued_reqs)")
             slot.waiting += 1
+            began = time.monotonic()
             try:
                 await self._wait_for(model, beside)
             finally:
                 slot.waiting -= 1
+                if slot.metrics:
+                    slot.metrics.totals.wait_seconds["model"] += time.monotonic() - began
         return Lease(self, model)
 
     async def attach(self, model: Model) -> None:
@@ -125,7 +129,7 @@ class Loader:
         with nullcontext() if slot.stays else self._closing(slot):  # those who hold such a one may lease it again
             while slot in self.claims:
                 if slot.is_idle:
-                    self._begin_unload(slot, "as asked")
+                    self._begin_unload(slot, "asked", "as asked")
                 await self._changed.wait()
 
     def close(self) -> None:
@@ -219,7 +223,7 @@ class Loader:
                 if all(victim.is_idle or victim.unloading for victim in victims):
                     for victim in victims:
                         if victim.is_idle:
-                            self._begin_unload(victim, f"to make room for {load.slot.name}")
+                            self._begin_unload(victim, "room", f"to make room for {load.slot.name}")
                 elif patience.done():
                     for victim in victims:
                         if victim.leases and victim not in closed:
@@ -243,12 +247,14 @@ class Loader:
         _cancel_expiry(slot)
         seconds = 0 if slot.is_retired else slot.keep_alive
         if slot.is_idle and seconds < math.inf:
-            slot.expiry = asyncio.get_running_loop().call_later(seconds, self._begin_unload, slot, "as it is idle")
+            unload = partial(self._begin_unload, slot, "asked" if slot.is_retired else "idle", "as it is idle")
+            slot.expiry = asyncio.get_running_loop().call_later(seconds, unload)
 
-    def _begin_unload(self, slot: Slot, reason: str) -> None:
+    def _begin_unload(self, slot: Slot, cause: UnloadCause, reason: str) -> None:
         llm = slot.llm
         assert llm is not None
         logger.info("Unloading %s %s.", slot.name, reason)
+        llm.metrics.totals.unloads[cause] += 1
         _cancel_expiry(slot)
         slot.llm = None
         slot.tenants.clear()

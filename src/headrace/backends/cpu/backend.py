@@ -21,7 +21,7 @@ from headrace.backends.cpu.program import LOGIT_ROWS, ModelProgram
 from headrace.backends.cpu.resources import usable_cores
 from headrace.backends.cpu.short_inputs import ShortInputs
 from headrace.backends.cpu.weights import Weights
-from headrace.backends.interface import BackendInfo, Chunk, Drawn, PageCopy, Progress
+from headrace.backends.interface import BackendInfo, Chunk, Drawn, InstructionSets, PageCopy, Progress
 from headrace.config import EngineConfig
 from headrace.models.adapters.adapter import Adapter
 from headrace.models.blocks import Model, Vector
@@ -77,6 +77,7 @@ class CpuBackend:
             generates=model.head is not None,
             pooler=model.pooler,
             adapter_places=config.adapter_places,
+            instruction_sets=InstructionSets(instruction_set, kernels.supported_instruction_sets()[0]),
         )
 
     def step(self, copies: Sequence[PageCopy], chunks: Sequence[Chunk]) -> list[Drawn]:
