@@ -1,7 +1,8 @@
 #include "attention/attend.h"
 
+#include "attention/fold.h"
 #include "attention/rounding.h"
-#include "attention/tiles.h"
+#include "simd/prefetch.h"
 #include "simd/spans.h"
 
 namespace headrace {
@@ -9,13 +10,9 @@ namespace {
 
 constexpr int kNoWindow = 1 << 30;
 
-// What Attend::read_queries needs: one head as floats and as integers, then every query's codes, scale and position.
-size_t query_floats(int width, int count) { return 2 * width + count * width / 2 + round_up(2 * count, 16); }
-
-// Where a segment of a split bundle leaves its softmaxes.
-int partial_index(const AttentionPlan& plan, const AttentionPlan::Bundle& bundle, int kv_head, int segment) {
-  return kv_head * plan.partials + bundle.first_partial + (segment - bundle.first_segment) * plan.queries(bundle);
-}
+// What Attend::read_queries needs: one head as floats, every query's codes, scale and position, and the folder's part.
+size_t own_floats(int width, int count) { return round_up(width + count * width / 2 + 2 * count + kLanes, 16); }
+size_t query_floats(int width, int count) { return own_floats(width, count) + Folder::floats(width, count); }
 
 }  // namespace
 
@@ -41,9 +38,7 @@ void Attend::run(ThreadPool& pool, Batch& batch) {
   const AttentionPlan& plan =
       AttentionPlan::of(batch, {cache_.get(), window_, kv_heads, group, batch.size(), pool.size()});
 
-  const int partial_count = kv_heads * plan.partials;
-  float* shared = pool.shared_scratch().get<float>(Softmaxes::floats(layer_.width(), partial_count));
-  const Softmaxes partials = Softmaxes::in(shared, layer_.width(), partial_count);
+  float* partials = pool.shared_scratch().get<float>(Softmaxes::floats(layer_.width(), kv_heads * plan.partials));
 
   const int whole = static_cast<int>(plan.whole_bundles.size());
   const int tasks = whole + static_cast<int>(plan.parts.size());
@@ -56,8 +51,9 @@ void Attend::run(ThreadPool& pool, Batch& batch) {
   });
 
   const int split = static_cast<int>(plan.split_bundles.size());
-  pool.run(kv_heads * split, [&](int index, Scratch&) {
-    merge_parts({batch, plan, plan.bundles[plan.split_bundles[index % split]], index / split}, partials);
+  pool.run(split * queries_.count(), [&](int index, Scratch&) {
+    const int head = index / split;
+    merge_parts({batch, plan, plan.bundles[plan.split_bundles[index % split]], head / group}, head % group, partials);
   });
 }
 
@@ -67,51 +63,70 @@ void Attend::attend_whole(const Task& task, Scratch& scratch) const {
   float* memory = scratch.get<float>(2 * softmax_floats + query_floats(width, task.count()));
   const Softmaxes total = Softmaxes::in(memory, width, task.count());
   const Softmaxes part = Softmaxes::in(memory + softmax_floats, width, task.count());
-  const Queries queries = read_queries(task, memory + 2 * softmax_floats);
+  const Folder folder = read_queries(task, memory + 2 * softmax_floats);
 
   // Merging into an empty softmax copies exactly, so the first segment needs no merge.
-  fold_segment(task, task.bundle.first_segment, queries, total);
+  fold_segment(task, task.bundle.first_segment, folder, total);
   for (int segment = task.bundle.first_segment + 1; segment < task.bundle.end_segment; ++segment) {
-    fold_segment(task, segment, queries, part);
-    merge_segment(task, segment, part, total);
+    fold_segment(task, segment, folder, part);
+    task.for_each_query([&](int query, int row, int) {
+      if (sees(task, row, segment)) total.from(query).merge(part.from(query));
+    });
   }
-  write_outputs(task, total);
+  task.for_each_query([&](int query, int row, int head) {
+    if (const int later = query + kRowsAhead * task.plan.key.group; later < task.count()) {
+      prefetch_span<true>(output_->row(task.row(later)) + head * layer_.head_size, layer_.head_size);
+    }
+    write_output(row, head, total.from(query));
+  });
 }
 
-void Attend::attend_part(const Task& task, int segment, Softmaxes partials, Scratch& scratch) const {
-  const Queries queries = read_queries(task, scratch.get<float>(query_floats(layer_.width(), task.count())));
-  fold_segment(task, segment, queries, partials.from(partial_index(task.plan, task.bundle, task.kv_head, segment)));
+void Attend::attend_part(const Task& task, int segment, float* partials, Scratch& scratch) const {
+  const Folder folder = read_queries(task, scratch.get<float>(query_floats(layer_.width(), task.count())));
+  fold_segment(task, segment, folder, partial(task, segment, partials));
 }
 
-void Attend::merge_parts(const Task& task, Softmaxes partials) const {
-  const auto part = [&](int segment) {
-    return partials.from(partial_index(task.plan, task.bundle, task.kv_head, segment));
-  };
-  const Softmaxes total = part(task.bundle.first_segment);
-  for (int segment = task.bundle.first_segment + 1; segment < task.bundle.end_segment; ++segment) {
-    merge_segment(task, segment, part(segment), total);
+// For the query head that is number `member` of the task's group.
+void Attend::merge_parts(const Task& task, int member, float* partials) const {
+  const int group = task.plan.key.group;
+  for (int query = member; query < task.count(); query += group) {
+    const int row = task.row(query);
+    const Softmaxes total = partial(task, task.bundle.first_segment, partials).from(query);
+    for (int segment = task.bundle.first_segment + 1; segment < task.bundle.end_segment; ++segment) {
+      if (sees(task, row, segment)) total.merge(partial(task, segment, partials).from(query));
+    }
+    write_output(row, task.kv_head * group + member, total);
   }
-  write_outputs(task, total);
 }
 
-Queries Attend::read_queries(const Task& task, float* memory) const {
+// Where a segment of a split bundle leaves its softmaxes.
+Softmaxes Attend::partial(const Task& task, int segment, float* partials) const {
+  const int first = task.kv_head * task.plan.partials + task.bundle.first_partial;
+  const int index = first + (segment - task.bundle.first_segment) * task.count();
+  return Softmaxes::in(partials + Softmaxes::floats(layer_.width(), index), layer_.width(), task.count());
+}
+
+Folder Attend::read_queries(const Task& task, float* memory) const {
   const int width = layer_.width();
   const int count = task.count();
   float* floats = memory;
-  int16_t* integers = reinterpret_cast<int16_t*>(memory + width);
-  int16_t* codes = reinterpret_cast<int16_t*>(memory + 2 * width);
+  int16_t* codes = reinterpret_cast<int16_t*>(memory + width);
   float* scales = reinterpret_cast<float*>(codes + count * width);
   int* positions = reinterpret_cast<int*>(scales + count);
 
-  for (int query = 0; query < count; ++query) {
-    queries_.read(task.row(query), task.head(query), floats);
-    positions[query] = task.position(query);
-    scales[query] = score_factor(positions[query]) * round_to_key_length(floats, width, integers);
-    for (int channel = 0; channel < width; channel += kRun) {
-      std::memcpy(codes + channel * count + query * kRun, integers + channel, kRun * sizeof(int16_t));
+  task.for_each_query([&](int query, int row, int head) {
+    if (const int later = query + kRowsAhead * task.plan.key.group; later < count) {
+      queries_.prefetch(task.row(later), head);
     }
-  }
-  return {width, count, window_, scoring_.cap * kLog2E, codes, scales, positions};
+    queries_.read(row, head, floats);
+    const float length = length_of(floats, width);
+    for (int channel = 0; channel < width; channel += kRun) {
+      round_head(floats + channel, kRun, kKeyLength / length, codes + channel * count + query * kRun);
+    }
+    positions[query] = task.batch.rows[row].position;
+    scales[query] = score_factor(positions[query]) * (length * (1 / kKeyLength));
+  });
+  return {{width, count, window_, scoring_.cap * kLog2E, codes, scales, positions}, memory + own_floats(width, count)};
 }
 
 // Turns the dot product of a query and a key into a score in bits.
@@ -121,9 +136,9 @@ float Attend::score_factor(int position) const {
   return factor * (1 + scoring_.growth_rate * std::log1p(float(position / scoring_.growth_period)));
 }
 
-void Attend::fold_segment(const Task& task, int segment, const Queries& queries, Softmaxes softmaxes) const {
+void Attend::fold_segment(const Task& task, int segment, const Folder& folder, Softmaxes softmaxes) const {
   const AttentionPlan& plan = task.plan;
-  softmaxes.reset(queries.count);
+  softmaxes.reset(task.count());
 
   // Visits past the segment's last run on into those of the next task, which this thread is likely to take.
   const auto block_of = [&](size_t index) {
@@ -142,38 +157,23 @@ void Attend::fold_segment(const Task& task, int segment, const Queries& queries,
     }
     const int begin = (plan.visits[index].begin - task.bundle.begin) * plan.key.group;
     const int end = (plan.visits[index].end - task.bundle.begin) * plan.key.group;
-    for (int query = begin; query < end; query += kQueryTile) {
-      with_constant<kQueryTile>(end - query, [&](auto rows) {
-        if (query == begin)
-          fold_block<rows, true>(queries.from(query), softmaxes.from(query), block, next);
-        else
-          fold_block<rows, false>(queries.from(query), softmaxes.from(query), block, next);
-      });
-    }
+    folder.fold(begin, end, softmaxes, block, next);
   }
 }
 
-void Attend::merge_segment(const Task& task, int segment, Softmaxes part, Softmaxes total) const {
+bool Attend::sees(const Task& task, int row, int segment) const {
   const int start = task.plan.segments[segment].start;
-  for (int query = 0; query < task.count(); ++query) {
-    const int position = task.position(query);
-    const bool sees_it = position >= start && position - window_ + 1 < start + kSegmentSize;
-    if (sees_it) total.from(query).merge(part.from(query));
-  }
+  const int position = task.batch.rows[row].position;
+  return position >= start && position - window_ + 1 < start + kSegmentSize;
 }
 
-void Attend::write_outputs(const Task& task, Softmaxes total) const {
+void Attend::write_output(int row, int head, Softmaxes softmax) const {
   const int size = layer_.head_size;
-  for (int query = 0; query < task.count(); ++query) {
-    const int row = task.row(query);
-    const int head = task.head(query);
-    const Softmaxes softmax = total.from(query);
-    float weight = softmax.weight();
-    if (!scoring_.sinks.empty()) weight += softmax.weight_of(scoring_.sinks[head] * kLog2E);
-    const float inverse = 1 / weight;
-    for (int i = 0; i < size; i += kLanes) store(softmax.sums + i, load<F32>(softmax.sums + i) * inverse);
-    copy_span(softmax.sums, size, output_->row(row) + head * size);
-  }
+  float weight = softmax.weight();
+  if (!scoring_.sinks.empty()) weight += softmax.weight_of(scoring_.sinks[head] * kLog2E);
+  const float inverse = 1 / weight;
+  for (int i = 0; i < size; i += kLanes) store(softmax.sums + i, load<F32>(softmax.sums + i) * inverse);
+  copy_span(softmax.sums, size, output_->row(row) + head * size);
 }
 
 }  // namespace headrace

@@ -8,7 +8,7 @@
 
 namespace headrace {
 
-struct Queries;
+class Folder;
 struct Softmaxes;
 
 // How a query's dot products with the keys become weights.
@@ -36,19 +36,27 @@ class Attend final : public Op {
 
     int count() const { return plan.queries(bundle); }
     int row(int query) const { return plan.order[bundle.begin + query / plan.key.group]; }
-    int head(int query) const { return kv_head * plan.key.group + query % plan.key.group; }
-    int position(int query) const { return batch.rows[row(query)].position; }
+
+    // Calls body(query, row, head).
+    template <typename Body>
+    void for_each_query(Body&& body) const {
+      const int group = plan.key.group;
+      for (int i = bundle.begin, query = 0; i < bundle.end; ++i) {
+        for (int member = 0; member < group; ++member) body(query++, plan.order[i], kv_head * group + member);
+      }
+    }
   };
 
   void attend_whole(const Task& task, Scratch& scratch) const;
-  void attend_part(const Task& task, int segment, Softmaxes partials, Scratch& scratch) const;
-  void merge_parts(const Task& task, Softmaxes partials) const;
+  void attend_part(const Task& task, int segment, float* partials, Scratch& scratch) const;
+  void merge_parts(const Task& task, int member, float* partials) const;
+  Softmaxes partial(const Task& task, int segment, float* partials) const;
 
-  Queries read_queries(const Task& task, float* memory) const;
+  Folder read_queries(const Task& task, float* memory) const;
   float score_factor(int position) const;
-  void fold_segment(const Task& task, int segment, const Queries& queries, Softmaxes softmaxes) const;
-  void merge_segment(const Task& task, int segment, Softmaxes part, Softmaxes total) const;
-  void write_outputs(const Task& task, Softmaxes total) const;
+  void fold_segment(const Task& task, int segment, const Folder& folder, Softmaxes softmaxes) const;
+  bool sees(const Task& task, int row, int segment) const;
+  void write_output(int row, int head, Softmaxes softmax) const;
 
   std::shared_ptr<KvCache> cache_;
   KvLayer layer_;

@@ -1,5 +1,6 @@
 #include "attention/heads.h"
 
+#include "simd/prefetch.h"
 #include "simd/rows.h"
 #include "simd/spans.h"
 
@@ -38,6 +39,11 @@ void Heads::read(int row, int head, float* out) const {
   copy_padded(raw(row, head), size_, width(), out);
   if (!norm_weight_.empty()) rms_norm(out, norm_weight_.data(), norm_eps_, size_, width(), out);
   if (angles_) turn(row, out);
+}
+
+void Heads::prefetch(int row, int head) const {
+  prefetch_span<false>(raw(row, head), size_);
+  if (angles_) prefetch_span<false>(angles_->row(row), angles_->width());
 }
 
 void Heads::turn(int row, float* head) const {

@@ -8,6 +8,8 @@ namespace headrace {
 // A head's size as the kernels hold it, with zeros at its end: a whole number of any instruction set's vectors.
 constexpr int head_width(int size) { return round_up(size, 16); }
 
+constexpr int kRowsAhead = 2;  // how early a row's heads are fetched, which are often in another core's cache
+
 // Writes each row's cosines, then its sines, once for all layers.
 class RopeAngles final : public Op {
  public:
@@ -36,6 +38,7 @@ class Heads {
 
   // Writes one head as width() floats.
   void read(int row, int head, float* out) const;
+  void prefetch(int row, int head) const;
 
  private:
   void turn(int row, float* head) const;

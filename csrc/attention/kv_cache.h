@@ -1,6 +1,5 @@
-// Keys and values, as 16-bit integers with a scale for each token and head.
+// The pages that hold keys and values.
 //
-// Integers halve the cost of attention against floats, and at this width they are no less precise than float16.
 // A page is contiguous, [layers][heads] records, so that memory is touched only as pages come into use.
 #pragma once
 
@@ -8,34 +7,11 @@
 #include <vector>
 
 #include "attention/heads.h"
+#include "attention/kv_record.h"
 #include "runtime/batch.h"
 #include "runtime/thread_pool.h"
 
 namespace headrace {
-
-constexpr int kPageSize = 16;
-
-// Queries and keys are scaled to this Euclidean length, so that no dot product of two can overflow.
-constexpr float kKeyLength = 32700;
-// Values are scaled to this magnitude, so that a block of them times 12-bit weights cannot.
-constexpr float kValueRange = 8191;
-
-// One head of one layer of one page. `width` is the head's size, padded.
-struct KvRecord {
-  struct Scales {
-    float key[kPageSize];         // key = integers * this
-    float value_gain[kPageSize];  // integers = value * this
-    float value_log2[kPageSize];  // -log2(value_gain)
-  };
-
-  static constexpr size_t bytes(int width) { return sizeof(Scales) + 2 * kPageSize * width * sizeof(int16_t); }
-
-  Scales& scales() const { return *reinterpret_cast<Scales*>(data); }
-  int16_t* keys() const { return reinterpret_cast<int16_t*>(data + sizeof(Scales)); }  // [width / 2][kPageSize][2]
-  int16_t* values(int width) const { return keys() + kPageSize * width; }              // [kPageSize / 2][width][2]
-
-  uint8_t* data;
-};
 
 // One layer's part of every page.
 struct KvLayer {

@@ -2,9 +2,12 @@
 
 #include <numeric>
 
+#include "attention/fold.h"
+
 namespace headrace {
 namespace {
 
+constexpr int kQueryTile = kMatrixTiles ? kMatrixQueries : kVectorQueries;
 constexpr int kMaxBundleQueries = 96;
 constexpr int kTasksPerThread = 12;
 constexpr int kLongTasksPerThread = 2;  // a bundle is split if it is more of a thread's work than one of this many
@@ -109,7 +112,7 @@ void AttentionPlan::add_visits(const Batch& batch, int begin, int end, int block
   }
 }
 
-// In calls of the inner kernel, for one KV head.
+// In the time of one tile of queries on one block, for one KV head.
 int64_t AttentionPlan::work(const Bundle& bundle) const {
   int64_t tiles = 0;
   for (int i = segments[bundle.first_segment].first_visit; i < segments[bundle.end_segment - 1].end_visit; ++i) {

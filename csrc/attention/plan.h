@@ -13,11 +13,8 @@
 
 namespace headrace {
 
-constexpr int kBlockPages = 4;
-constexpr int kBlockSize = kBlockPages * kPageSize;
 constexpr int kSegmentBlocks = 8;
 constexpr int kSegmentSize = kSegmentBlocks * kBlockSize;
-constexpr int kQueryTile = 6;  // how many queries the inner kernel takes at once
 
 struct AttentionPlan {
   // Layers that agree in all of this share a plan.

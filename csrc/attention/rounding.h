@@ -1,7 +1,9 @@
 // Turns a head of floats into the integers that paged attention multiplies. `width` is a multiple of kLanes.
 #pragma once
 
-#include "attention/kv_cache.h"
+#include <algorithm>
+
+#include "attention/kv_record.h"
 #include "simd/rows.h"
 
 namespace headrace {
@@ -12,9 +14,13 @@ HEADRACE_INLINE void round_head(const float* head, int width, float gain, int16_
   for (int i = 0; i < width; i += kLanes) store_int16(out + i, round_to_int(load<F32>(head + i) * gain));
 }
 
-// For a query or a key. Returns the scale: head = integers * scale.
+HEADRACE_INLINE float length_of(const float* head, int width) {
+  return std::max(std::sqrt(sum_of_squares(head, width)), kLeastMagnitude);
+}
+
+// For a key. Returns the scale: head = integers * scale.
 inline float round_to_key_length(const float* head, int width, int16_t* out) {
-  const float length = std::max(std::sqrt(sum_of_squares(head, width)), kLeastMagnitude);
+  const float length = length_of(head, width);
   round_head(head, width, kKeyLength / length, out);
   return length * (1 / kKeyLength);
 }

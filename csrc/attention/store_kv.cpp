@@ -1,6 +1,7 @@
 #include "attention/store_kv.h"
 
 #include "attention/rounding.h"
+#include "simd/prefetch.h"
 
 namespace headrace {
 
@@ -18,10 +19,27 @@ void StoreKv::run(ThreadPool& pool, Batch& batch) {
   pool.run_rows(layer_.heads * batch.size(), 16, [&](int index, Scratch& scratch) {
     const int head = index / batch.size();
     const int row = index % batch.size();
-    const int position = batch.rows[row].position;
-    const int page = cache_->table(batch, row)[position / kPageSize];
-    store_head(row, head, layer_.record(page, head), position % kPageSize, scratch);
+    if (row + kRowsAhead < batch.size()) prefetch_head(batch, row + kRowsAhead, head);
+    store_head(row, head, record_of(batch, row, head), batch.rows[row].position % kPageSize, scratch);
   });
+}
+
+KvRecord StoreKv::record_of(const Batch& batch, int row, int head) const {
+  return layer_.record(cache_->table(batch, row)[batch.rows[row].position / kPageSize], head);
+}
+
+// Fetches what store_head will read, and what it will write unless the row before writes there too.
+void StoreKv::prefetch_head(const Batch& batch, int row, int head) const {
+  keys_.prefetch(row, head);
+  values_.prefetch(row, head);
+
+  const int width = layer_.width();
+  const KvRecord record = record_of(batch, row, head);
+  const int slot = batch.rows[row].position % kPageSize;
+  prefetch_span<true>(record.values(width) + slot / 2 * 2 * width, 2 * width);
+  if (slot == 0 || batch.rows[row - 1].sequence != batch.rows[row].sequence) {
+    prefetch_span<true>(record.data, KvRecord::values_offset(width));
+  }
 }
 
 void StoreKv::store_head(int row, int head, KvRecord record, int slot, Scratch& scratch) const {
@@ -36,7 +54,7 @@ void StoreKv::store_head(int row, int head, KvRecord record, int slot, Scratch& 
 
   values_.read(row, head, floats);
   const float gain = round_to_value_range(floats, width, integers);
-  record.scales().value_gain[slot] = gain;
+  record.scales().value_gain[slot] = std::isnan(gain) ? 0 : gain;
   record.scales().value_log2[slot] = -std::log2(gain);
   // Two slots share each 32-bit lane. Each writes only its own half, as another thread may have the other.
   int16_t* values = record.values(width) + slot / 2 * 2 * width + slot % 2;

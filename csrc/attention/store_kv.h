@@ -13,6 +13,8 @@ class StoreKv final : public Op {
   void run(ThreadPool& pool, Batch& batch) override;
 
  private:
+  KvRecord record_of(const Batch& batch, int row, int head) const;
+  void prefetch_head(const Batch& batch, int row, int head) const;
   void store_head(int row, int head, KvRecord record, int slot, Scratch& scratch) const;
 
   std::shared_ptr<KvCache> cache_;
