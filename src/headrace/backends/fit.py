@@ -8,6 +8,7 @@ import math
 
 from headrace.backends.adapter_room import adapter_bytes
 from headrace.backends.cpu.caches import demand_of
+from headrace.backends.cpu.exact import sensitive_matrices
 from headrace.backends.cpu.memory_plan import WORKING_BYTES, plan_pools, size_text
 from headrace.backends.cpu.resources import free_memory
 from headrace.backends.load import gpu_numbers, settle_backend, visible_gpus
@@ -19,10 +20,10 @@ from headrace.models.blocks import DeltaNet, KeyValues, Model, Recurrent
 
 _PAGE_TOKENS = 16
 _KV_BYTES = 2  # of one channel of a key or a value
-_STATE_BYTES = 4  # of one number of a state
+_FLOAT_BYTES = 4
 
 _PADDING = 64  # no back end pads a matrix's sides to more than a multiple of this
-_SLACK = 1.05  # for norms, biases, and the parts that stay in floats
+_SLACK = 1.05  # for norms, biases, and an MLP's heavy units
 _MOST_STEP_TOKENS = 2048  # of any back end's default
 _TORCH_BYTES = 1 << 30  # what PyTorch and its steps take on the host
 _GPU_STEP_BYTES = 3 << 29  # graphs, cuBLAS and the largest step, which the engine measures when it starts
@@ -55,6 +56,8 @@ def engine_bytes(config: EngineConfig, model: Model, length: int) -> int:
     The settings' back end and device must be settled.
     """
     weight_bytes = math.ceil(_SLACK * sum(_most_bytes(matrix, config) for matrix in _distinct_matrices(model)))
+    if config.backend == "cpu":  # these are held as floats, whatever their form
+        weight_bytes += sum(_FLOAT_BYTES * math.prod(_padded(matrix)) for matrix in sensitive_matrices(model))
     value_bytes = 2 if config.backend == "cpu" else _torch_float_bytes(config)
     # Ranks may each have to hold one of an adapter's two factors whole.
     cache_bytes = _most_cache_bytes(config, model, length) + adapter_bytes(config, model, value_bytes)
@@ -86,14 +89,18 @@ def _least_bytes(matrix: Matrix, config: EngineConfig) -> int:
     return 2 * outputs * inputs  # also for float32, which settings often claim of files that have 16 bits
 
 
+def _padded(matrix: Matrix) -> list[int]:
+    return [math.ceil(side / _PADDING) * _PADDING for side in matrix.shape]
+
+
 def _most_bytes(matrix: Matrix, config: EngineConfig) -> float:
-    outputs, inputs = (math.ceil(side / _PADDING) * _PADDING for side in matrix.shape)
+    outputs, inputs = _padded(matrix)
     form = matrix.form
     if isinstance(form, QuantizedForm):
         factor_bytes = _factor_bytes(form.scale, config) + _factor_bytes(form.offset, config)
         return outputs * inputs * (form.bits / 8 + factor_bytes / form.group_size)
     if config.backend == "cpu" and not config.keeps_floats:
-        return outputs * inputs
+        return outputs * (inputs + _FLOAT_BYTES)  # with a scale for each output
     if config.backend == "cpu":
         return outputs * inputs * (2 if form in ("float16", "bfloat16") else 4)
     return outputs * inputs * _torch_float_bytes(config)
@@ -132,7 +139,7 @@ def _least_state_bytes(body: Recurrent) -> int:
     numbers: int = channels * (taps - 1)
     if isinstance(body, DeltaNet):
         numbers += body.value_heads * body.key_size * body.value_size
-    return numbers * _STATE_BYTES
+    return numbers * _FLOAT_BYTES
 
 
 def _most_cache_bytes(config: EngineConfig, model: Model, length: int) -> int:

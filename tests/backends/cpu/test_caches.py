@@ -70,3 +70,13 @@ def test_the_memory_that_an_outline_asks_for_holds_the_sequence(tmp_path, family
         limit = engine_bytes(config, outline_model(tmp_path), 1000)
         backend = cpu_backend(tmp_path, engine_memory_bytes=limit, quantization=quantization)
         assert Engine(config, backend).max_model_len >= 1000
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_moe"])
+def test_the_memory_that_an_outline_asks_for_holds_a_cache_of_a_given_size(tmp_path, family):
+    """Their routers and gates stay in floats, and take more than the other matrices."""
+    write_family(tmp_path, family)
+    config = EngineConfig(model="test", backend="cpu", device="cpu", kv_cache_memory_bytes=4 * MIB)
+    limit = engine_bytes(config, outline_model(tmp_path), 1000)
+    shared = cpu_backend(tmp_path, engine_memory_bytes=limit, kv_cache_memory_bytes=4 * MIB)
+    assert shared.info.page_count == cpu_backend(tmp_path, kv_cache_memory_bytes=4 * MIB).info.page_count
