@@ -11,11 +11,10 @@ import grpc
 import httptools
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tests.soak.traffic import Manner
+from tests.soak.routes import GRPC
+from tests.soak.traffic import LEAVING_A_STREAM, STALLING, Manner
 
 DONE = "[DONE]"
-_STALLING = (Manner.STALLS, Manner.STALLS_AND_LEAVES)
-_LEAVING = (Manner.LEAVES, Manner.STALLS_AND_LEAVES)
 
 
 @dataclass
@@ -32,7 +31,8 @@ class _Response:
     """httptools calls the `on_` methods."""
 
     def __init__(self):
-        self.reply, self._unread = Reply(), b""
+        self.reply = Reply()
+        self._unread = b""
         self.parser = httptools.HttpResponseParser(self)
 
     def on_message_begin(self):
@@ -44,7 +44,9 @@ class _Response:
 
     def on_body(self, data):
         *lines, self._unread = re.split(b"[\n\0]", self._unread + data)
-        for line in filter(None, lines):
+        for line in lines:
+            if not line or line.startswith(b"event: "):  # its data has the name too
+                continue
             text = line.removeprefix(b"data: ").decode()
             self.reply.events.append(DONE if text == DONE else json.loads(text))
 
@@ -53,14 +55,36 @@ class _Response:
         self.reply.whole = True
 
 
-async def over_http(port, request):
-    loop, manner, response = asyncio.get_running_loop(), request.manner, _Response()
+class Clients:
+    """Use it in `async with`."""
+
+    def __init__(self, port, grpc_port):
+        options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]  # the second keeps the window small
+        self._port = port
+        self._channel = grpc.aio.insecure_channel(f"127.0.0.1:{grpc_port}", options)
+
+    async def __aenter__(self):
+        await self._channel.channel_ready()
+        return self
+
+    async def __aexit__(self, *_):
+        await self._channel.close()
+
+    def send(self, request):
+        return _over_grpc(self._channel, request) if request.route.path == GRPC else _over_http(self._port, request)
+
+
+async def _over_http(port, request):
+    loop = asyncio.get_running_loop()
+    manner = request.manner
+    response = _Response()
     body = request.body if isinstance(request.body, bytes) else json.dumps(request.body).encode()
     head = (
-        f"POST {request.route.path} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
-        "content-type: application/json\r\n"
+        f"POST {request.route.path.format(model=request.model.name)} HTTP/1.1\r\n"
+        f"host: localhost\r\nconnection: close\r\nauthorization: Bearer {request.tenant}\r\n"
+        f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
     )
-    data = f"{head}content-length: {len(body)}\r\n\r\n".encode() + body
+    data = head.encode() + body
 
     async def receive():
         arrived = await loop.sock_recv(connection, 1 << 16)
@@ -69,7 +93,7 @@ async def over_http(port, request):
 
     with socket.socket() as connection:
         connection.setblocking(False)
-        if manner in _STALLING:  # small segments keep the server's send buffer small too
+        if manner in STALLING:  # small segments keep the server's send buffer small too
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1024)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
         if request.resets:
@@ -80,9 +104,10 @@ async def over_http(port, request):
     return response.reply
 
 
-async def over_grpc(channel, request):
+async def _over_grpc(channel, request):
     reply = Reply()
-    call = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer()
+    stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+    call = stub.ModelStreamInfer(metadata=[("authorization", f"Bearer {request.tenant}")])
 
     async def receive():
         message = await call.read()
@@ -93,7 +118,7 @@ async def over_grpc(channel, request):
         return not reply.whole
 
     try:
-        await call.write(_message(request.body))
+        await call.write(_message(request.model.name, request.body))
         await call.done_writing()
         await _behave(request, reply, receive)
     finally:
@@ -107,16 +132,16 @@ async def _behave(request, reply, receive):
         await asyncio.sleep(request.pause)
         return
     more = True
-    while more and not reply.events:
-        more = await receive()
-    if request.manner is not Manner.READS:
+    if request.manner in (*STALLING, *LEAVING_A_STREAM):
+        while more and not any(event == DONE or any(request.route.said(event)) for event in reply.events):
+            more = await receive()  # until the first token, after which it can no longer be refused
         await asyncio.sleep(request.pause)
-    while more and request.manner not in _LEAVING:
+    while more and request.manner not in LEAVING_A_STREAM:
         more = await receive()
 
 
-def _message(body):
-    message = service_pb2.ModelInferRequest(model_name="test")
+def _message(model, body):
+    message = service_pb2.ModelInferRequest(model_name=model)
     for name, value in body.items():
         if isinstance(value, bool):
             message.inputs.add(name=name, datatype="BOOL", shape=[1]).contents.bool_contents.append(value)

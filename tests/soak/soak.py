@@ -1,179 +1,190 @@
 """Rounds of traffic against `headrace serve`. After each, it must be idle, and its counts must agree with ours."""
 
 import asyncio
+import os
 import resource
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from contextlib import asynccontextmanager, contextmanager
 
-import grpc
-import psutil
-from prometheus_client.parser import text_string_to_metric_families
+from tests.soak.clients import Clients
+from tests.soak.deployment import TENANTS, Deployment
+from tests.soak.ledger import Excuses
+from tests.soak.patience import while_it_moves
+from tests.soak.plan import MIB
+from tests.soak.report import Report, Sample
+from tests.soak.traffic import Manner, Traffic
+from tests.soak.watch import Watch
+from tests.support.servers.server import free_port, serve_command
 
-from tests.soak.clients import over_grpc, over_http
-from tests.soak.ledger import REFUSED, Ledger
-from tests.soak.routes import GRPC
-from tests.soak.traffic import CONTEXT, Manner, Traffic
-from tests.support.servers.server import PATIENCE_SECONDS, free_port, serve_command
-
-_CLIENTS = 64
-_CROWD_TOKENS = 200
-_REQUEST_SECONDS = 300  # a request that takes longer has no ending
-_HELD = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
+_CLIENTS = (128, 32, 256)  # by round, in turn. Only a step with few streams has drafts
+_QUIET_FLAGS = ["--no-speculation", "--no-enable-prefix-caching"]
+_TOKENIZED_AT_ONCE = 500
 
 
-class Plan(NamedTuple):
-    rounds: int
-    round_requests: int
-    streams: int  # to be open at once, after the first round
-    kv_bytes: int
-    allowed_growth: int  # bytes for each process, over the second half of the rounds
-    seed: int = 0
-
-
-class Sample(NamedTuple):
-    """Of the idle server."""
-
-    requests: int
-    computed_tokens: int
-    front_bytes: int
-    engine_bytes: int
-
-
-@dataclass
-class Report:
-    ledger: Ledger = field(default_factory=Ledger)
-    samples: list[Sample] = field(default_factory=list)
-    metrics: Counter = field(default_factory=Counter)  # the last
-    kv_tokens: int = 0
-    most_open: int = 0  # running and waiting, as the server counted
-    seconds: float = 0.0
-    log: str = ""
-
-    @property
-    def halfway(self):
-        return self.samples[(len(self.samples) - 1) // 2]
-
-
-def write_model(folder):
-    """It has no end token, so a request runs as long as it asks to."""
-    from tests.support.models.tiny_models import write_tiny_model
-
-    return write_tiny_model(folder, max_position_embeddings=CONTEXT)
-
-
-def soak(model, plan):
-    """Raises AssertionError at the first wrong reply or count. What takes the whole run to see is left to `check`."""
+def soak(folder, plan):
+    """Raises AssertionError at the first wrong reply or count. The report checks what takes the whole run."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 1 << 16), most_files))
-    grpc_port = free_port()
-    flags = ["--served-model-name", "test", "--grpc-port", grpc_port, "--kv-cache-memory-bytes", plan.kv_bytes]
-    flags += ["--threads", 1, "--max-num-queued-reqs", plan.streams * 5 // 4]
-    with serve_command(model, *flags) as server, ThreadPoolExecutor(1) as reader:
-        log = reader.submit(server.process.stderr.read)
-        try:
-            report = asyncio.run(_Run(server, plan).all_rounds(f"127.0.0.1:{grpc_port}"))
-        finally:
-            server.process.terminate()
-            print(log.result(), end="")
-    report.log = log.result()
+    deployment = Deployment(folder, plan.engines, plan.kv_bytes)
+    traffic = Traffic(deployment, plan.questions, plan.seed)
+    report = Report(plan, deployment.models)
+
+    def run_quietly():
+        with _serving(deployment, report, *_QUIET_FLAGS) as server:
+            asyncio.run(_ask_quietly(server, traffic, report.ledger))
+
+    with ThreadPoolExecutor(1) as beside:
+        quiet_run = beside.submit(run_quietly)  # while the other server starts
+        with _serving(deployment, report, "--max-num-queued-reqs", plan.streams * 5 // 4) as server:
+            quiet_run.result()
+            asyncio.run(_Run(server, traffic, report).all_rounds())
     return report
 
 
-def check(report, plan):
-    halfway, last = report.halfway, report.samples[-1]
-    assert report.most_open >= plan.streams
-    assert set(report.ledger.outcomes) == {REFUSED, *(manner.value for manner in Manner)}
-    assert report.ledger.compared and report.metrics["abort"] and not report.metrics["error"]
-    assert halfway.computed_tokens > 2 * report.kv_tokens, "the KV pool was not yet full"
-    assert last.front_bytes - halfway.front_bytes <= plan.allowed_growth
-    assert last.engine_bytes - halfway.engine_bytes <= plan.allowed_growth
-    assert "Traceback" not in report.log
+@contextmanager
+def _serving(deployment, report, *flags):
+    grpc_port = free_port()
+    environment = os.environ | {"XDG_CACHE_HOME": str(deployment.folder)}  # for the classifier's head
+    command = serve_command("--config", deployment.flags_file, *flags, "--grpc-port", grpc_port, env=environment)
+    with command as server, ThreadPoolExecutor(1) as reader:
+        server.grpc_port = grpc_port
+        log = reader.submit(server.process.stderr.read)
+        try:
+            yield server
+        except BaseException:
+            server.process.terminate()
+            print(*(line for line in log.result().splitlines() if "requests/s" not in line), sep="\n")
+            raise
+        server.process.terminate()
+        report.log += log.result()
+
+
+async def _ask_quietly(server, traffic, ledger):
+    """One request at a time."""
+    async with Clients(server.port, server.grpc_port) as clients:
+
+        async def ask_all():
+            for request in traffic.quiet():
+                async with _exchange(clients, request) as reply:
+                    ledger.learn(request, reply)
+
+        await while_it_moves(ask_all(), lambda: len(ledger.answers), lambda: "the quiet run hangs")
+
+
+@asynccontextmanager
+async def _exchange(clients, request):
+    """Whatever goes wrong, in the block too, is told with the request and its reply."""
+    reply = None
+    try:
+        reply = await clients.send(request)
+        yield reply
+    except Exception as error:
+        raise AssertionError(f"{error!r}\n{request}\n{reply!r:.4000}") from error
 
 
 class _Run:
-    def __init__(self, server, plan):
-        self._server, self._plan, self._report = server, plan, Report()
-        self._front = psutil.Process(server.process.pid)
-        (self._engine,) = self._front.children()  # were it to restart, asking about this one would fail
+    def __init__(self, server, traffic, report):
+        self._server = server
+        self._traffic = traffic
+        self._report = report
+        self._plan = report.plan
+        self._ledger = report.ledger
+        self._open = {}  # the requests that have not ended, by identity
 
-    async def all_rounds(self, grpc_address):
-        plan, traffic, began = self._plan, Traffic(self._plan.seed), time.monotonic()
-        await self._scrape()  # answered once gRPC is up too
-        options = [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)]  # the second keeps the window small
-        async with grpc.aio.insecure_channel(grpc_address, options) as self._channel:
-            await self._channel.channel_ready()
-            self._idle_files = self._front.num_fds()
+    async def all_rounds(self):
+        plan = self._plan
+        async with Clients(self._server.port, self._server.grpc_port) as self._clients:
+            self._watch = Watch(self._server, plan.engines)
+            self._metrics = await self._watch.metrics_when_idle()
+            began = time.monotonic()
+            await self._crowd()
+            mishaps = plan.mishaps()
             for number in range(plan.rounds):
-                # In every other round no client is in doubt, so that the counts must agree exactly.
-                without = [Manner.LEAVES_UNANSWERED] * (number % 2)
-                await self._round(traffic.mixed(plan.round_requests, without), _CLIENTS)
-                if number == 0:  # more than the queue holds
-                    await self._round(traffic.crowd(2 * plan.streams, _CROWD_TOKENS), 2 * plan.streams)
-                self._sample()
-        self._report.seconds = time.monotonic() - began
-        return self._report
+                if number == plan.rounds // 4:  # no model is loaded anew from here on
+                    await self._fill_caches_of_texts()
+                await self._mixed_round(number, mishaps.get(number))
+            self._report.seconds = time.monotonic() - began
+        sizes = {engine: self._metrics["kv_tokens", engine] for engine in plan.engines}
+        self._report.kv_tokens = {engine: size for engine, size in sizes.items() if size}
 
-    async def _round(self, requests, clients):
-        report, ledger, waiting = self._report, self._report.ledger, iter(requests)
-        ended, admitted, in_doubt = report.metrics["ended"], ledger.admitted, ledger.in_doubt
+    async def _crowd(self):
+        """More streams at once than the queue holds."""
+        requests = self._traffic.crowd(2 * self._plan.streams)
+        self._ledger.excuses = Excuses(is_crowded=True)
+        work = asyncio.create_task(self._all_end(map(self._send, requests)))
+        while not work.done():
+            self._report.most_open = max(self._report.most_open, await self._watch.load())
+            await asyncio.wait([work], timeout=0.02)
+        await work
+        await self._settle()
+
+    async def _fill_caches_of_texts(self):
+        """They are bounded, but the traffic would take its whole length to fill them, which would look like a leak."""
+        for name, engine in self._plan.engines.items():
+            separator = "<|im_start|>" if engine.job == "generate" else "[SEP]"  # each part is cached by itself
+            for _ in range(self._plan.tokenized_prompts // _TOKENIZED_AT_ONCE):
+                text = separator.join(self._traffic.prompt() for _ in range(_TOKENIZED_AT_ONCE))
+                await self._watch.call("POST", "/tokenize", {"model": name, "prompt": text})
+
+    async def _mixed_round(self, number, mishap):
+        # In every other round no client is in doubt, so that the counts must agree exactly.
+        without = [Manner.LEAVES_UNANSWERED] if number % 2 else []
+        requests = self._traffic.mixed(self._plan.round_requests, without)
+        waiting = iter(enumerate(requests))
+        is_halfway = asyncio.Event()
+        self._ledger.excuses = Excuses(killed=mishap.engine if mishap and mishap.kind == "kill" else None)
 
         async def client():
-            for request in waiting:
+            for position, request in waiting:
+                if position == len(requests) // 2:
+                    is_halfway.set()
                 await self._send(request)
 
-        work = asyncio.gather(*(client() for _ in range(clients)))
-        while not work.done():
-            await self._scrape()
-            await asyncio.wait([work], timeout=0.1)
-        await work
-        await self._until_idle()
-        unexplained = report.metrics["ended"] - ended - (ledger.admitted - admitted)
-        assert 0 <= unexplained <= ledger.in_doubt - in_doubt, f"the server counted {unexplained:+} endings"
+        async def operator():
+            await is_halfway.wait()
+            if mishap:
+                await self._bring_about(mishap)
+
+        clients = min(_CLIENTS[number % len(_CLIENTS)], self._plan.streams // 2)
+        await asyncio.gather(operator(), self._all_end(client() for _ in range(clients)))
+        await self._settle()
+        sample = Sample(self._ledger.outcomes.total(), self._watch.memory())
+        self._report.samples.append(sample)
+        sizes = ", ".join(f"{name} {size / MIB:.1f}" for name, size in sample.memory.items())
+        print(f"{sample.requests:7,} requests. MiB: {sizes}", flush=True)
+
+    async def _bring_about(self, mishap):
+        if mishap.kind == "kill":
+            await self._watch.kill(mishap.engine)
+            return
+        await self._watch.unload(mishap.engine)
+        if self._plan.engines[mishap.engine].has_classifier:
+            self._ledger.allow_own_request(mishap.engine)
+
+    async def _all_end(self, clients):
+        def complaint():
+            return f"{len(self._open)} requests have no ending, such as {next(iter(self._open.values()))}"
+
+        await while_it_moves(asyncio.gather(*clients), self._ledger.outcomes.total, complaint)
 
     async def _send(self, request):
-        is_grpc, reply = request.route.path == GRPC, None
-        exchange = over_grpc(self._channel, request) if is_grpc else over_http(self._server.port, request)
-        try:
-            reply = await asyncio.wait_for(exchange, _REQUEST_SECONDS)
-            self._report.ledger.enter(request, reply)
-        except Exception as error:
-            raise AssertionError(f"{error!r}\n{request!r:.2000}\n{reply!r:.2000}") from error
+        self._open[id(request)] = request
+        async with _exchange(self._clients, request) as reply:
+            last = self._ledger.enter(request, reply)
+            if last and last.stored_as:
+                await self._watch.call("DELETE", f"/v1/responses/{last.stored_as}", tenant=request.tenant)
+        del self._open[id(request)]
 
-    async def _until_idle(self):
-        """Twice in a row with the same count, since a request whose client has left may still be on its way in."""
-        deadline, before = time.monotonic() + PATIENCE_SECONDS, None
-        while True:
-            await asyncio.sleep(0.1)
-            files = self._front.num_fds() - self._idle_files
-            metrics = await self._scrape()
-            held = {name: metrics[name] for name in _HELD} | {"open files": max(files, 0)}
-            if not any(held.values()) and metrics["ended"] == before:
-                return
-            before = metrics["ended"]
-            assert time.monotonic() < deadline, f"with no client left, the server holds {held}"
-
-    async def _scrape(self):
-        status, page = await asyncio.to_thread(self._server.request, "GET", "/metrics")
-        assert status == 200
-        lines = [line for line in page.decode().splitlines() if "_bucket{" not in line and not line.startswith("#")]
-        report, metrics = self._report, Counter()
-        for family in text_string_to_metric_families("\n".join(lines)):
-            for name, labels, value, *_ in family.samples:
-                metrics[name] += value
-                if name == "vllm:request_success_total":
-                    metrics.update({"ended": value, labels["finished_reason"]: value})
-                elif name == "vllm:cache_config_info":
-                    report.kv_tokens = int(labels["num_gpu_blocks"]) * int(labels["block_size"])
-        report.metrics = metrics
-        report.most_open = max(report.most_open, int(metrics[_HELD[0]] + metrics[_HELD[1]]))
-        return metrics
-
-    def _sample(self):
-        report, metrics = self._report, self._report.metrics
-        uncached = metrics["vllm:prompt_tokens_total"] - metrics["vllm:prompt_tokens_cached_total"]
-        computed = int(uncached + metrics["vllm:generation_tokens_total"])
-        memory = (process.memory_info().rss for process in (self._front, self._engine))
-        report.samples.append(Sample(report.ledger.outcomes.total(), computed, *memory))
+    async def _settle(self):
+        before = self._metrics
+        self._metrics = await self._watch.metrics_when_idle()
+        # A counter that has fallen belongs to a new engine, and began at 0.
+        rises = Counter({key: now - before[key] if now >= before[key] else now for key, now in self._metrics.items()})
+        self._report.totals += rises
+        counted = Counter({engine: rises["request_success_total", engine] for engine in self._plan.engines})
+        counted.update({tenant: rises["tenant_requests_total", tenant] for tenant in TENANTS})
+        self._ledger.settle(counted)
+        failed = {engine for engine in self._plan.engines if rises["error", engine]}
+        assert failed <= {self._ledger.excuses.killed}, f"the server counted errors in {failed}"

@@ -1,14 +1,21 @@
 """Seeded requests, and how each one's client behaves."""
 
+import json
 import random
-import string
 from enum import Enum
+from itertools import cycle
 from typing import NamedTuple
 
-from tests.soak.routes import GRPC, ROUTES, Route
+from tests.soak.deployment import CAPPED, CONTEXT, TENANTS, Model
+from tests.soak.routes import GRPC, ROUTES, Question, Route
 
-CONTEXT = 2048
-_SCHEMA = {"type": "object", "properties": {"river": {"type": "string"}, "mills": {"type": "integer"}}}
+MOST_CHOICES = 3  # that one request gives an engine
+
+_SCHEMA = json.dumps({"type": "object", "properties": {"river": {"type": "string"}, "mills": {"type": "integer"}}})
+_CHARACTERS = "0123456789  "  # each is a token, or ends a word, in every tiny tokenizer
+_LONG_ANSWER = 120
+_CROWDS_ANSWER = 200
+_FAVOURITES_SHARE = 0.6  # of a round's requests
 
 
 class Manner(Enum):
@@ -21,69 +28,127 @@ class Manner(Enum):
     INVALID = "invalid"
 
 
-_WEIGHTS = dict(zip(Manner, (62, 5, 9, 3, 6, 3, 12), strict=True))
-_ON_STREAMS = (Manner.STALLS, Manner.LEAVES, Manner.STALLS_AND_LEAVES)
+STALLING = (Manner.STALLS, Manner.STALLS_AND_LEAVES)
+LEAVING_A_STREAM = (Manner.LEAVES, Manner.STALLS_AND_LEAVES)
+_WEIGHTS = dict(zip(Manner, (70, 3, 8, 2, 6, 3, 8), strict=True))
 
 
 class Request(NamedTuple):
     route: Route
+    model: Model
+    tenant: str
     body: dict | bytes
-    manner: Manner
+    manner: Manner = Manner.READS
     pause: float = 0.0  # seconds of stalling, or before leaving
     resets: bool = False  # it leaves with a TCP reset
-    question: tuple | None = None  # requests with the same one must get the same text
+    question: tuple[str, Question] | None = None  # if the quiet run answered it: the route's meaning, and the question
+
+    def __str__(self):
+        return f"{self.route.path} for {self.model.name}, by {self.tenant}, {self.manner.value}: {self.body!r:.2000}"
 
     @property
     def choices(self):
-        return self.body.get("n", 1)
+        return self.body.get("n", 1) if isinstance(self.body, dict) else 1
 
 
 class Traffic:
-    def __init__(self, seed):
+    def __init__(self, deployment, questions, seed):
+        """Each model gets this many `questions` for each meaning of its routes."""
         self._random = random.Random(seed)
-        self._prefixes = [self._digits(20, 400) for _ in range(40)]
-        self._known = [(self._fresh_prompt(), self._random.choice((1, 8, 40))) for _ in range(100)]
+        self._deployment = deployment
+        self._favourites = cycle(deployment.engines)
+        self._prefixes = [self._text(20, 200) for _ in range(40)]
+        self._routes_in_turn = {model.job: cycle(self._routes(model)) for model in deployment.models}
+        self._known = {}
+        for model in deployment.models:
+            for route in self._routes(model):
+                if (model, route.meaning) not in self._known:
+                    self._known[model, route.meaning] = [self._question(model, route) for _ in range(questions)]
+
+    def quiet(self):
+        """Each known question once."""
+        for (model, meaning), questions in self._known.items():
+            route = next(route for route in ROUTES if route.meaning == meaning)
+            for question in questions:
+                yield Request(route, model, "ordinary", route.ask(question), question=(meaning, question))
 
     def mixed(self, count, without=()):
+        """The engines take turns at being the favourite, so that each sees both full steps and light ones."""
+        favourite = next(self._favourites)
         manners = [manner for manner in Manner if manner not in without]
-        return [*map(self._request, self._random.choices(manners, [*map(_WEIGHTS.get, manners)], k=count))]
+        weights = [_WEIGHTS[manner] for manner in manners]
+        return [self._request(manner, favourite) for manner in self._random.choices(manners, weights, k=count)]
 
-    def crowd(self, count, tokens):
-        """Streams that take the engine far longer to finish than the server to admit."""
+    def crowd(self, count):
+        """Streams for the first model, which take its engine far longer to finish than the server to admit."""
+        model = self._deployment.models[0]
         routes = self._random.choices([route for route in ROUTES if route.streams], k=count)
-        return [Request(route, route.ask(self._fresh_prompt(), tokens), Manner.READS) for route in routes]
-
-    def _request(self, manner):
-        chance = self._random
-        routes = [route for route in ROUTES if route.streams or manner not in _ON_STREAMS]
-        route = chance.choice([each for each in routes if each.path != GRPC or manner is not Manner.LEAVES_UNSENT])
-        if manner is Manner.INVALID:
-            return Request(route, self._invalid(route), manner)
-        if manner is Manner.READS and chance.random() < 0.5:
-            prompt, tokens = chance.choice(self._known)
-            return Request(route, route.ask(prompt, tokens), manner, question=(route.chat, prompt, tokens))
-        body = route.ask(self._fresh_prompt(), chance.randint(1, 48) if manner is Manner.READS else 200)
-        stalls = manner in (Manner.STALLS, Manner.STALLS_AND_LEAVES)
-        if route.path.startswith("/v1"):
-            logprobs = {"logprobs": True, "top_logprobs": 20} if route.chat else {"logprobs": 20}
-            schema = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}}}
-            extras = [{"n": 3, "temperature": 1}, {"stop": ["e", "12"]}, {"temperature": 0.8, "top_p": 0.9}, schema]
-            body |= logprobs if stalls else chance.choice([logprobs, *extras])  # logprobs overfill a socket's buffers
-        return Request(route, body, manner, chance.uniform(0, 1 if stalls else 0.02), chance.random() < 0.5)
-
-    def _invalid(self, route):
-        bodies = [
-            route.ask("7" * (CONTEXT + 1), 1),
-            route.ask("7", "many"),
-            route.ask(None if route.path == GRPC else {}, 1),
+        tenants = cycle([*TENANTS, *(name for name in TENANTS if name != CAPPED)])
+        return [
+            Request(route, model, next(tenants), route.ask(Question(model.name, self.prompt(), _CROWDS_ANSWER)))
+            for route in routes
         ]
-        if route.path != GRPC:
+
+    def prompt(self):
+        """Commas part it into the inputs of an encoder."""
+        endings = [self._text(1, 20) for _ in range(self._random.randint(1, 3))]
+        return self._random.choice(self._prefixes) + ",".join(endings)
+
+    def _request(self, manner, favourite):
+        chance = self._random
+        needs_stream = manner in (*STALLING, *LEAVING_A_STREAM)
+        model = self._model(needs_stream, favourite)
+        routes = [route for route in self._routes(model) if route.streams or not needs_stream]
+        route = chance.choice([route for route in routes if route.path != GRPC or manner is not Manner.LEAVES_UNSENT])
+        pause = chance.uniform(0, 1 if manner in STALLING else 0.02)
+        request = Request(route, model, chance.choice(list(TENANTS)), {}, manner, pause, resets=chance.random() < 0.5)
+        if manner is Manner.INVALID:
+            return request._replace(body=self._invalid(model, route))
+        if manner is Manner.READS and chance.random() < 0.6:
+            return self._known_request(request)
+        return request._replace(body=self._fresh_body(model, route, manner))
+
+    def _model(self, must_generate, favourite):
+        engines = self._deployment.engines
+        names = [name for name, engine in engines.items() if engine.job == "generate" or not must_generate]
+        is_favoured = favourite in names and self._random.random() < _FAVOURITES_SHARE
+        engine = favourite if is_favoured else self._random.choice(names)
+        return self._random.choice([model for model in self._deployment.models if model.engine == engine])
+
+    def _known_request(self, request):
+        """The routes take turns, so that even a short soak compares answers on each."""
+        route = next(self._routes_in_turn[request.model.job])
+        known = self._known[request.model, route.meaning]
+        question = self._random.choice([question for question in known if route.takes_schemas or not question.schema])
+        return request._replace(route=route, body=route.ask(question), question=(route.meaning, question))
+
+    def _fresh_body(self, model, route, manner):
+        question = self._question(model, route)
+        body = route.ask(question if manner is Manner.READS else question._replace(tokens=_LONG_ANSWER))
+        if manner in STALLING:
+            return body | (route.bulky or {})
+        variation = self._random.choice(({}, *route.variations))
+        if "store" in variation and manner is not Manner.READS:  # nobody would know what to delete
+            return body
+        return body | variation
+
+    def _question(self, model, route):
+        schema = _SCHEMA if route.takes_schemas and self._random.random() < 0.1 else None
+        return Question(model.name, self.prompt(), self._random.randint(1, 30), schema)
+
+    def _invalid(self, model, route):
+        bodies = [route.ask(Question(model.name, "7 " * CONTEXT)), route.ask(Question(model.name, [{}]))]
+        if route.path == GRPC:  # any value can be sent as text
+            bodies[1] = route.ask(Question(model.name, None))
+        else:
             bodies += [b'{"prompt": "cut sh', b"[" * 5000, b"\xff\xfe", b"[]"]
+        if route.takes_schemas:
+            bodies.append(route.ask(Question(model.name, "7", "many")))
+            bodies.append(route.ask(Question(model.name, "7", schema='{"$ref": "#/nowhere"}')))
         return self._random.choice(bodies)
 
-    def _fresh_prompt(self):
-        return self._random.choice(self._prefixes) + self._digits(1, 40)
+    def _routes(self, model):
+        return [route for route in ROUTES if route.job == model.job]
 
-    def _digits(self, least, most):
-        """The tiny tokenizer gives each a token."""
-        return "".join(self._random.choices(string.digits, k=self._random.randint(least, most)))
+    def _text(self, least, most):
+        return "1" + "".join(self._random.choices(_CHARACTERS, k=self._random.randint(least, most)))
