@@ -42,7 +42,11 @@ class Race:
         return replace(self, requests=min(self.requests, requests), clients=min(self.clients, requests))
 
     def rate(self, lap: Lap) -> float:
-        done = {"requests/s": len(lap.tokens_in), "tokens in/s": sum(lap.tokens_in), "tokens out/s": sum(lap.tokens_out)}
+        done = {
+            "requests/s": len(lap.tokens_in),
+            "tokens in/s": sum(lap.tokens_in),
+            "tokens out/s": sum(lap.tokens_out),
+        }
         return done[self.unit] / lap.seconds
 
     def fault(self, lap: Lap, ours: Lap) -> str | None:
