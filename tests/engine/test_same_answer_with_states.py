@@ -104,7 +104,7 @@ def test_cached(folder, alone):
 
 def test_drafted(folder, alone):
     engine = engine_of(folder)
-    engine.speculate(Forgetful(alone), None)
+    engine.speculate([Forgetful(alone)], None)
     assert answer(engine) == alone
     drafts = engine.stats().drafts
     assert 20 < drafts.accepted < drafts.verified

@@ -36,9 +36,9 @@ class EngineMachine(RuleBasedStateMachine):
         window=st.none() | st.integers(1, 12),
         spare_window_pages=st.integers(0, 6),
         states=st.sampled_from([0, 0, 2, 3, 4, 8, 30]),
-        drafter=st.none() | st.builds(LedgerDrafter, st.sampled_from([1, 3, 1000])),
+        drafters=st.lists(st.builds(LedgerDrafter, st.sampled_from([1, 3, 1000])), max_size=2),
     )
-    def start(self, pages, step_tokens, sequences, caching, pinned, window, spare_window_pages, states, drafter):
+    def start(self, pages, step_tokens, sequences, caching, pinned, window, spare_window_pages, states, drafters):
         self.pinned = pinned if caching else []
         pinned_pages = sum(pages_for(len(tokens)) for tokens in self.pinned)
         info = {"page_count": pages + pinned_pages, "max_step_tokens": step_tokens, "max_draft": 5}
@@ -49,8 +49,8 @@ class EngineMachine(RuleBasedStateMachine):
             info["state_count"] = states + len(self.pinned)
         settings = {"max_num_seqs": sequences, "enable_prefix_caching": caching, "max_model_len": MAX_LENGTH}
         self.engine, self.backend = stepping_engine(info, self.pinned, **settings)
-        if drafter:
-            self.engine.speculate(drafter)
+        if drafters:
+            self.engine.speculate(drafters)
         self.caching = caching
         self.ever_pinned = list(self.pinned)
         self.requests = []

@@ -88,9 +88,9 @@ class Engine:
         """Whether there is nothing to compute."""
         return not self.scheduler.sequences
 
-    def speculate(self, drafter: Drafter, longest: int | None = None) -> None:
-        """From now on, streams get drafts of up to that many tokens where they pay."""
-        self._speculator = Speculator(drafter, longest or self.info.max_draft, self.info, self.cache, self._clock)
+    def speculate(self, drafters: list[Drafter], longest: int | None = None) -> None:
+        """From now on, streams get drafts of up to that many tokens where they pay. The cheapest drafter is first."""
+        self._speculator = Speculator(drafters, longest or self.info.max_draft, self.info, self.cache, self._clock)
         self._stats.drafts = self._speculator.counts
 
     def add(self, spec: Add | Pool) -> list[Refused]:

@@ -18,10 +18,10 @@ def start_engine(start: Start, progress: Progress) -> tuple[Engine, Ready]:
     draft_engine = _load_draft(start)  # first, since the model's cache may take all the memory that is left
     backend = load_backend(start.config, start.model_path, start.tokenizer_size, progress)
     engine = Engine(start.config, backend, start.pinned, own_adapter=start.own_adapter)
-    drafter = _choose_drafter(start.speculation, backend.info, draft_engine)
-    if drafter:
-        engine.speculate(drafter, start.speculation.longest_draft)
-    return engine, _ready(engine, drafter, start)
+    drafters = _choose_drafters(start.speculation, backend.info, draft_engine)
+    if drafters:
+        engine.speculate(drafters, start.speculation.longest_draft)
+    return engine, _ready(engine, drafters, start)
 
 
 def _load_draft(start: Start) -> Engine | None:
@@ -36,18 +36,19 @@ def _load_draft(start: Start) -> Engine | None:
         return None
 
 
-def _choose_drafter(speculation: Speculation, info: BackendInfo, draft_engine: Engine | None) -> Drafter | None:
+def _choose_drafters(speculation: Speculation, info: BackendInfo, draft_engine: Engine | None) -> list[Drafter]:
+    lookup = Lookup(speculation.shortest_match, speculation.longest_match)
     if draft_engine:
         fault = _fault_of_draft(info, draft_engine.info)
         if fault is None:
-            return DraftModel(draft_engine)
+            return [lookup, DraftModel(draft_engine)]
         logger.warning("Ignoring the draft model: %s", fault)
     is_on = not info.on_gpu if speculation.is_on is None else speculation.is_on
     if is_on and info.generates and info.max_draft:
-        return Lookup(speculation.shortest_match, speculation.longest_match)
+        return [lookup]
     if speculation.is_on and not draft_engine:
         logger.warning("Ignoring speculation: this model takes no drafts")
-    return None
+    return []
 
 
 def _fault_of_draft(model: BackendInfo, draft: BackendInfo) -> str | None:
@@ -58,7 +59,7 @@ def _fault_of_draft(model: BackendInfo, draft: BackendInfo) -> str | None:
     return None
 
 
-def _ready(engine: Engine, drafter: Drafter | None, start: Start) -> Ready:
+def _ready(engine: Engine, drafters: list[Drafter], start: Start) -> Ready:
     info = engine.info
     return Ready(
         max_model_len=engine.max_model_len,
@@ -69,7 +70,7 @@ def _ready(engine: Engine, drafter: Drafter | None, start: Start) -> Ready:
         generates=info.generates,
         pooling=info.pooler.pooling if info.pooler else None,
         needs_landmarks=bool(engine.cache.memories),
-        has_draft_model=isinstance(drafter, DraftModel),
+        has_draft_model=any(isinstance(drafter, DraftModel) for drafter in drafters),
         adapter_places=0 if start.own_adapter else info.adapter_places,
         instruction_sets=info.instruction_sets,
     )

@@ -107,7 +107,7 @@ def test_behind_the_engine_shared_prompts_and_drafts_change_no_token(tmp_path, d
         )
 
     engine = Engine(EngineConfig(model=name), backend, clock=iter(np.arange(0, 100, 0.001)).__next__)
-    engine.speculate(Oracle(answers))
+    engine.speculate([Oracle(answers)])
     assert answers_of(engine) == answers
     counts = engine.stats().drafts
     assert 0 < counts.accepted < sum(counts.verified_by_position)

@@ -1,8 +1,6 @@
-"""How often one stream's guesses have been right of late."""
+"""How often one drafter's guesses for one stream have been right of late."""
 
-from collections.abc import Sequence
-
-from headrace.engine.drafts.drafter import Guess
+from collections.abc import Iterable, Sequence
 
 _PRIOR_GUESSES = 2.0  # what the drafter's own estimate counts for
 _MEMORY = 0.98  # for each step, so that a stream that has stopped guessing tries again
@@ -18,18 +16,16 @@ class Acceptance:
         right = self._right[strength] + _PRIOR_GUESSES * self._priors[strength]
         return right / (self._tried[strength] + _PRIOR_GUESSES)
 
-    def worth_of_guessing(self, reached: float, row_cost: float) -> float:
-        """In tokens, where the draft so far holds with the chance `reached`. A poor guess would be left out."""
+    def expected_lead(self, to_beat: float) -> float:
+        """By how much the next guess's chance will exceed `to_beat`, on average. A poorer one would be left out."""
         weights = [tried + _PRIOR_GUESSES for tried in self._tried]
-        gains = [max(0.0, reached * self.chance(strength) - row_cost) for strength in range(len(weights))]
-        return sum(weight * gain for weight, gain in zip(weights, gains, strict=True)) / sum(weights)
+        leads = [max(0.0, self.chance(strength) - to_beat) for strength in range(len(weights))]
+        return sum(weight * lead for weight, lead in zip(weights, leads, strict=True)) / sum(weights)
 
-    def record(self, guesses: Sequence[Guess], tokens: Sequence[int]) -> None:
-        """Guesses that were left out of the draft teach as much as the others."""
+    def record_step(self, verdicts: Iterable[tuple[int, bool]]) -> None:
+        """Each guess's strength, and whether it was right."""
         self._tried = [_MEMORY * count for count in self._tried]
         self._right = [_MEMORY * count for count in self._right]
-        for guess, token in zip(guesses, tokens, strict=False):
-            self._tried[guess.strength] += 1
-            if guess.token != token:
-                break
-            self._right[guess.strength] += 1
+        for strength, was_right in verdicts:
+            self._tried[strength] += 1
+            self._right[strength] += was_right

@@ -10,7 +10,7 @@ from headrace.engine.generation import Generation
 class Lookup:
     """It reads no other request's text, since the speed of an answer would give that away."""
 
-    chances: tuple[float, ...] = (0.15, 0.35, 0.5, 0.6, 0.7, 0.75, 0.8, 0.9)  # after a match of 1 token, 2, and so on
+    chances: tuple[float, ...] = (0.12, 0.3, 0.55, 0.75, 0.8, 0.85, 0.9, 0.95)  # after a match of 1 token, 2, and on
 
     def __init__(self, shortest: int | None = None, longest: int | None = None) -> None:
         self._shortest = shortest or 1

@@ -7,11 +7,12 @@ experts, it costs almost a whole token. Nothing here knows which is the case: it
 from collections import deque
 from typing import NamedTuple
 
-_SMOOTHING = 0.2
+_SMOOTHING = 0.1
 _MEMORY = 0.998  # for each step, so that a price that stopped all drafts is put to the test again
 _PRIOR_WEIGHT = 1.0  # as much as one step with one more row
 _PRIOR_ROWS = 3.0  # a row is first taken to cost this many over the least work of a step
-_TELLING_ROUNDS = 4
+_TELLING_ROUNDS = 8
+_ROUND_MEMORY = 0.99  # for each step, so that a drafter that was too slow is tried again
 _LEAST_ROW_COST = 0.1  # a longer shot is not worth the error in these estimates
 
 
@@ -23,10 +24,8 @@ class _Step(NamedTuple):
 class Prices:
     def __init__(self, min_step_work: float) -> None:
         self._prior_share = _PRIOR_ROWS / min_step_work
-        self._step_seconds = 0.0  # in the back end
+        self.step_seconds = 0.0  # in the back end
         self._guess_seconds = 0.0  # for all of a step's rounds
-        self._round_seconds = 0.0
-        self._complete_rounds = deque([0.0], maxlen=_TELLING_ROUNDS)  # their seconds
         self._tokens_per_stream = 1.0  # in a step
         self._last: _Step | None = None
         self._equal_drafts = 0  # how many steps in a row have drafted, and had as many rows as the one before
@@ -35,7 +34,7 @@ class Prices:
 
     @property
     def are_known(self) -> bool:
-        return self._step_seconds > 0
+        return self.step_seconds > 0
 
     @property
     def longest_trial(self) -> int:
@@ -44,22 +43,12 @@ class Prices:
         return 0 if self._equal_drafts >= patience else patience
 
     def of_row(self, streams: int) -> float:
-        prior = self._prior_share * self._step_seconds
+        prior = self._prior_share * self.step_seconds
         seconds = (self._covariance + _PRIOR_WEIGHT * prior) / (self._variance + _PRIOR_WEIGHT)
-        return max(_LEAST_ROW_COST, seconds * self._tokens_per_second(streams))
+        return max(_LEAST_ROW_COST, self.of_seconds(seconds, streams))
 
-    def of_round(self, streams: int) -> float:
-        return self._round_seconds * self._tokens_per_second(streams)
-
-    def record_round(self, seconds: float, is_complete: bool) -> None:
-        """One in which a draft model caught up on a prompt says little about the next.
-
-        So it counts for a step at most, unless the last few that gave every stream a guess all took longer.
-        """
-        if is_complete:
-            self._complete_rounds.append(seconds)
-        credible = max(self._step_seconds, min(self._complete_rounds))
-        self._round_seconds += _SMOOTHING * (min(seconds, credible) - self._round_seconds)
+    def of_seconds(self, seconds: float, streams: int) -> float:
+        return seconds * streams * self._tokens_per_stream / (self.step_seconds + self._guess_seconds)
 
     def record_step(self, streams: int, drafted: int, accepted: int, seconds: float, guess_seconds: float) -> None:
         rows = streams + drafted
@@ -73,11 +62,9 @@ class Prices:
             self._forget_a_little()
             self._equal_drafts = 0
         self._last = _Step(rows, seconds)
-        if not guess_seconds:
-            self._round_seconds *= _MEMORY
 
         weight = _SMOOTHING if self.are_known else 1.0
-        self._step_seconds += weight * (seconds - self._step_seconds)
+        self.step_seconds += weight * (seconds - self.step_seconds)
         self._guess_seconds += weight * (guess_seconds - self._guess_seconds)
         self._tokens_per_stream += weight * (1 + accepted / streams - self._tokens_per_stream)
 
@@ -96,5 +83,20 @@ class Prices:
         self._covariance *= _MEMORY
         self._variance *= _MEMORY
 
-    def _tokens_per_second(self, streams: int) -> float:
-        return streams * self._tokens_per_stream / (self._step_seconds + self._guess_seconds)
+
+class RoundTime:
+    """How long one drafter takes to give each stream a guess.
+
+    A round in which a draft model caught up on a text says little of the next, so the quickest of the last few counts.
+    """
+
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._latest = deque([0.0], maxlen=_TELLING_ROUNDS)
+
+    def record(self, seconds: float) -> None:
+        self._latest.append(seconds)
+        self.seconds = min(self._latest)
+
+    def forget_a_little(self) -> None:
+        self.seconds *= _ROUND_MEMORY
