@@ -28,19 +28,20 @@ void GatheredLinear::run(ThreadPool& pool, Batch& batch) {
 
   const RoundedRows rounded(*input_form_, routes_->slots(), pool.shared_scratch());
   if (is_sorted_) {
-    pool.run(routes_->slots() / kTileRows, [&](int tile, Scratch& scratch) { round_tile(tile, rounded, scratch); });
+    pool.run(routes_->slots() / kBundleRows,
+             [&](int bundle, Scratch& scratch) { round_bundle(bundle, rounded, scratch); });
   } else {
     pool.run_rows(batch.size(), kTileRows, [&](int row, Scratch& scratch) { round_row(row, rounded, scratch); });
   }
-  multiply(pool, rounded, products);
+  multiply(pool, rounded, std::move(products));
 }
 
-void GatheredLinear::round_tile(int tile, const RoundedRows& rounded, Scratch& scratch) const {
-  const int group = routes_->group_of_tile(tile);
+void GatheredLinear::round_bundle(int bundle, const RoundedRows& rounded, Scratch& scratch) const {
+  const int group = routes_->group_of_bundle(bundle);
   if (!groups_[group]) return;
   const Routes::Span& span = routes_->span(group);
-  const int end_slot = std::min((tile + 1) * kTileRows, span.first_slot + span.rows);
-  for (int slot = tile * kTileRows; slot < end_slot; ++slot) {
+  const int end_slot = std::min((bundle + 1) * kBundleRows, span.first_slot + span.rows);
+  for (int slot = bundle * kBundleRows; slot < end_slot; ++slot) {
     groups_[group]->round_row(source_, slot, rounded, slot, scratch);
   }
 }

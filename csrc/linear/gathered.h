@@ -15,7 +15,7 @@ class GatheredLinear final : public Op {
   void run(ThreadPool& pool, Batch& batch) override;
 
  private:
-  void round_tile(int tile, const RoundedRows& rounded, Scratch& scratch) const;
+  void round_bundle(int bundle, const RoundedRows& rounded, Scratch& scratch) const;
   void round_row(int row, const RoundedRows& rounded, Scratch& scratch) const;
 
   std::shared_ptr<Routes> routes_;

@@ -1,4 +1,4 @@
-// A block of one row's inputs, in each of the forms that kernels read.
+// A block of inputs for each row of a bundle, in each of the forms that kernels read.
 #pragma once
 
 #include <algorithm>
@@ -10,8 +10,15 @@ namespace headrace {
 
 struct FloatBlock {
   static constexpr int kSize = kRotation;
+  static constexpr bool kRotated = false;
 
-  float values[kSize];
+  float values[kBundleRows][kSize];
+};
+
+struct InputFactors {
+  float scale;
+  int32_t correction;  // where a sum starts, so as to take away what the weights' zero point adds
+  float total;         // of the rounded inputs, for the weights' offsets
 };
 
 // Size inputs, rounded to 8 bits, for codes of that Type.
@@ -24,10 +31,10 @@ struct QuantizedBlock {
   // them. Four inputs are then kept as x0, x2, y1 - 256 x0, y3 - 256 x2.
   static constexpr bool kWide = is_widened(Type);
 
-  std::conditional_t<kWide, int16_t, int8_t> codes[Size];
-  float scale;
-  int32_t correction;  // where a sum starts, so as to take away what the weights' zero point adds
-  float total;         // of the rounded inputs, for the weights' offsets
+  using Code = std::conditional_t<kWide, int16_t, int8_t>;
+
+  Code codes[kBundleRows][Size];
+  InputFactors factors[kBundleRows];
 };
 
 // Calls body with a null pointer to the kind of block that a matrix reads.

@@ -78,7 +78,7 @@ void Linear::apply(ThreadPool& pool, int first, int rows) const {
   });
   std::vector<Product> products;
   projections_.list_products(0, rows, products);
-  multiply(pool, rounded, products);
+  multiply(pool, rounded, std::move(products));
 }
 
 }  // namespace headrace

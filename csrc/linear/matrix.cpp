@@ -80,7 +80,7 @@ Matrix::Matrix(const MatrixLayout& layout, std::shared_ptr<Arena> arena)
 
 void Matrix::scatter_words(int output, const uint8_t* words, int count) {
   uint8_t* to = lane(output, layout_.weights_at(), 4);
-  const uint32_t flips = signed_bytes(layout_.storage);
+  const uint32_t flips = stored_flips(layout_.storage);
   for (int word = 0; word < count; ++word)
     store(to + size_t(word) * kWordStride, load<uint32_t>(words + word * 4) ^ flips);
 }
@@ -223,7 +223,7 @@ void Matrix::read_floats(int output, float* out) const {
 void Matrix::read_codes(int output, int first_input, int count, uint8_t* codes) const {
   const uint8_t* words = lane(output, weights_at_, 4);
   const bool nibbles = layout_.storage == Storage::kCodes4;
-  const uint32_t flips = signed_bytes(layout_.storage);
+  const uint32_t flips = stored_flips(layout_.storage);
   for (int i = 0; i < count; i += 4) {
     const size_t k = first_input + i;
     const uint32_t word = load<uint32_t>(words + (nibbles ? k / 8 : k / 4) * kWordStride);

@@ -2,7 +2,7 @@
 //
 // It is a run of panels of kPanelWidth outputs. A panel holds its scales, its offsets and then its weights:
 //   floats   [inputs][kPanelWidth]
-//   8 bits   [inputs / 4][kPanelWidth][4], where the bytes that `signed_bytes` names hold code - 128
+//   8 bits   [inputs / 4][kPanelWidth][4], where the bytes that `stored_flips` names hold code - 128
 //   4 bits   [inputs / 8][kPanelWidth][4], where byte j has input j in its low half and input j + 4 in its high half
 #pragma once
 

@@ -1,13 +1,13 @@
 #include "linear/products.h"
 
-#include "linear/tiles.h"
+#include "linear/matrix_tiles.h"
+#include "linear/vector_tiles.h"
 
 namespace headrace {
 namespace {
 
-constexpr int kTasksPerThread = 16;  // enough that the last task to finish leaves the others idle only briefly
-// Up to this many rows wait on memory alone, and read it as several streams. With AVX-512 one stream is faster.
-constexpr int kFewRows = kLanes < 16 ? 2 : 0;
+// Enough that the last task to finish leaves the others idle only briefly. Tile registers need many rows in each.
+constexpr int kTasksPerThread = kMatrixTiles ? 4 : 16;
 
 // How one product is cut into tasks.
 struct Cut {
@@ -36,7 +36,7 @@ Tile tile_of(const Product& product, int blocks, int panel, int count, int step,
             .out_stride = product.out_stride,
             .out_scale = product.scale,
             .accumulate = product.adds,
-            .prefetcher = {matrix.weights(panel), 1, 0}};
+            .prefetcher = {matrix.weights(panel)}};
   if (layout.is_coded()) {
     tile.factor_step = blocks * kPanelWidth;
     float *scales = scratch.get<float>(2 * count * tile.factor_step), *offsets = scales + count * tile.factor_step;
@@ -51,50 +51,36 @@ Tile tile_of(const Product& product, int blocks, int panel, int count, int step,
 }
 
 // One panel times a task's rows from `first_row`, while the share of the next panel that matches those rows is fetched.
-template <typename Block>
 void multiply_panel(const Cut& cut, int panel, int first_row, const RoundedRows& inputs, Scratch& scratch) {
   const Product& product = *cut.product;
   const Matrix& matrix = *product.matrix;
-  const int blocks = inputs.blocks();
+  const MatrixLayout& layout = matrix.layout();
+  const int blocks = inputs.blocks(), rows = std::min(cut.task_rows, product.rows - first_row);
+  const bool in_tile_registers = suits_tile_registers(layout, product.rows);
+  const auto turns = [&](int count) {
+    return blocks * (in_tile_registers ? ceil_div(count, kBundleRows) : vector_tiles(count));
+  };
+
   Tile tile = tile_of(product, blocks, panel, 1, 1, scratch);
-
-  const uint8_t* next = panel + 1 < matrix.layout().panels() ? matrix.panel(panel + 1) : cut.following;
-  const int bytes_per_block = ceil_div(tile.weight_step, size_t(blocks) * ceil_div(product.rows, kTileRows));
-  const int fetches = ceil_div(bytes_per_block, kCacheLine), step = ceil_div(bytes_per_block, fetches);
-  tile.prefetcher = {next + size_t(first_row / kTileRows) * blocks * fetches * step, fetches, step};
-
-  float* out = tile.out;
-  const int end_row = std::min(product.rows, first_row + cut.task_rows);
-  for (int row = first_row; row < end_row; row += kTileRows) {
-    tile.out = out + row * tile.out_stride;
-    with_constant<kTileRows>(end_row - row, [&](auto count) {
-      multiply_tile<count, 1>(matrix.layout(), tile, inputs.first_block<Block>(product.first_slot + row));
-    });
-  }
+  tile.out += first_row * tile.out_stride;
+  const uint8_t* next = panel + 1 < layout.panels() ? matrix.panel(panel + 1) : cut.following;
+  tile.prefetcher = Prefetcher::over(next, tile.weight_step, turns(product.rows), turns(first_row));
+  (in_tile_registers ? multiply_in_tile_registers : multiply_in_vectors)(layout, tile, inputs,
+                                                                         product.first_slot + first_row, rows);
 }
 
-// A core reads several streams of memory faster than one. A panel that the parts leave over is a task of its own.
-template <int Rows, typename Block>
-void multiply_streams(const Cut& cut, int task, const RoundedRows& inputs, Scratch& scratch) {
-  constexpr int kStreams = kTileRows / Rows;
-  const Product& product = *cut.product;
-  const MatrixLayout& layout = product.matrix->layout();
-  const int part = layout.panels() / kStreams;
-  if (task >= part) return multiply_panel<Block>(cut, task + part * (kStreams - 1), 0, inputs, scratch);
-  Tile tile = tile_of(product, inputs.blocks(), task, kStreams, part, scratch);
-  multiply_tile<Rows, kStreams>(layout, tile, inputs.first_block<Block>(product.first_slot));
-}
-
-template <typename Block>
 void run_task(const Cut& cut, int task, const RoundedRows& inputs, Scratch& scratch) {
-  if constexpr (kFewRows > 0) {
-    if (cut.streams > 1) {
-      return with_constant<kFewRows>(cut.product->rows,
-                                     [&](auto rows) { multiply_streams<rows, Block>(cut, task, inputs, scratch); });
-    }
+  const Product& product = *cut.product;
+  if (cut.streams == 1) {
+    const int splits = ceil_div(product.rows, cut.task_rows);
+    return multiply_panel(cut, task / splits, task % splits * cut.task_rows, inputs, scratch);
   }
-  const int splits = ceil_div(cut.product->rows, cut.task_rows);
-  multiply_panel<Block>(cut, task / splits, task % splits * cut.task_rows, inputs, scratch);
+  // A core reads several streams of memory faster than one. A panel that the parts leave over is a task of its own.
+  const MatrixLayout& layout = product.matrix->layout();
+  const int part = layout.panels() / cut.streams;
+  if (task >= part) return multiply_panel(cut, task + part * (cut.streams - 1), 0, inputs, scratch);
+  const Tile tile = tile_of(product, inputs.blocks(), task, cut.streams, part, scratch);
+  multiply_streams(layout, tile, inputs, product.first_slot, product.rows);
 }
 
 // A task is a panel; where those are too few to balance the threads, it is some of the rows of one.
@@ -109,7 +95,7 @@ int cut_into_tasks(const std::vector<Product>& products, int threads, std::vecto
     const int panels = product.matrix->layout().panels();
     const bool has_streams = product.rows <= kFewRows && all_panels * product.rows / kTileRows >= 2 * threads;
     const int streams = has_streams ? kTileRows / product.rows : 1;
-    const int task_rows = round_up(ceil_div(product.rows, splits), kTileRows);
+    const int task_rows = round_up(ceil_div(product.rows, splits), kBundleRows);
     if (!cuts.empty()) cuts.back().following = product.matrix->panel(0);
     cuts.push_back({&product, product.matrix->panel(panels), tasks, streams, task_rows});
     tasks += (panels / streams + panels % streams) * ceil_div(product.rows, task_rows);
@@ -117,19 +103,32 @@ int cut_into_tasks(const std::vector<Product>& products, int threads, std::vecto
   return tasks;
 }
 
+// Tile registers read their inputs too fast for any cache but the core's own. So all panels go by one band of rows
+// before the next band begins.
+std::vector<Product> in_bands(const std::vector<Product>& products, const MatrixLayout& form) {
+  constexpr int kBandBytes = 1 << 20;
+  const int most_rows = std::clamp(kBandBytes / form.inputs, 64, 128);
+  std::vector<Product> bands;
+  for (const Product& product : products) {
+    const int band_rows = round_up(ceil_div(product.rows, ceil_div(product.rows, most_rows)), kBundleRows);
+    for (int row = 0; row < product.rows; row += band_rows) bands.push_back(product.part(row, band_rows));
+  }
+  if (bands.size() > products.size()) std::ranges::stable_sort(bands, {}, &Product::first_slot);
+  return bands;
+}
+
 }  // namespace
 
-void multiply(ThreadPool& pool, const RoundedRows& inputs, const std::vector<Product>& products) {
+void multiply(ThreadPool& pool, const RoundedRows& inputs, std::vector<Product> products) {
   if (products.empty()) return;
+  if (kMatrixTiles) products = in_bands(products, inputs.layout());
   std::vector<Cut> cuts;
   cuts.reserve(products.size());
   const int tasks = cut_into_tasks(products, pool.size(), cuts);
-  with_block_type(inputs.layout(), [&]<typename Block>(Block*) {
-    pool.run(tasks, [&](int task, Scratch& scratch) {
-      const auto has_begun = [task](const Cut& cut) { return cut.first_task <= task; };
-      const Cut& cut = *(std::partition_point(cuts.begin(), cuts.end(), has_begun) - 1);
-      run_task<Block>(cut, task - cut.first_task, inputs, scratch);
-    });
+  pool.run(tasks, [&](int task, Scratch& scratch) {
+    const auto has_begun = [task](const Cut& cut) { return cut.first_task <= task; };
+    const Cut& cut = *(std::partition_point(cuts.begin(), cuts.end(), has_begun) - 1);
+    run_task(cut, task - cut.first_task, inputs, scratch);
   });
 }
 

@@ -35,7 +35,8 @@ HEADRACE_INLINE F32 ranges_of(const float* values, int count) {
 }
 
 template <typename Block>
-HEADRACE_INLINE void round_block(const float* from, float gain, float scale, int zero, Block& block) {
+HEADRACE_INLINE void round_block(const float* from, float gain, float scale, int zero, Block& block, int row) {
+  InputFactors& factors = block.factors[row];
   U32 sums{};
   for (int i = 0; i < Block::kSize; i += kLanes) {
     const I32 rounded = round_to_int(load<F32>(from + i) * gain);
@@ -43,38 +44,48 @@ HEADRACE_INLINE void round_block(const float* from, float gain, float scale, int
     if constexpr (Block::kWide) {
       const I32 place = lane_indices() & 3;
       const I32 wide = (place & 1) != 0 ? (I32)((U32)rounded - ((U32)swap_lanes<1>(rounded) << 8)) : rounded;
-      store_int16(block.codes + i, ((place == 1) | (place == 2)) ? swap_lanes<3>(wide) : wide);
+      store_int16(block.codes[row] + i, ((place == 1) | (place == 2)) ? swap_lanes<3>(wide) : wide);
     } else {
-      store_int8(block.codes + i, rounded);
+      store_int8(block.codes[row] + i, rounded);
     }
   }
-  block.scale = scale;
-  if constexpr (!Block::kRotated) block.total = scale * static_cast<int32_t>(sum_lanes(sums)[0]);
+  factors.scale = scale;
+  if constexpr (!Block::kRotated) factors.total = scale * static_cast<int32_t>(sum_lanes(sums)[0]);
 
-  // What was taken from each code as it was stored.
+  // What has been taken from each code when the vector kernels read it.
   const U32 taken = signed_bytes(Block::kType) >> (U32)(lane_indices() % 4 * 8) & 0x80;
   const U32 excess = sum_halves(sums * (taken - (Block::kRotated ? 128 : zero)));
-  block.correction = kHalfSums && !Block::kWide ? (excess[0] & 0xffff) | excess[2] << 16 : excess[0] + excess[2];
+  factors.correction = kHalfSums && !Block::kWide ? (excess[0] & 0xffff) | excess[2] << 16 : excess[0] + excess[2];
 }
 
 // The scales of kLanes blocks are worked out together: alone, each would wait on a square root and a division.
 template <typename Block>
-void round_blocks(const float* values, int blocks, int zero, Block* out) {
+void round_blocks(const float* values, int blocks, int zero, Block* out, int row) {
   for (int first = 0; first < blocks; first += kLanes) {
     const int count = std::min(kLanes, blocks - first);
     const F32 ranges = ranges_of<Block>(values + first * Block::kSize, count);
     const F32 gains = 127.0f / max(splat(kLeastRange), ranges);
     const F32 scales = ranges * (1.0f / 127);
     for (int i = 0; i < count; ++i) {
-      round_block(values + (first + i) * Block::kSize, gains[i], scales[i], zero, out[(first + i) * kTileRows]);
+      round_block(values + (first + i) * Block::kSize, gains[i], scales[i], zero, out[first + i], row);
     }
   }
 }
 
-void round_blocks(const float* values, int blocks, int, FloatBlock* out) {
+void round_blocks(const float* values, int blocks, int, FloatBlock* out, int row) {
   for (int block = 0; block < blocks; ++block) {
-    std::copy_n(values + block * FloatBlock::kSize, FloatBlock::kSize, out[block * kTileRows].values);
+    std::copy_n(values + block * FloatBlock::kSize, FloatBlock::kSize, out[block].values[row]);
   }
+}
+
+template <typename Block>
+void copy_row(const Block& from, int from_row, Block& to, int to_row) {
+  std::memcpy(to.codes[to_row], from.codes[from_row], sizeof to.codes[0]);
+  to.factors[to_row] = from.factors[from_row];
+}
+
+void copy_row(const FloatBlock& from, int from_row, FloatBlock& to, int to_row) {
+  std::memcpy(to.values[to_row], from.values[from_row], sizeof to.values[0]);
 }
 
 }  // namespace
@@ -88,7 +99,7 @@ bool same_input_form(const MatrixLayout& a, const MatrixLayout& b) {
 RoundedRows::RoundedRows(const MatrixLayout& layout, int slots, Scratch& memory) : layout_(layout) {
   with_block_type(layout, [&]<typename Block>(Block*) {
     blocks_ = layout.padded_inputs() / Block::kSize;
-    data_ = memory.get<Block>(size_t(round_up(slots, kTileRows)) * blocks_);
+    data_ = memory.get<Block>(size_t(ceil_div(slots, kBundleRows)) * blocks_);
   });
 }
 
@@ -97,16 +108,18 @@ void RoundedRows::write(int slot, const float* values, float* work) const {
     rotate(values, layout_.padded_inputs(), work);
     values = work;
   }
-  with_block_type(
-      layout_, [&]<typename Block>(Block*) { round_blocks(values, blocks_, layout_.zero, first_block<Block>(slot)); });
+  with_block_type(layout_, [&]<typename Block>(Block*) {
+    round_blocks(values, blocks_, layout_.zero, blocks_of<Block>(slot), slot % kBundleRows);
+  });
 }
 
 void RoundedRows::copy(int from_slot, int to_slot) const {
   with_block_type(layout_, [&]<typename Block>(Block*) {
-    const Block* from = first_block<Block>(from_slot);
-    Block* to = first_block<Block>(to_slot);
+    const Block* from = blocks_of<Block>(from_slot);
+    Block* to = blocks_of<Block>(to_slot);
     const int blocks = blocks_;
-    for (int block = 0; block < blocks; ++block) to[block * kTileRows] = from[block * kTileRows];
+    for (int block = 0; block < blocks; ++block)
+      copy_row(from[block], from_slot % kBundleRows, to[block], to_slot % kBundleRows);
   });
 }
 

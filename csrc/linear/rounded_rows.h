@@ -2,15 +2,17 @@
 #pragma once
 
 #include "linear/matrix.h"
+#include "simd/tile_registers.h"
 
 namespace headrace {
 
-constexpr int kTileRows = 6;
+constexpr int kTileRows = 6;                                         // that vector registers can multiply at once
+constexpr int kBundleRows = kMatrixTiles ? kTileHeight : kTileRows;  // whose inputs are kept together
 
 // Whether one rounding of the input serves both matrices.
 bool same_input_form(const MatrixLayout& a, const MatrixLayout& b);
 
-// Each row has a numbered slot. The memory is [tiles][blocks][kTileRows] blocks; see inputs.h.
+// Each row has a numbered slot. The memory is [bundles][blocks]; see inputs.h.
 class RoundedRows {
  public:
   RoundedRows(const MatrixLayout& layout, int slots, Scratch& memory);
@@ -22,9 +24,10 @@ class RoundedRows {
   const MatrixLayout& layout() const { return layout_; }
   int blocks() const { return blocks_; }  // of one row
 
+  // Those of the bundle that the slot is in.
   template <typename Block>
-  Block* first_block(int slot) const {
-    return static_cast<Block*>(data_) + size_t(slot / kTileRows) * kTileRows * blocks_ + slot % kTileRows;
+  Block* blocks_of(int slot) const {
+    return static_cast<Block*>(data_) + size_t(slot / kBundleRows) * blocks_;
   }
 
  private:

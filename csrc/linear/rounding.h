@@ -21,9 +21,14 @@ static_assert((kWeightLength + 1.5f) * (kInputLength + 1.5f) < 32768);  // round
 // Whether both sides are widened to int16: a checkpoint's own 8-bit codes keep to no such bounds.
 constexpr bool is_widened(Storage storage) { return kHalfSums && storage == Storage::kCodes8; }
 
-// 0x80 in each byte of a word of codes that the kernels read as signed, and that therefore holds code - 128.
+// 0x80 in each byte of a word of codes that the vector kernels read as signed, which is as code - 128.
 constexpr uint32_t signed_bytes(Storage storage) {
   return is_widened(storage) ? 0x80008000 : kSignedCodes && storage != Storage::kCodes4 ? 0x80808080 : 0;
+}
+
+// The same for the bytes as they are stored. Tile registers load them as they are, and want them signed.
+constexpr uint32_t stored_flips(Storage storage) {
+  return kMatrixTiles && storage != Storage::kCodes4 ? 0x80808080 : signed_bytes(storage);
 }
 
 // Adds up the lanes whose bytes meet in one half sum: those that agree in bit 1.

@@ -7,7 +7,7 @@ namespace headrace {
 Routes::Routes(int groups, int choices_per_row, int max_rows) : choices_per_row_(choices_per_row), max_rows_(max_rows) {
   require(choices_per_row > 0 && choices_per_row <= groups, "a row must choose at least one group, and at most all");
   const int64_t choices = int64_t{max_rows} * choices_per_row;
-  const int64_t slots = choices + int64_t{groups} * (kTileRows - 1);
+  const int64_t slots = choices + int64_t{groups} * (kBundleRows - 1);
   require(max_rows > 0 && slots < (1 << 30), "the number of routed rows is out of range");
   max_slots_ = static_cast<int>(slots);
   choices_.resize(choices, {kNone, 0, 0});
@@ -23,11 +23,11 @@ void Routes::sort(int rows) {
 
   rows_ = rows;
   slots_ = 0;
-  tile_groups_.clear();
+  bundle_groups_.clear();
   for (int group = 0; group < groups(); ++group) {
     spans_[group].first_slot = slots_;
-    slots_ += round_up(spans_[group].rows, kTileRows);
-    tile_groups_.resize(slots_ / kTileRows, group);
+    slots_ += round_up(spans_[group].rows, kBundleRows);
+    bundle_groups_.resize(slots_ / kBundleRows, group);
   }
   for (Choice& choice : chosen) {
     if (choice.group != kNone) choice.slot += spans_[choice.group].first_slot;

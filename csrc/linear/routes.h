@@ -18,7 +18,7 @@ class Routes {
   };
 
   struct Span {
-    int first_slot;  // at the start of a tile
+    int first_slot;  // at the start of a bundle
     int rows;
   };
 
@@ -37,14 +37,14 @@ class Routes {
   int rows() const { return rows_; }
   int slots() const { return slots_; }
   const Span& span(int group) const { return spans_[group]; }
-  int group_of_tile(int tile) const { return tile_groups_[tile]; }
+  int group_of_bundle(int bundle) const { return bundle_groups_[bundle]; }
 
  private:
   int choices_per_row_, max_rows_, max_slots_;
   int rows_ = 0, slots_ = 0;
   std::vector<Choice> choices_;
   std::vector<Span> spans_;
-  std::vector<int> tile_groups_;
+  std::vector<int> bundle_groups_;
 };
 
 }  // namespace headrace

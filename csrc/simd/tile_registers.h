@@ -38,6 +38,12 @@ HEADRACE_INLINE void load_tile(const void* from, size_t stride) {
   asm volatile("tileloadd (%1,%2,1), %%tmm%c0" : : "i"(Tile), "r"(from), "r"(stride) : "memory");
 }
 
+// For what is read once, and should not push the rest out of the first cache.
+template <int Tile>
+HEADRACE_INLINE void stream_tile(const void* from, size_t stride) {
+  asm volatile("tileloaddt1 (%1,%2,1), %%tmm%c0" : : "i"(Tile), "r"(from), "r"(stride) : "memory");
+}
+
 template <int Tile>
 HEADRACE_INLINE void store_tile(void* to, size_t stride) {
   asm volatile("tilestored %%tmm%c0, (%1,%2,1)" : : "i"(Tile), "r"(to), "r"(stride) : "memory");

@@ -59,6 +59,25 @@ def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(name):
         np.testing.assert_array_equal(alone, together[-count:])
 
 
+@pytest.mark.parametrize("width", [1, 64, 130])  # one block, and even and odd numbers of them
+@pytest.mark.parametrize("name", FORMS)
+def test_every_ragged_number_of_rows_gives_the_bits_of_one_row_at_a_time(name, width):
+    packed, _ = random_matrix(name, (37, width))
+    inputs, pool = np.random.default_rng(2).standard_normal((300, width)), kernels.ThreadPool(1)
+    out = kernels.Buffer(300, 37)
+    order = () if packed.order is None else packed.order.tolist()
+    linear = linear_of(kernels.RowSource(buffer_of(inputs)), packed.native, kernels.RowSink(out), order=order)
+    alone = []
+    for row in range(300):
+        linear.apply(pool, row, 1)
+        alone.append(out.array()[0].copy())
+    for count in [*range(2, 50), 64, 65, 128, 129, 257, 300]:
+        out.array()[:] = np.nan
+        linear.apply(pool, 0, count)
+        np.testing.assert_array_equal(out.array()[:count], alone[:count])
+        assert np.isnan(out.array()[count:]).all()
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_codes_do_not_saturate(bits, sign):
