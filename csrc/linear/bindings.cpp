@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/array.h>
 
+#include "linear/fused_mlp.h"
 #include "linear/gathered.h"
 #include "linear/low_rank.h"
 #include "linear/router.h"
@@ -121,7 +122,11 @@ void bind_products(nb::module_& m) {
   nb::class_<Projections>(m, "Projections")
       .def(nb::init<std::vector<Projection>, std::vector<int>, std::vector<float>>(), "projections"_a,
            "order"_a = nb::tuple(), "gains"_a = nb::tuple());
-  nb::class_<Linear, Op>(m, "Linear")
+  nb::class_<LinearOp, Op>(m, "LinearOp");
+  nb::class_<FusedMlp, Op>(m, "FusedMlp")
+      .def(nb::init<std::shared_ptr<LinearOp>, std::shared_ptr<LinearOp>>())
+      .def_static("fits", &FusedMlp::fits);
+  nb::class_<Linear, LinearOp>(m, "Linear")
       .def(nb::init<RowSource, Projections>())
       .def("apply", &Linear::apply, WithoutGil());
 
@@ -131,7 +136,7 @@ void bind_products(nb::module_& m) {
            "normalizes"_a, "gains"_a);
   nb::class_<ChooseExperts, Op>(m, "ChooseExperts")
       .def(nb::init<BufferPtr, ChooseExperts::Rule, std::shared_ptr<Routes>>());
-  nb::class_<GatheredLinear, Op>(m, "GatheredLinear")
+  nb::class_<GatheredLinear, LinearOp>(m, "GatheredLinear")
       .def(nb::init<std::shared_ptr<Routes>, RowSource, bool, std::vector<std::optional<Projections>>>());
   nb::class_<SumRouted, Op>(m, "SumRouted").def(nb::init<std::shared_ptr<Routes>, BufferPtr, RowSink>());
 }

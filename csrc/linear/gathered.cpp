@@ -4,28 +4,36 @@ namespace headrace {
 
 GatheredLinear::GatheredLinear(std::shared_ptr<Routes> routes, RowSource source, bool is_sorted,
                                std::vector<std::optional<Projections>> groups)
-    : routes_(std::move(routes)), source_(std::move(source)), is_sorted_(is_sorted), groups_(std::move(groups)) {
+    : LinearOp(source), routes_(std::move(routes)), is_sorted_(is_sorted), groups_(std::move(groups)) {
   require(int(groups_.size()) == routes_->groups(), "the routes are for another number of groups");
-  require(source_.rows() >= (is_sorted_ ? routes_->max_slots() : routes_->max_rows()), "the input has too few rows");
+  require(source.rows() >= (is_sorted_ ? routes_->max_slots() : routes_->max_rows()), "the input has too few rows");
   for (const std::optional<Projections>& group : groups_) {
     if (!group) continue;
     if (!input_form_) input_form_ = &group->input_form();
     require(same_input_form(group->input_form(), *input_form_), "the matrices need their input in different forms");
-    group->check_source(source_);
+    group->check_source(source);
     group->check_room(routes_->max_slots());
   }
   require(input_form_, "a linear operation needs a matrix");
 }
 
-void GatheredLinear::run(ThreadPool& pool, Batch& batch) {
+std::vector<const Projections*> GatheredLinear::groups() const {
+  std::vector<const Projections*> groups;
+  for (const std::optional<Projections>& group : groups_) groups.push_back(group ? &*group : nullptr);
+  return groups;
+}
+
+std::vector<Product> GatheredLinear::products(const Batch& batch) const {
   require(batch.size() == routes_->rows(), "the routes are not those of the batch");
   std::vector<Product> products;
   for (int group = 0; group < routes_->groups(); ++group) {
     const Routes::Span& span = routes_->span(group);
     if (groups_[group] && span.rows > 0) groups_[group]->list_products(span.first_slot, span.rows, products);
   }
-  if (products.empty()) return;
+  return products;
+}
 
+RoundedRows GatheredLinear::round(ThreadPool& pool, const Batch& batch) const {
   const RoundedRows rounded(*input_form_, routes_->slots(), pool.shared_scratch());
   if (is_sorted_) {
     pool.run(routes_->slots() / kBundleRows,
@@ -33,7 +41,7 @@ void GatheredLinear::run(ThreadPool& pool, Batch& batch) {
   } else {
     pool.run_rows(batch.size(), kTileRows, [&](int row, Scratch& scratch) { round_row(row, rounded, scratch); });
   }
-  multiply(pool, rounded, std::move(products));
+  return rounded;
 }
 
 void GatheredLinear::round_bundle(int bundle, const RoundedRows& rounded, Scratch& scratch) const {
@@ -42,7 +50,7 @@ void GatheredLinear::round_bundle(int bundle, const RoundedRows& rounded, Scratc
   const Routes::Span& span = routes_->span(group);
   const int end_slot = std::min((bundle + 1) * kBundleRows, span.first_slot + span.rows);
   for (int slot = bundle * kBundleRows; slot < end_slot; ++slot) {
-    groups_[group]->round_row(source_, slot, rounded, slot, scratch);
+    groups_[group]->round_row(source(), slot, rounded, slot, scratch);
   }
 }
 
@@ -56,7 +64,7 @@ void GatheredLinear::round_row(int row, const RoundedRows& rounded, Scratch& scr
       rounded.copy(*plain_slot, choice.slot);
       continue;
     }
-    projections.round_row(source_, row, rounded, choice.slot, scratch);
+    projections.round_row(source(), row, rounded, choice.slot, scratch);
     if (!projections.changes_input()) plain_slot = choice.slot;
   }
 }

@@ -19,6 +19,14 @@ Projections::Projections(std::vector<Projection> projections, std::vector<int> o
   }
 }
 
+bool Projections::fill(const RowSource& source) const {
+  std::vector<const Buffer*> wanted = {source.gate(), source.buffer()};
+  std::erase(wanted, nullptr);
+  return std::ranges::equal(projections_, wanted, [](const Projection& projection, const Buffer* buffer) {
+    return projection.sink.buffer.get() == buffer && !projection.sink.adds;
+  });
+}
+
 void Projections::check_source(const RowSource& source) const {
   require(!order_.empty() || source.width() == input_form().inputs, "the input's width is not the matrix's");
   for (int column : order_)
@@ -62,23 +70,35 @@ void Projections::list_products(int first_slot, int rows, std::vector<Product>& 
   }
 }
 
+void LinearOp::run(ThreadPool& pool, Batch& batch) {
+  std::vector<Product> all = products(batch);
+  if (!all.empty()) multiply(pool, round(pool, batch), std::move(all));
+}
+
 Linear::Linear(RowSource source, Projections projections)
-    : source_(std::move(source)), projections_(std::move(projections)) {
-  projections_.check_source(source_);
+    : LinearOp(std::move(source)), projections_(std::move(projections)) {
+  projections_.check_source(this->source());
 }
 
 void Linear::apply(ThreadPool& pool, int first, int rows) const {
-  require(first >= 0 && rows >= 0 && rows <= source_.rows() - first, "the input has too few rows");
-  projections_.check_room(rows);
-  if (rows == 0) return;
+  std::vector<Product> all = products(first, rows);
+  if (!all.empty()) multiply(pool, round(pool, first, rows), std::move(all));
+}
 
-  const RoundedRows rounded(projections_.input_form(), rows, pool.shared_scratch());
-  pool.run_rows(rows, kTileRows, [&](int row, Scratch& scratch) {
-    projections_.round_row(source_, first + row, rounded, row, scratch);
-  });
+std::vector<Product> Linear::products(int first, int rows) const {
+  require(first >= 0 && rows >= 0 && rows <= source().rows() - first, "the input has too few rows");
+  projections_.check_room(rows);
   std::vector<Product> products;
-  projections_.list_products(0, rows, products);
-  multiply(pool, rounded, std::move(products));
+  if (rows > 0) projections_.list_products(0, rows, products);
+  return products;
+}
+
+RoundedRows Linear::round(ThreadPool& pool, int first, int rows) const {
+  const RoundedRows rounded(input_form(), rows, pool.shared_scratch());
+  pool.run_rows(rows, kTileRows, [&](int row, Scratch& scratch) {
+    projections_.round_row(source(), first + row, rounded, row, scratch);
+  });
+  return rounded;
 }
 
 }  // namespace headrace

@@ -24,6 +24,9 @@ class Projections {
   const MatrixLayout& input_form() const { return projections_[0].matrix->layout(); }
   bool changes_input() const { return !order_.empty() || !gains_.empty(); }
 
+  // Whether their results, as they are, are all that the source reads: its gate if it has one, and then its buffer.
+  bool fill(const RowSource& source) const;
+
   void check_source(const RowSource& source) const;
   void check_room(int rows) const;
 
@@ -38,17 +41,42 @@ class Projections {
   std::vector<float> gains_;
 };
 
-class Linear final : public Op {
+// An operation that rounds its source's rows, and then multiplies them.
+class LinearOp : public Op {
+ public:
+  explicit LinearOp(RowSource source) : source_(std::move(source)) {}
+  void run(ThreadPool& pool, Batch& batch) final;
+
+  const RowSource& source() const { return source_; }
+  virtual const MatrixLayout& input_form() const = 0;
+  virtual std::vector<const Projections*> groups() const = 0;  // with null for one that has none
+
+  // The stages of a run.
+  virtual std::vector<Product> products(const Batch& batch) const = 0;
+  virtual int slots(const Batch& batch) const = 0;
+  virtual RoundedRows round(ThreadPool& pool, const Batch& batch) const = 0;
+
+ private:
+  RowSource source_;
+};
+
+class Linear final : public LinearOp {
  public:
   Linear(RowSource source, Projections projections);
 
-  void run(ThreadPool& pool, Batch& batch) override { apply(pool, 0, batch.size()); }
+  const MatrixLayout& input_form() const override { return projections_.input_form(); }
+  std::vector<const Projections*> groups() const override { return {&projections_}; }
+  std::vector<Product> products(const Batch& batch) const override { return products(0, batch.size()); }
+  int slots(const Batch& batch) const override { return batch.size(); }
+  RoundedRows round(ThreadPool& pool, const Batch& batch) const override { return round(pool, 0, batch.size()); }
 
   // Multiplies `rows` of the source's rows from `first`, into the sinks' first rows.
   void apply(ThreadPool& pool, int first, int rows) const;
 
  private:
-  RowSource source_;
+  std::vector<Product> products(int first, int rows) const;
+  RoundedRows round(ThreadPool& pool, int first, int rows) const;
+
   Projections projections_;
 };
 

@@ -1,9 +1,10 @@
 #include "linear/matrix_tiles.h"
 
+#include "linear/products.h"
+
 namespace headrace {
 namespace {
 
-constexpr int kPassRows = 8 * kBundleRows;  // whose sums fit in the first cache, beside what streams through it
 constexpr int kHalfBundle = kBundleRows / 2;
 constexpr int kQuadBytes = 4 * kPanelWidth;  // a panel's codes for four inputs
 
@@ -40,7 +41,7 @@ class SignedWeights {
   alignas(kCacheLine) uint8_t unpacked_[2][Block::kSize * kPanelWidth];
 };
 
-// Fetches the rows that a pass will write, which other cores may have read last.
+// Fetches the rows that are to be written, which other cores may have read last.
 struct OutputPrefetcher {
   const float* next;
   size_t stride;
@@ -92,7 +93,7 @@ constexpr std::integral_constant<int, Value> kConstant;
 // and odd turns have their own registers and buffers. The stages alternate finely, because a core whose other hardware
 // thread is busy stalls on tile operations that follow each other.
 template <Extra Has, typename Block>
-[[gnu::noinline]] void sum_blocks(Tile& tile, int zero, const Block* inputs, int rows, Sums* sums) {
+[[gnu::noinline]] void sum_blocks(const Tile tile, int zero, const Block* inputs, int rows, Sums* sums) {
   const int blocks = tile.blocks;
   const Sums* end = sums + rows;
   Prefetcher prefetcher = tile.prefetcher;
@@ -151,24 +152,17 @@ template <Extra Has, typename Block>
   unroll<2>(load_weights);
   while (take_turn(kConstant<0>) && take_turn(kConstant<1>)) {
   }
-  tile.prefetcher = prefetcher;
 }
 
 template <Extra Has, typename Block>
-void multiply_rows(Tile tile, int zero, const Block* inputs, int all_rows) {
+void multiply_rows(const Tile tile, int zero, const Block* inputs, int rows) {
   static_assert(kPanelVectors == 2 && sizeof(Block) % kCacheLine == 0);
   shape_tiles<Block::kSize>();
-  const int pass_rows = round_up(ceil_div(all_rows, ceil_div(all_rows, kPassRows)), kBundleRows);
-  for (int first = 0; first < all_rows; first += pass_rows) {
-    const int rows = std::min(pass_rows, all_rows - first);
-    Sums sums[kPassRows + kBundleRows];  // with room for the pointers that run past the last row
-    std::memset(sums, 0, rows * sizeof(Sums));
-    sum_blocks<Has>(tile, zero, inputs + first / kBundleRows * tile.blocks, rows, sums);
-    const Tile copy = tile;  // which no store can change, so that it stays in registers
-    for (int r = 0; r < rows; ++r) {
-      unroll<kPanelVectors>(HEADRACE_LAMBDA(int c) { write_sum<Block>(copy, r, c, sums[r][c]); });
-    }
-    tile.out += rows * tile.out_stride;
+  Sums sums[kMostBandRows];
+  std::memset(sums, 0, rows * sizeof(Sums));
+  sum_blocks<Has>(tile, zero, inputs, rows, sums);
+  for (int r = 0; r < rows; ++r) {
+    unroll<kPanelVectors>(HEADRACE_LAMBDA(int c) { write_sum<Block>(tile, r, c, sums[r][c]); });
   }
 }
 

@@ -8,7 +8,7 @@ namespace headrace {
 // Whether it can multiply so many rows by this matrix, and faster than vectors do.
 bool suits_tile_registers(const MatrixLayout& layout, int rows);
 
-// Any number of rows, by one panel. The prefetcher gets a turn for each bundle and block.
+// A band of rows at most, by one panel. The prefetcher gets a turn for each bundle and block.
 void multiply_in_tile_registers(const MatrixLayout& layout, Tile tile, const RoundedRows& inputs, int first_slot,
                                 int rows);
 

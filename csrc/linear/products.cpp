@@ -1,6 +1,6 @@
 #include "linear/products.h"
 
-#include "linear/matrix_tiles.h"
+#include "linear/panels.h"
 #include "linear/vector_tiles.h"
 
 namespace headrace {
@@ -18,67 +18,26 @@ struct Cut {
   int task_rows;  // otherwise a task is this many rows of one panel
 };
 
-// The tile of the product's first row and `count` panels, which are `step` apart from `panel` on.
-Tile tile_of(const Product& product, int blocks, int panel, int count, int step, Scratch& scratch) {
-  const Matrix& matrix = *product.matrix;
-  const MatrixLayout& layout = matrix.layout();
-  const size_t weight_step = matrix.panel(step) - matrix.panel(0), output = panel * kPanelWidth;
-  Tile tile{.blocks = blocks,
-            .weights = matrix.weights(panel),
-            .weight_step = weight_step,
-            .table = matrix.code_table(),
-            .scales = reinterpret_cast<const float*>(matrix.panel(panel)),
-            .offsets = nullptr,
-            .factor_step = weight_step / sizeof(float),
-            .bias = product.bias ? product.bias + output : nullptr,
-            .out = product.out + output,
-            .out_step = size_t(step) * kPanelWidth,
-            .out_stride = product.out_stride,
-            .out_scale = product.scale,
-            .accumulate = product.adds,
-            .prefetcher = {matrix.weights(panel)}};
-  if (layout.is_coded()) {
-    tile.factor_step = blocks * kPanelWidth;
-    float *scales = scratch.get<float>(2 * count * tile.factor_step), *offsets = scales + count * tile.factor_step;
-    for (int i = 0; i < count; ++i) {
-      matrix.expand_factor(false, panel + i * step, scales + i * tile.factor_step);
-      if (layout.offset) matrix.expand_factor(true, panel + i * step, offsets + i * tile.factor_step);
-    }
-    tile.scales = scales;
-    tile.offsets = offsets;
-  }
-  return tile;
-}
-
 // One panel times a task's rows from `first_row`, while the share of the next panel that matches those rows is fetched.
-void multiply_panel(const Cut& cut, int panel, int first_row, const RoundedRows& inputs, Scratch& scratch) {
-  const Product& product = *cut.product;
-  const Matrix& matrix = *product.matrix;
-  const MatrixLayout& layout = matrix.layout();
-  const int blocks = inputs.blocks(), rows = std::min(cut.task_rows, product.rows - first_row);
-  const bool in_tile_registers = suits_tile_registers(layout, product.rows);
-  const auto turns = [&](int count) {
-    return blocks * (in_tile_registers ? ceil_div(count, kBundleRows) : vector_tiles(count));
-  };
-
-  Tile tile = tile_of(product, blocks, panel, 1, 1, scratch);
-  tile.out += first_row * tile.out_stride;
-  const uint8_t* next = panel + 1 < layout.panels() ? matrix.panel(panel + 1) : cut.following;
-  tile.prefetcher = Prefetcher::over(next, tile.weight_step, turns(product.rows), turns(first_row));
-  (in_tile_registers ? multiply_in_tile_registers : multiply_in_vectors)(layout, tile, inputs,
-                                                                         product.first_slot + first_row, rows);
+void multiply_part(const Cut& cut, int panel, int first_row, const RoundedRows& inputs, Scratch& scratch) {
+  const Product& whole = *cut.product;
+  const Product part = whole.part(first_row, cut.task_rows);
+  const Tile tile = tile_of(part, inputs.blocks(), panel, 1, 1, scratch);
+  const uint8_t* next = panel + 1 < whole.matrix->layout().panels() ? whole.matrix->panel(panel + 1) : cut.following;
+  const size_t row_bytes = ceil_div(tile.weight_step, whole.rows);
+  multiply_panel(part, tile, inputs, {next + first_row * row_bytes, part.rows * row_bytes});
 }
 
 void run_task(const Cut& cut, int task, const RoundedRows& inputs, Scratch& scratch) {
   const Product& product = *cut.product;
   if (cut.streams == 1) {
     const int splits = ceil_div(product.rows, cut.task_rows);
-    return multiply_panel(cut, task / splits, task % splits * cut.task_rows, inputs, scratch);
+    return multiply_part(cut, task / splits, task % splits * cut.task_rows, inputs, scratch);
   }
   // A core reads several streams of memory faster than one. A panel that the parts leave over is a task of its own.
   const MatrixLayout& layout = product.matrix->layout();
   const int part = layout.panels() / cut.streams;
-  if (task >= part) return multiply_panel(cut, task + part * (cut.streams - 1), 0, inputs, scratch);
+  if (task >= part) return multiply_part(cut, task + part * (cut.streams - 1), 0, inputs, scratch);
   const Tile tile = tile_of(product, inputs.blocks(), task, cut.streams, part, scratch);
   multiply_streams(layout, tile, inputs, product.first_slot, product.rows);
 }
@@ -103,25 +62,27 @@ int cut_into_tasks(const std::vector<Product>& products, int threads, std::vecto
   return tasks;
 }
 
-// Tile registers read their inputs too fast for any cache but the core's own. So all panels go by one band of rows
-// before the next band begins.
-std::vector<Product> in_bands(const std::vector<Product>& products, const MatrixLayout& form) {
-  constexpr int kBandBytes = 1 << 20;
-  const int most_rows = std::clamp(kBandBytes / form.inputs, 64, 128);
+}  // namespace
+
+std::vector<Product> in_bands(const std::vector<Product>& products, int most_rows) {
   std::vector<Product> bands;
   for (const Product& product : products) {
-    const int band_rows = round_up(ceil_div(product.rows, ceil_div(product.rows, most_rows)), kBundleRows);
-    for (int row = 0; row < product.rows; row += band_rows) bands.push_back(product.part(row, band_rows));
+    const int rows = round_up(ceil_div(product.rows, ceil_div(product.rows, most_rows)), kBundleRows);
+    for (int row = 0; row < product.rows; row += rows) bands.push_back(product.part(row, rows));
   }
   if (bands.size() > products.size()) std::ranges::stable_sort(bands, {}, &Product::first_slot);
   return bands;
 }
 
-}  // namespace
+int band_rows(const MatrixLayout& form) {
+  constexpr int kBandBytes = 1 << 20;  // of its inputs: half of a core's own cache
+  return std::clamp(kBandBytes / form.inputs, kMostBandRows / 2, kMostBandRows) / kBundleRows * kBundleRows;
+}
 
 void multiply(ThreadPool& pool, const RoundedRows& inputs, std::vector<Product> products) {
   if (products.empty()) return;
-  if (kMatrixTiles) products = in_bands(products, inputs.layout());
+  // Tile registers read their inputs too fast for any cache but the core's own.
+  if (kMatrixTiles) products = in_bands(products, band_rows(inputs.layout()));
   std::vector<Cut> cuts;
   cuts.reserve(products.size());
   const int tasks = cut_into_tasks(products, pool.size(), cuts);

@@ -29,6 +29,13 @@ struct Product {
   }
 };
 
+// A band is as many rows as a core's cache should hold while all panels go by them.
+constexpr int kMostBandRows = 128;
+int band_rows(const MatrixLayout& form);
+
+// The products' parts, in the order of their rows. `most_rows` is a multiple of kBundleRows.
+std::vector<Product> in_bands(const std::vector<Product>& products, int most_rows);
+
 void multiply(ThreadPool& pool, const RoundedRows& inputs, std::vector<Product> products);
 
 }  // namespace headrace

@@ -58,23 +58,33 @@ HEADRACE_INLINE void round_block(const float* from, float gain, float scale, int
   factors.correction = kHalfSums && !Block::kWide ? (excess[0] & 0xffff) | excess[2] << 16 : excess[0] + excess[2];
 }
 
-// The scales of kLanes blocks are worked out together: alone, each would wait on a square root and a division.
+// Where one row's block goes.
 template <typename Block>
-void round_blocks(const float* values, int blocks, int zero, Block* out, int row) {
-  for (int first = 0; first < blocks; first += kLanes) {
-    const int count = std::min(kLanes, blocks - first);
-    const F32 ranges = ranges_of<Block>(values + first * Block::kSize, count);
-    const F32 gains = 127.0f / max(splat(kLeastRange), ranges);
-    const F32 scales = ranges * (1.0f / 127);
-    for (int i = 0; i < count; ++i) {
-      round_block(values + (first + i) * Block::kSize, gains[i], scales[i], zero, out[first + i], row);
-    }
-  }
-}
+struct Place {
+  Block& block;
+  int row;
+};
 
-void round_blocks(const float* values, int blocks, int, FloatBlock* out, int row) {
-  for (int block = 0; block < blocks; ++block) {
-    std::copy_n(values + block * FloatBlock::kSize, FloatBlock::kSize, out[block].values[row]);
+// Rounds a run of blocks, each to place_of(its index).
+// The scales of kLanes blocks are worked out together: alone, each would wait on a square root and a division.
+template <typename Block, typename Places>
+void round_blocks(const float* values, int blocks, int zero, Places place_of) {
+  for (int first = 0; first < blocks; first += kLanes, values += kLanes * Block::kSize) {
+    const int count = std::min(kLanes, blocks - first);
+    if constexpr (std::is_same_v<Block, FloatBlock>) {
+      for (int i = 0; i < count; ++i) {
+        const auto [block, row] = place_of(first + i);
+        std::copy_n(values + i * Block::kSize, Block::kSize, block.values[row]);
+      }
+    } else {
+      const F32 ranges = ranges_of<Block>(values, count);
+      const F32 gains = 127.0f / max(splat(kLeastRange), ranges);
+      const F32 scales = ranges * (1.0f / 127);
+      for (int i = 0; i < count; ++i) {
+        const auto [block, row] = place_of(first + i);
+        round_block(values + i * Block::kSize, gains[i], scales[i], zero, block, row);
+      }
+    }
   }
 }
 
@@ -109,7 +119,21 @@ void RoundedRows::write(int slot, const float* values, float* work) const {
     values = work;
   }
   with_block_type(layout_, [&]<typename Block>(Block*) {
-    round_blocks(values, blocks_, layout_.zero, blocks_of<Block>(slot), slot % kBundleRows);
+    const auto place_of = [blocks = blocks_of<Block>(slot), row = slot % kBundleRows](int index) {
+      return Place<Block>{blocks[index], row};
+    };
+    round_blocks<Block>(values, blocks_, layout_.zero, place_of);
+  });
+}
+
+void RoundedRows::write_strip(int first_slot, int rows, int strip, float* values) const {
+  if (layout_.storage == Storage::kRotated8) rotate(values, rows * kStripWidth, values);
+  with_block_type(layout_, [&]<typename Block>(Block*) {
+    constexpr unsigned kBlocks = kStripWidth / Block::kSize;  // of each row
+    const auto place_of = [blocks = blocks_of<Block>(first_slot) + strip * kBlocks](int index) {
+      return Place<Block>{blocks[index % kBlocks], int(index / kBlocks)};
+    };
+    round_blocks<Block>(values, rows * kBlocks, layout_.zero, place_of);
   });
 }
 

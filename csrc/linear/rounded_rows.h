@@ -2,12 +2,14 @@
 #pragma once
 
 #include "linear/matrix.h"
+#include "simd/rows.h"
 #include "simd/tile_registers.h"
 
 namespace headrace {
 
 constexpr int kTileRows = 6;                                         // that vector registers can multiply at once
 constexpr int kBundleRows = kMatrixTiles ? kTileHeight : kTileRows;  // whose inputs are kept together
+constexpr int kStripWidth = kRotation;  // the fewest inputs that can be rounded apart from the rest of their row
 
 // Whether one rounding of the input serves both matrices.
 bool same_input_form(const MatrixLayout& a, const MatrixLayout& b);
@@ -19,6 +21,8 @@ class RoundedRows {
 
   // `values` is [padded inputs], and `work` has room for as many. They may be the same.
   void write(int slot, const float* values, float* work) const;
+  // One strip of a bundle's first rows. `values` is [rows][kStripWidth], and is used up.
+  void write_strip(int first_slot, int rows, int strip, float* values) const;
   void copy(int from_slot, int to_slot) const;
 
   const MatrixLayout& layout() const { return layout_; }

@@ -70,6 +70,11 @@ void activate(const Activation& activation, const float* gate, Up up_at, int len
 
 }  // namespace
 
+void Activation::apply(const float* gate, const float* values, int length, float* out) const {
+  if (gate) return activate(*this, gate, [values](int i) { return load<F32>(values + i); }, length, out);
+  activate(*this, values, [](int) { return splat(1.0f); }, length, out);
+}
+
 Norm::Norm(std::vector<float> weight, std::vector<float> bias, float eps)
     : width_(static_cast<int>(weight.size())), weight_(std::move(weight)), bias_(std::move(bias)), eps_(eps) {
   require(bias_.empty() || bias_.size() == weight_.size(), "a norm's bias is not as wide as its weight");
@@ -96,17 +101,13 @@ int RowSource::rows() const { return gate_ ? std::min(gate_->rows(), buffer_->ro
 const float* RowSource::row(int index, float* work) const {
   const int length = padded_width();
   const float* values = buffer_->row(index);
-  if (gate_) {
-    const float* gate = gate_->row(index);
-    if (gate_->width() != width()) {
+  if (activation_) {
+    const float* gate = gate_ ? gate_->row(index) : nullptr;
+    if (gate && gate_->width() != width()) {
       std::fill_n(work, length, gate[0]);
       gate = work;
     }
-    activate(*activation_, gate, [values](int i) { return load<F32>(values + i); }, length, work);
-  } else if (activation_) {
-    activate(*activation_, values, [](int) { return splat(1.0f); }, length, work);
-  }
-  if (activation_) {
+    activation_->apply(gate, values, length, work);
     std::fill(work + width(), work + length, 0.0f);
     values = work;
   }

@@ -15,6 +15,9 @@ struct Activation {
   Kind kind;
   // A clamped gate is (clip(up, -limit, limit) + 1) * g * sigmoid(slope * g), where g is min(gate, limit).
   float limit = 0, slope = 0;
+
+  // out = activation(gate) * values, or without a gate activation(values). `length` is padded as a buffer's rows are.
+  void apply(const float* gate, const float* values, int length, float* out) const;
 };
 
 // An RMS norm, or with a bias a layer norm.
@@ -43,6 +46,11 @@ class RowSource {
   int width() const { return buffer_->width(); }
   int padded_width() const { return buffer_->padded_width(); }
   bool reads(const Buffer& buffer) const { return &buffer == buffer_.get() || &buffer == gate_.get(); }
+
+  const Buffer* buffer() const { return buffer_.get(); }
+  const Buffer* gate() const { return gate_.get(); }
+  const std::optional<Activation>& activation() const { return activation_; }
+  bool has_norm() const { return norm_.has_value(); }
 
   // The result is the buffer's own row or `work`, which has room for one.
   const float* row(int index, float* work) const;

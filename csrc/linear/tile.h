@@ -4,6 +4,8 @@
 // depend on the rows beside it.
 #pragma once
 
+#include <span>
+
 #include "linear/inputs.h"
 
 // Before a short loop whose counter picks no register. It compiles many times faster than `unroll`.
@@ -21,12 +23,11 @@ struct Prefetcher {
   int step = 0;              // a cache line at most
   size_t stream_step = 0;
 
-  // Covers `bytes` in so many turns, and starts at `first_turn`.
-  static Prefetcher over(const uint8_t* start, size_t bytes, int turns, int first_turn) {
-    const size_t stream_bytes = ceil_div(bytes, kStreams);
-    const int turn_bytes = ceil_div(stream_bytes, turns);
+  static Prefetcher over(std::span<const uint8_t> memory, int turns) {
+    const size_t stream_bytes = ceil_div(memory.size(), kStreams);
+    const int turn_bytes = std::max<int>(ceil_div(stream_bytes, turns), 1);
     const int fetches = ceil_div(turn_bytes, kCacheLine), step = ceil_div(turn_bytes, fetches);
-    return {start + size_t(first_turn) * fetches * step, fetches, step, stream_bytes};
+    return {memory.data(), fetches, step, stream_bytes};
   }
 
   HEADRACE_INLINE void advance() {

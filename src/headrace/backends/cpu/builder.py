@@ -1,6 +1,7 @@
 """Collects native operations, and the buffers that they pass rows in."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -95,6 +96,15 @@ class Builder:
             sinks = {linear: sink.native() for linear, sink in targets}
             if low_rank := self._adapters.op_for(source.native(), sinks):
                 self.add("adapters", low_rank)
+
+    @contextmanager
+    def fusing_mlp(self, name: str) -> Iterator[None]:
+        """Around an MLP whose units nothing later reads. If it is just two products, they become one operation."""
+        start = len(self.ops)
+        yield
+        match self.ops[start:]:
+            case [(_, kernels.LinearOp() as up), (_, kernels.LinearOp() as down)] if kernels.FusedMlp.fits(up, down):
+                self.ops[start:] = [(name, kernels.FusedMlp(up, down))]
 
     def add_transfer(self, name: str, source: Source, sink: Sink) -> None:
         self.add(name, kernels.Transfer(source.native(), sink.native()))

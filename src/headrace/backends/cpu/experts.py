@@ -27,11 +27,12 @@ def _add_routed_mlps(
 ) -> None:
     units = units_of(builder, next(filter(None, mlps)), routes.max_slots)
     ups = [unit_targets(mlp, units) if mlp else [] for mlp in mlps]
-    for op in gathered_linears(builder, routes, source, ups, is_sorted=False):
-        builder.add("experts_gate_up", op)
     downs = [[(mlp.down, sorted_sink)] if mlp else [] for mlp in mlps]
-    for op in gathered_linears(builder, routes, units, downs, is_sorted=True):
-        builder.add("experts_down", op)
+    with builder.fusing_mlp("experts"):
+        for op in gathered_linears(builder, routes, source, ups, is_sorted=False):
+            builder.add("experts_gate_up", op)
+        for op in gathered_linears(builder, routes, units, downs, is_sorted=True):
+            builder.add("experts_down", op)
 
 
 def _add_router(builder: Builder, router: Router, source: Source) -> kernels.Routes:

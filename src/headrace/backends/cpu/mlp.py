@@ -1,6 +1,5 @@
 """Lowers MLPs."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from headrace.backends.cpu import kernels
@@ -10,14 +9,13 @@ from headrace.models.blocks import LayerInputMlp, Mlp
 
 
 def add_mlp(builder: Builder, mlp: Mlp, split: SplitMlp | None, source: Source, sink: Sink) -> None:
-    parts = split or (mlp,)
     if mlp.output_gate is None:
-        _add_sum(builder, parts, source, sink)
+        _add_sum(builder, mlp, split, source, sink)
         return
     gate = builder.buffer("output_gate", 1)
     ungated = builder.buffer("ungated", mlp.down.weight.shape[0])
     builder.add_linears("gate_up", source, [(mlp.output_gate, Sink(gate))])
-    _add_sum(builder, parts, source, Sink(ungated))
+    _add_sum(builder, mlp, split, source, Sink(ungated))
     builder.add_transfer("down", Source(ungated, gate, "sigmoid"), sink)
 
 
@@ -42,11 +40,19 @@ def unit_targets(mlp: Mlp, units: Source) -> list[Target]:
     return [(mlp.gate, Sink(units.gate)), up] if mlp.gate and units.gate else [up]
 
 
-def _add_sum(builder: Builder, parts: Sequence[Mlp], source: Source, sink: Sink) -> None:
-    """The parts' widths differ, and all read the source before any writes the sink."""
-    all_units = [units_of(builder, part, builder.max_rows) for part in parts]
-    for part, units in zip(parts, all_units, strict=True):
-        builder.add_linears("gate_up", source, unit_targets(part, units))
-    for part, units in zip(parts, all_units, strict=True):
-        builder.add_linears("down", units, [(part.down, sink)])
-        sink = replace(sink, adds=True)
+def _add_sum(builder: Builder, mlp: Mlp, split: SplitMlp | None, source: Source, sink: Sink) -> None:
+    if split is None:
+        _add_plain(builder, mlp, source, sink)
+        return
+    # The parts' widths differ, and both read the source before either writes the sink.
+    heavy_units = units_of(builder, split.heavy, builder.max_rows)
+    builder.add_linears("gate_up", source, unit_targets(split.heavy, heavy_units))
+    _add_plain(builder, split.light, source, sink)
+    builder.add_linears("down", heavy_units, [(split.heavy.down, replace(sink, adds=True))])
+
+
+def _add_plain(builder: Builder, mlp: Mlp, source: Source, sink: Sink) -> None:
+    units = units_of(builder, mlp, builder.max_rows)
+    with builder.fusing_mlp("mlp"):
+        builder.add_linears("gate_up", source, unit_targets(mlp, units))
+        builder.add_linears("down", units, [(mlp.down, sink)])

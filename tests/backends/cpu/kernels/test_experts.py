@@ -16,7 +16,7 @@ from tests.support.backends.matrices import loaded, stored_matrix
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 
-WIDTH, UNITS, EXPERTS, ROWS = 200, 112, 11, 50
+WIDTH, UNITS, EXPERTS, ROWS = 200, 128, 11, 50
 INPUTS = np.random.default_rng(1).standard_normal((ROWS, WIDTH))
 UNEVEN = np.random.default_rng(2).uniform(0, 0.3, EXPERTS).astype(np.float32)
 
@@ -89,9 +89,9 @@ def test_a_row_gives_the_same_bits_in_any_batch_on_any_threads(forms):
         np.testing.assert_array_equal(layer(INPUTS[-count:], threads=1), together[-count:])
 
 
-def test_all_experts_share_one_operation_for_each_of_their_two_products():
+def test_all_experts_share_one_operation():
     names = Layer(random_mixture("q8_0")).op_names
-    assert names == ["router", "router", "experts_gate_up", "experts_down", "experts_sum"]
+    assert names == ["router", "router", "experts", "experts_sum"]
 
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
