@@ -1,7 +1,7 @@
 """Each kernel's speed as a share of the machine's peak: arithmetic or memory, whichever bounds it.
 
 Weights and pages are too many for any cache, as in a real step. Times include rounding the activations.
-HEADRACE_ISA chooses the instruction set. Needs a C++ compiler.
+With AMX, the arithmetic of 8 bits is that of its tiles. HEADRACE_ISA chooses the instruction set. Needs a C++ compiler.
 """
 
 import argparse
@@ -22,11 +22,21 @@ from headrace.backends.cpu.resources import usable_cores
 ROOT = Path(__file__).parents[1]
 WORKING_SET = 200 << 20
 REPEATS = 5  # of which the best counts
-MATRICES = {"135M up": (3072, 576), "135M down": (576, 1536), "1.7B up": (8192, 2048), "1.7B down": (2048, 8192)}
-MIXTURES = {"8 of 32 experts": (32, 8, (1024, 1024))}  # how many, how many are chosen, and one's gate and up together
+MATRICES = {"135M qkv": (960, 576), "7B qkv": (4608, 3584)}  # [outputs, inputs]
+DEFAULT_KINDS = ["int8", "q8_0", "q4_0", "attention"]
 ARITHMETIC = {"int8": "int8", "q8_0": "int8", "q4_0": "int8", "mxfp4": "int8", "iq4_nl": "int8", "bfloat16": "float32"}
 FLOAT4 = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
 HEADS = {"9/3 x 64": (9, 3, 64), "32/32 x 64": (32, 32, 64), "28/4 x 128": (28, 4, 128)}
+
+
+class MlpShape(NamedTuple):
+    width: int
+    units: int
+    experts: int = 1
+    chosen: int = 1
+
+
+MLPS = {"135M MLP": MlpShape(576, 1536), "7B MLP": MlpShape(3584, 18944), "8 of 32 experts": MlpShape(1024, 512, 32, 8)}
 
 
 class BatchShape(NamedTuple):
@@ -63,6 +73,7 @@ def measure_peak(instruction_set, threads):
     native = "-mcpu=native" if platform.machine() in ("aarch64", "arm64") else "-march=native"
     sources = [ROOT / "benchmarks/peak.cpp", ROOT / "csrc/runtime/memory.cpp"]
     flags = ["-std=c++20", "-O2", native, "-pthread", f'-DHEADRACE_SIMD_HEADER="simd/{instruction_set}.h"']
+    flags.append(f"-DHAS_TILES={int(instruction_set == 'amx')}")
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["c++", *flags, "-I", ROOT / "csrc", *sources, "-o", f"{folder}/peak"], check=True)
         return json.loads(subprocess.check_output([f"{folder}/peak", str(threads)]))
@@ -103,9 +114,14 @@ def layout_of(kind, shape):
     return kernels.MatrixLayout(*shape, bits, 1 << bits - 1, 32, scale, None)
 
 
-def matrix_copies(kind, shape):
+def batch_of(rows):
+    batch = kernels.Batch()
+    batch.add([0] * rows, 0, [], 0)
+    return batch
+
+
+def matrix_copies(kind, shape, count):
     layout = layout_of(kind, shape)
-    count = WORKING_SET // layout.bytes()
     arena, codes = kernels.Arena(count * layout.bytes()), np.random.default_rng(0).integers(0, 16, shape, np.uint8)
     matrices = [kernels.Matrix(layout, arena) for _ in range(count)]
     floats, scales = codes + np.uint16(0x3F00), np.ones((shape[0], shape[1] // 32), np.float16)
@@ -118,14 +134,15 @@ def matrix_copies(kind, shape):
             matrix.write_factor(False, 0, np.ones((shape[0], 1), np.float32), np.full(scales.shape, 127, np.int8))
         else:
             matrix.write_factor(False, 0, scales, None)
-    return matrices, layout.bytes()
+    return matrices
 
 
 class Product:
     """Enough copies of a matrix of this [outputs, inputs] that none stays in a cache."""
 
     def __init__(self, kind, shape, max_rows):
-        matrices, self.bytes = matrix_copies(kind, shape)
+        self.bytes = layout_of(kind, shape).bytes()
+        matrices = matrix_copies(kind, shape, math.ceil(WORKING_SET / self.bytes))
         source = kernels.RowSource(random_buffer(max_rows, shape[1]))
         sink = kernels.RowSink(kernels.Buffer(max_rows, shape[0]))
         self._ops = [
@@ -133,33 +150,49 @@ class Product:
         ]
 
     def seconds(self, pool, rows):
-        batch = kernels.Batch()
-        batch.add([0] * rows, 0, [], 0)
-        return best_seconds(self._ops, pool, batch)
+        return best_seconds(self._ops, pool, batch_of(rows))
 
 
-class Mixture:
-    """Enough layers of experts that none stays in a cache. Rows choose at random, and alike in every layer."""
+class Mlps:
+    """Enough layers of gated MLPs that none stays in a cache. Rows choose experts at random, alike in every layer."""
 
-    def __init__(self, kind, experts, chosen, shape, max_rows):
-        matrices, self._expert_bytes = matrix_copies(kind, shape)
-        logits = random_buffer(max_rows, experts)
-        self._choices = np.argsort(-logits.array())[:, :chosen]
-        routes = kernels.Routes(experts, chosen, max_rows)
-        rule = kernels.RoutingRule(True, [0] * experts, True, [1] * experts)
+    def __init__(self, kind, shape, max_rows):
+        up_shape, down_shape = (shape.units, shape.width), (shape.width, shape.units)
+        self._expert_bytes = 2 * layout_of(kind, up_shape).bytes() + layout_of(kind, down_shape).bytes()
+        count = math.ceil(WORKING_SET / self._expert_bytes / shape.experts) * shape.experts
+        gates, ups, downs = (iter(matrix_copies(kind, each, count)) for each in (up_shape, up_shape, down_shape))
+
+        logits = random_buffer(max_rows, shape.experts)
+        self._choices = np.argsort(-logits.array())[:, : shape.chosen]
+        routes = kernels.Routes(shape.experts, shape.chosen, max_rows)
+        rule = kernels.RoutingRule(True, [0] * shape.experts, True, [1] * shape.experts)
         self._choose = kernels.Program([kernels.ChooseExperts(logits, rule, routes)])
-        source = kernels.RowSource(random_buffer(max_rows, shape[1]))
-        sink = kernels.RowSink(kernels.Buffer(routes.max_slots, shape[0]))
-        groups = [kernels.Projections([kernels.Projection(matrix, sink)]) for matrix in matrices]
-        firsts = range(0, len(groups) - experts + 1, experts)
-        self._ops = [kernels.GatheredLinear(routes, source, False, groups[first : first + experts]) for first in firsts]
+
+        gate, up, out = (kernels.Buffer(routes.max_slots, width) for width in (shape.units, shape.units, shape.width))
+        source = kernels.RowSource(random_buffer(max_rows, shape.width))
+        units = kernels.RowSource(up, gate, kernels.Activation(kernels.ActivationKind.silu))
+
+        def linear(source, is_sorted, *targets):
+            groups = [
+                kernels.Projections(
+                    [kernels.Projection(next(matrices), kernels.RowSink(to)) for matrices, to in targets]
+                )
+                for _ in range(shape.experts)
+            ]
+            if shape.experts == 1:
+                return kernels.Linear(source, *groups)
+            return kernels.GatheredLinear(routes, source, is_sorted, groups)
+
+        self._ops = [
+            kernels.FusedMlp(linear(source, False, (gates, gate), (ups, up)), linear(units, True, (downs, out)))
+            for _ in range(count // shape.experts)
+        ]
 
     def bytes(self, rows):
         return len(np.unique(self._choices[:rows])) * self._expert_bytes
 
     def seconds(self, pool, rows):
-        batch = kernels.Batch()
-        batch.add([0] * rows, 0, [], 0)
+        batch = batch_of(rows)
         self._choose.run(pool, batch)
         return best_seconds(self._ops, pool, batch)
 
@@ -194,21 +227,24 @@ class Attention:
         return best_seconds(self._ops, pool, self._batch)
 
 
+def arithmetic_peak(kind, peak):
+    return max(peak["int8"], peak["tiles"]) if ARITHMETIC[kind] == "int8" else peak["float32"]
+
+
 def time_products(kind, row_counts, pool, peak):
     for name, shape in MATRICES.items():
-        product, rate = Product(kind, shape, max(row_counts)), peak[ARITHMETIC[kind]]
+        product, rate = Product(kind, shape, max(row_counts)), arithmetic_peak(kind, peak)
         for rows in row_counts:
             seconds = product.seconds(pool, rows)
             report(f"{kind} {name}, {rows} rows", seconds, rows * math.prod(shape), rate, product.bytes, peak)
 
 
-def time_mixtures(kind, row_counts, pool, peak):
-    for name, (experts, chosen, shape) in MIXTURES.items():
-        mixture = Mixture(kind, experts, chosen, shape, max(row_counts))
+def time_mlps(kind, row_counts, pool, peak):
+    for name, shape in MLPS.items():
+        mlps, rate = Mlps(kind, shape, max(row_counts)), arithmetic_peak(kind, peak)
         for rows in row_counts:
-            seconds = mixture.seconds(pool, rows)
-            work = rows * chosen * math.prod(shape)
-            report(f"{kind} {name}, {rows} rows", seconds, work, peak[ARITHMETIC[kind]], mixture.bytes(rows), peak)
+            work = rows * shape.chosen * 3 * shape.width * shape.units
+            report(f"{kind} {name}, {rows} rows", mlps.seconds(pool, rows), work, rate, mlps.bytes(rows), peak)
 
 
 def time_attention(name, pool, peak):
@@ -222,21 +258,25 @@ def time_attention(name, pool, peak):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kinds", nargs="*", help=f"of {', '.join(ARITHMETIC)} and attention; default: all")
-    parser.add_argument("--rows", type=int, nargs="+", default=[1, 6, 18, 64, 240])
+    parser.add_argument(
+        "kinds", nargs="*", help=f"of {', '.join(ARITHMETIC)} and attention; default: {' '.join(DEFAULT_KINDS)}"
+    )
+    parser.add_argument("--rows", type=int, nargs="+", default=[1, 12, 64, 240])
     parser.add_argument("--threads", type=int, default=usable_cores())
     args = parser.parse_args()
 
     instruction_set = kernels.select()
     peak, pool = measure_peak(instruction_set, args.threads), kernels.ThreadPool(args.threads)
-    print(instruction_set, "peak, in billions a second:", {name: round(rate / 1e9) for name, rate in peak.items()})
-    for kind in args.kinds or [*ARITHMETIC, "attention"]:
+    print(
+        instruction_set, "peak, in billions a second:", {name: round(rate / 1e9) for name, rate in peak.items() if rate}
+    )
+    for kind in args.kinds or DEFAULT_KINDS:
         if kind == "attention":
             for name in HEADS:
                 time_attention(name, pool, peak)
         else:
             time_products(kind, args.rows, pool, peak)
-            time_mixtures(kind, args.rows, pool, peak)
+            time_mlps(kind, args.rows, pool, peak)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/cpu_features.h"
 #include "runtime/memory.h"
 #include "simd/simd.h"
+#include "simd/tile_registers.h"
 
 using namespace headrace;
 
@@ -35,9 +37,9 @@ void repeat(Step step) {
 }
 
 template <typename Work>
-double best_seconds(int threads, Work work) {
+double best_seconds(int threads, Work work, int attempts = 9) {
   double best = 1e9;
-  for (int attempt = 0; attempt < 9; ++attempt) {
+  for (int attempt = 0; attempt < attempts; ++attempt) {
     const auto began = std::chrono::steady_clock::now();
     std::vector<std::thread> others;
     for (int thread = 1; thread < threads; ++thread) others.emplace_back(work, thread);
@@ -48,6 +50,29 @@ double best_seconds(int threads, Work work) {
   return best;
 }
 
+// Of multiplying alone, with nothing loaded or stored.
+template <bool HasTiles>
+double tile_products_per_second(int threads) {
+  if constexpr (HasTiles) {
+    supported_instruction_sets();  // asks the system for the registers
+    constexpr int kSums = 4, kTileRounds = kRounds / 100;
+    const double seconds = best_seconds(
+        threads,
+        [](int) {
+          alignas(kCacheLine) static const int8_t bytes[kTileHeight][kTileBytes] = {{1}};
+          shape_tiles<kTileBytes>();
+          load_tile<kLeftTile>(bytes, kTileBytes);
+          load_tile<kRightTile>(bytes, kTileBytes);
+          for (int round = 0; round < kTileRounds; ++round) {
+            unroll<kSums>(HEADRACE_LAMBDA(auto sum) { dot_tiles<kSumTile + sum, kLeftTile, kRightTile>(); });
+          }
+        },
+        100);
+    return 1.0 * threads * kTileRounds * kSums * kTileHeight * kTileHeight * kTileBytes / seconds;
+  }
+  return 0;
+}
+
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
   const auto lanes_per_second = [&]<typename Vector>(Vector, auto step) {
@@ -55,6 +80,7 @@ int main(int, char** arguments) {
   };
   const double floats = lanes_per_second(F32{}, [](F32 sum, F32 a, F32 b) { return fma(a, b, sum); });
   const double pairs = 2 * lanes_per_second(I32{}, [](I32 sum, I32 a, I32 b) { return dot_pairs(sum, a, b); });
+  const double tiles = tile_products_per_second<HAS_TILES>(threads);
   const double bytes = 4 * lanes_per_second(I32{}, [](I32 sum, I32 a, I32 b) { return dot_bytes(sum, a, b); });
 
   const Mapping memory(size_t{1} << 29, true);
@@ -69,6 +95,6 @@ int main(int, char** arguments) {
     }
     OPAQUE(sum);
   });
-  std::printf(R"({"float32": %g, "int16": %g, "int8": %g, "bytes": %g})", floats, pairs, bytes,
+  std::printf(R"({"float32": %g, "int16": %g, "int8": %g, "tiles": %g, "bytes": %g})", floats, pairs, bytes, tiles,
               memory.size() / seconds);
 }
