@@ -6,7 +6,7 @@
 namespace headrace {
 namespace {
 
-constexpr int kTaskChannels = 512;
+constexpr int kMostTaskChannels = 512;
 constexpr int kMaxTaps = 64;
 
 }  // namespace
@@ -37,13 +37,17 @@ size_t Convolve::slot_floats(int channels, int taps, int max_draft) {
 void Convolve::run(ThreadPool& pool, Batch& batch) {
   require(batch.size() <= convolution_.input->rows(), "the input has too few rows");
   const std::vector<StateRun> runs = slots_.advance(batch);
-  const int tasks = ceil_div(stride_, kTaskChannels);
-  pool.run(static_cast<int>(runs.size()) * tasks,
-           [&](int task, Scratch& scratch) { convolve(runs[task / tasks], task % tasks * kTaskChannels, scratch); });
+  const int run_count = static_cast<int>(runs.size());
+  const int for_each_thread = stride_ * run_count / pool.size() / Buffer::kPadding * Buffer::kPadding;
+  const int channels = std::clamp(for_each_thread, Buffer::kPadding, kMostTaskChannels);
+  const int tasks = ceil_div(stride_, channels);
+  pool.run(run_count * tasks, [&](int task, Scratch& scratch) {
+    const int first = task % tasks * channels;
+    convolve(runs[task / tasks], first, std::min(channels, stride_ - first), scratch);
+  });
 }
 
-void Convolve::convolve(const StateRun& run, int first_channel, Scratch& scratch) const {
-  const int count = std::min(kTaskChannels, stride_ - first_channel);
+void Convolve::convolve(const StateRun& run, int first_channel, int count, Scratch& scratch) const {
   const int past = tap_count_ - 1;
 
   // The past inputs are copied, as the target may be the source.

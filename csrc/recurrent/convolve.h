@@ -23,7 +23,7 @@ class Convolve final : public Op {
   static size_t slot_floats(int channels, int taps, int max_draft);
 
  private:
-  void convolve(const StateRun& run, int first_channel, Scratch& scratch) const;
+  void convolve(const StateRun& run, int first_channel, int count, Scratch& scratch) const;
   void write_row(int row, int first_channel, int count, const float* const* inputs) const;
 
   Convolution convolution_;

@@ -12,6 +12,8 @@ constexpr float kLeastDecay = 1e-20f;  // less would fill a state with subnormal
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
+int token_count(const StateRun& run) { return run.accepted + run.rows(); }
+
 void read_at_length(const float* head, int size, int width, float length, float* out) {
   copy_padded(head, size, width, out);
   const float gain = length / std::sqrt(sum_of_squares(out, width) + kLengthEps);
@@ -53,22 +55,58 @@ void DeltaRule::run(ThreadPool& pool, Batch& batch) {
   require(batch.size() <= std::min({qkv_->rows(), decay_->rows(), strength_->rows(), output_->rows()}),
           "a buffer has too few rows");
   const std::vector<StateRun> runs = slots_.advance(batch);
-  const int heads = head_count();
-  pool.run(static_cast<int>(runs.size()) * heads,
-           [&](int task, Scratch& scratch) { run_head(runs[task / heads], task % heads, scratch); });
+  const int heads = static_cast<int>(runs.size()) * head_count();
+  if (heads < pool.size()) return run_by_strips(pool, runs);
+  pool.run(heads,
+           [&](int task, Scratch& scratch) { run_head(runs[task / head_count()], task % head_count(), scratch); });
 }
 
 void DeltaRule::run_head(const StateRun& run, int head, Scratch& scratch) const {
-  const int key_size = heads_.key_size;
-  const int strip_floats = key_size * kStateStrip;
-  const int remembered = run.accepted + run.sure;
-  const int count = remembered + run.drafted;
+  DeltaToken tokens = token_shape();
+  float* spare_strip = scratch.get<float>(strip_floats() + size_t(token_count(run)) * tokens.floats());
+  tokens.data = spare_strip + strip_floats();
+  read_tokens(run, head, tokens);
+  for (int column = 0; column < tokens.value_width; column += kStateStrip) {
+    run_strip(run, head, column, tokens, spare_strip);
+  }
+  write_results(run, head, tokens);
+}
 
-  DeltaToken tokens = DeltaToken::in(nullptr, key_size, heads_.value_size);
-  float* spare_strip = scratch.get<float>(strip_floats + size_t(count) * tokens.floats());
-  tokens.data = spare_strip + strip_floats;
+// With fewer heads than threads, each stage of run_head is a job, so that a task can be one strip.
+void DeltaRule::run_by_strips(ThreadPool& pool, const std::vector<StateRun>& runs) const {
+  struct Head {
+    const StateRun& run;
+    int index;
+    int first_token;
+  };
+  std::vector<Head> heads;
+  int all_tokens = 0;
+  for (const StateRun& run : runs) {
+    for (int index = 0; index < head_count(); ++index) {
+      heads.push_back({run, index, all_tokens});
+      all_tokens += token_count(run);
+    }
+  }
+  DeltaToken tokens = token_shape();
+  tokens.data = pool.shared_scratch().get<float>(size_t(all_tokens) * tokens.floats());
+
+  const auto for_each_head = [&](int tasks_of_each, auto stage) {
+    pool.run(static_cast<int>(heads.size()) * tasks_of_each, [&](int task, Scratch& scratch) {
+      const Head& head = heads[task / tasks_of_each];
+      stage(head, tokens.after(head.first_token), task % tasks_of_each, scratch);
+    });
+  };
+  for_each_head(1, [&](const Head& head, DeltaToken own, int, Scratch&) { read_tokens(head.run, head.index, own); });
+  for_each_head(tokens.value_width / kStateStrip, [&](const Head& head, DeltaToken own, int strip, Scratch& scratch) {
+    run_strip(head.run, head.index, strip * kStateStrip, own, scratch.get<float>(strip_floats()));
+  });
+  for_each_head(1, [&](const Head& head, DeltaToken own, int, Scratch&) { write_results(head.run, head.index, own); });
+}
+
+// The drafted tokens that were accepted, and then the run's own. Those that are drafted now go into the slot too.
+void DeltaRule::read_tokens(const StateRun& run, int head, const DeltaToken& tokens) const {
   const int update_floats = tokens.update_floats();
-  const size_t state_floats = size_t(key_size) * tokens.value_width;
+  const size_t state_floats = size_t(heads_.key_size) * tokens.value_width;
   const size_t drafts_at = head_count() * state_floats + size_t(head) * max_draft_ * update_floats;
 
   // The accepted tokens' results were given in the last step, so they need no query.
@@ -76,32 +114,44 @@ void DeltaRule::run_head(const StateRun& run, int head, Scratch& scratch) const 
     copy_padded(run.source + drafts_at + i * update_floats, update_floats, tokens.floats(), tokens.after(i).data);
   }
   for (int i = 0; i < run.rows(); ++i) read_token(run.first_row + i, head, tokens.after(run.accepted + i));
+  const DeltaToken drafted = tokens.after(run.accepted + run.sure);
   for (int i = 0; i < run.drafted; ++i) {
-    copy_span(tokens.after(remembered + i).data, update_floats, run.target + drafts_at + i * update_floats);
+    copy_span(drafted.after(i).data, update_floats, run.target + drafts_at + i * update_floats);
   }
+}
 
-  for (int column = 0; column < tokens.value_width; column += kStateStrip) {
-    const size_t strip_at = head * state_floats + size_t(column) * key_size;
-    if (!run.source) std::fill_n(spare_strip, strip_floats, 0.0f);
-    const float* from = run.source ? run.source + strip_at : spare_strip;
-    // The next strip follows this one, in the next head too.
-    const float* next_strip = run.source ? from + strip_floats : run.target + strip_at;
-    StripRow recalled = recall(from, tokens.key(), key_size, next_strip);
-    for (int i = 0; i < count; ++i) {
-      float* to = i < remembered ? run.target + strip_at : spare_strip;
-      const float* next_key = tokens.after(std::min(i + 1, count - 1)).key();
-      const float* ahead = i == count - 1 ? next_strip + strip_floats / 2 : to;
-      update_strip(from, to, tokens.after(i), column, key_size, next_key, recalled, ahead);
-      from = to;
-    }
+void DeltaRule::run_strip(const StateRun& run, int head, int column, const DeltaToken& tokens,
+                          float* spare_strip) const {
+  const int key_size = heads_.key_size;
+  const int remembered = run.accepted + run.sure;
+  const int count = token_count(run);
+  const size_t strip_at = (size_t(head) * tokens.value_width + column) * key_size;
+
+  if (!run.source) std::fill_n(spare_strip, strip_floats(), 0.0f);
+  const float* from = run.source ? run.source + strip_at : spare_strip;
+  // The next strip follows this one, in the next head too.
+  const float* next_strip = run.source ? from + strip_floats() : run.target + strip_at;
+  StripRow recalled = recall(from, tokens.key(), key_size, next_strip);
+  for (int i = 0; i < count; ++i) {
+    float* to = i < remembered ? run.target + strip_at : spare_strip;
+    const float* next_key = tokens.after(std::min(i + 1, count - 1)).key();
+    const float* ahead = i == count - 1 ? next_strip + strip_floats() / 2 : to;
+    update_strip(from, to, tokens.after(i), column, key_size, next_key, recalled, ahead);
+    from = to;
   }
+}
 
+void DeltaRule::write_results(const StateRun& run, int head, const DeltaToken& tokens) const {
   for (int i = 0; i < run.rows(); ++i) {
     float* result = tokens.after(run.accepted + i).value();
     rms_norm(result, heads_.norm_weight.data(), heads_.norm_eps, heads_.value_size, tokens.value_width, result);
     copy_span(result, heads_.value_size, output_->row(run.first_row + i) + head * heads_.value_size);
   }
 }
+
+DeltaToken DeltaRule::token_shape() const { return DeltaToken::in(nullptr, heads_.key_size, heads_.value_size); }
+
+int DeltaRule::strip_floats() const { return heads_.key_size * kStateStrip; }
 
 void DeltaRule::read_token(int row, int head, const DeltaToken& token) const {
   const int key_size = heads_.key_size;

@@ -32,7 +32,15 @@ class DeltaRule final : public Op {
 
  private:
   int head_count() const { return static_cast<int>(heads_.key_head_of.size()); }
+  DeltaToken token_shape() const;
+  int strip_floats() const;
+
   void run_head(const StateRun& run, int head, Scratch& scratch) const;
+  void run_by_strips(ThreadPool& pool, const std::vector<StateRun>& runs) const;
+
+  void read_tokens(const StateRun& run, int head, const DeltaToken& tokens) const;
+  void run_strip(const StateRun& run, int head, int column, const DeltaToken& tokens, float* spare_strip) const;
+  void write_results(const StateRun& run, int head, const DeltaToken& tokens) const;
   void read_token(int row, int head, const DeltaToken& token) const;
 
   DeltaHeads heads_;

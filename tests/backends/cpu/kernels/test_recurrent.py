@@ -146,6 +146,14 @@ def test_chunks_and_neighbours_change_no_bit(make, threads):
         source = target
 
 
+def test_one_stream_with_fewer_heads_than_threads_has_a_task_for_each_thread():
+    layer = DeltaNet(range(16), 128, 128, threads=64)
+    layer.pool.set_tracing(True)
+    layer.whole([1])
+    convolution, rule = ([job.tasks for job in jobs] for jobs in layer.program.jobs())
+    assert (convolution, rule) == ([96], [16, 64, 16])
+
+
 @every_layer
 def test_a_snapshot_serves_many_and_stays_as_it_is(make):
     layer, prefix = make(), list(range(20))
@@ -157,10 +165,11 @@ def test_a_snapshot_serves_many_and_stays_as_it_is(make):
         np.testing.assert_array_equal(layer.run(*forks), expected)
 
 
+@pytest.mark.parametrize("threads", [2, 7])
 @pytest.mark.parametrize("in_place", [True, False])
 @every_layer
-def test_drafts_change_no_bit_however_many_are_accepted(make, in_place):
-    layer, tokens = make(), list(range(60))
+def test_drafts_change_no_bit_however_many_are_accepted(make, in_place, threads):
+    layer, tokens = make(threads=threads), list(range(60))
     expected = layer.whole(tokens)
     start, source = 0, None
     for sure, drafted, accepted in [
