@@ -68,5 +68,6 @@ def traced_jobs(backend, chunks, threads):
     pool = kernels.ThreadPool(threads)
     pool.set_tracing(True)
     with mock.patch.object(backend, "pool", pool):
+        backend.step([], chunks)  # which touches the new pool's working memory
         backend.step([], chunks)
     return backend.jobs_by_op()
