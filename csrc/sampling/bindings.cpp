@@ -1,5 +1,6 @@
 #include "bindings.h"
 
+#include "sampling/greedy_head.h"
 #include "sampling/sampler.h"
 
 namespace headrace {
@@ -31,7 +32,11 @@ void bind_sampling(nb::module_& m) {
       .def_ro("top_ids", &Drawn::top_ids)
       .def_ro("top_logprobs", &Drawn::top_logprobs);
   m.def("check_draws", &check_draws);
+  m.def("are_plain_greedy", &are_plain_greedy);
   m.def("sample", &sample, WithoutGil());
+  nb::class_<GreedyHead>(m, "GreedyHead")
+      .def(nb::init<RowSource, Projections>())
+      .def("tokens", &GreedyHead::tokens, WithoutGil());
 }
 
 }  // namespace headrace

@@ -168,6 +168,12 @@ void check_draws(int vocabulary, const std::vector<const Draw*>& draws) {
   }
 }
 
+bool are_plain_greedy(const std::vector<const Draw*>& draws) {
+  return std::ranges::all_of(draws, [](const Draw* draw) {
+    return draw && draw->temperature < kGreedyBelow && !adjusts_logits(*draw) && !draw->given && !draw->logprobs;
+  });
+}
+
 std::vector<Drawn> sample(ThreadPool& pool, Buffer& logits, int vocabulary, const std::vector<const Draw*>& draws) {
   require(vocabulary > 0 && vocabulary <= logits.width(), "the vocabulary is wider than the logits");
   require(draws.size() <= size_t(logits.rows()), "there are more draws than rows of logits");

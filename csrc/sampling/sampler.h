@@ -45,6 +45,9 @@ struct Drawn {
 // Throws if `sample` would refuse one of them.
 void check_draws(int vocabulary, const std::vector<const Draw*>& draws);
 
+// Whether each asks for the most likely token and for nothing else.
+bool are_plain_greedy(const std::vector<const Draw*>& draws);
+
 // Draw i reads row i, and may overwrite it. Columns from `vocabulary` up are not tokens.
 std::vector<Drawn> sample(ThreadPool& pool, Buffer& logits, int vocabulary, const std::vector<const Draw*>& draws);
 

@@ -38,7 +38,7 @@ def test_the_bits_are_the_same_with_1_2_and_64_threads(backend, chunks):
         backend.step([], [replace(chunks[0], tokens=[threads])])  # so that no buffer already holds the right values
         with mock.patch.object(backend, "pool", kernels.ThreadPool(threads)):
             (drawn,) = backend.step([], chunks)
-            logits = backend.program.logits(backend.pool, 0, 1).array()[0]
+            logits = backend.program.head.logits(backend.pool, 0, 1).array()[0]
         assert logits.std() > 0.1  # which is false of NaN too
         return drawn.token, logits.tobytes()
 

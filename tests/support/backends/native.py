@@ -39,12 +39,12 @@ def step_logits(backend, chunks):
     """Of all the chunks' tokens, which are at most LOGIT_ROWS."""
     count = sum(len(chunk.tokens) for chunk in chunks)
     backend.program.run(backend.pool, backend.program.batch_of(chunks))
-    return backend.program.logits(backend.pool, 0, count).array()[:count].copy()
+    return backend.program.head.logits(backend.pool, 0, count).array()[:count].copy()
 
 
 def backend_logits(backend, token_ids):
     """float32 [tokens, vocabulary]."""
-    from headrace.backends.cpu.program import LOGIT_ROWS
+    from headrace.backends.cpu.head import LOGIT_ROWS
 
     track = Track(backend, token_ids)
     step = min(LOGIT_ROWS, backend.info.max_step_tokens)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -15,13 +15,14 @@ from headrace.backends.cpu.balance import balance_channels
 from headrace.backends.cpu.caches import Caches
 from headrace.backends.cpu.embedding import packed_matrices
 from headrace.backends.cpu.exact import sensitive_matrices
+from headrace.backends.cpu.head import LOGIT_ROWS
 from headrace.backends.cpu.heavy_units import split_heavy_units
 from headrace.backends.cpu.native_draws import from_native, to_native
-from headrace.backends.cpu.program import LOGIT_ROWS, ModelProgram
+from headrace.backends.cpu.program import ModelProgram
 from headrace.backends.cpu.resources import usable_cores
 from headrace.backends.cpu.short_inputs import ShortInputs
 from headrace.backends.cpu.weights import Weights
-from headrace.backends.interface import BackendInfo, Chunk, Drawn, InstructionSets, PageCopy, Progress
+from headrace.backends.interface import BackendInfo, Chunk, Draw, Drawn, InstructionSets, PageCopy, Progress
 from headrace.config import EngineConfig
 from headrace.models.adapters.adapter import Adapter
 from headrace.models.blocks import Model, Vector
@@ -93,12 +94,11 @@ class CpuBackend:
 
         self.program.run(self.pool, batch)
         self._hidden_rows = range(len(draws), len(draws) + sum(chunk.hidden_rows for chunk in chunks))
-        results: list[kernels.Drawn] = []
+        drawn: list[Drawn] = []
         for first in range(0, len(draws), LOGIT_ROWS):
-            some = native_draws[first : first + LOGIT_ROWS]
-            logits = self._timed("logits", self.program.logits, self.pool, first, len(some))
-            results += self._timed("sample", kernels.sample, self.pool, logits, self._vocabulary, some)
-        return list(map(from_native, draws, results))
+            rows = slice(first, first + LOGIT_ROWS)
+            drawn += self._draw(first, draws[rows], native_draws[rows])
+        return drawn
 
     def hidden_states(self) -> Vector:
         states = self.program.hidden_states(self.pool, self._hidden_rows.start, len(self._hidden_rows))
@@ -115,6 +115,16 @@ class CpuBackend:
     def jobs_by_op(self) -> dict[str, list[kernels.Job]]:
         """What each operation gave the threads when it last ran, if the pool was tracing."""
         return self.program.jobs_by_op() | self._jobs
+
+    def _draw(self, first: int, draws: list[Draw], native_draws: list[kernels.Draw]) -> Iterable[Drawn]:
+        """From the kept rows that begin at `first`."""
+        head = self.program.head
+        count = len(draws)
+        if head.can_skip_logits(count) and kernels.are_plain_greedy(native_draws):
+            return map(Drawn, self._timed("logits", head.best_tokens, self.pool, first, count, self._vocabulary))
+        logits = self._timed("logits", head.logits, self.pool, first, count)
+        results = self._timed("sample", kernels.sample, self.pool, logits, self._vocabulary, native_draws)
+        return map(from_native, draws, results)
 
     def _timed(self, name: str, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         began = time.perf_counter()

@@ -8,15 +8,14 @@ from numpy.typing import NDArray
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.adapters import Adapters
 from headrace.backends.cpu.blocks import BlockLowering
-from headrace.backends.cpu.builder import Builder, Sink, Source
+from headrace.backends.cpu.builder import Builder, Source
 from headrace.backends.cpu.caches import Caches
 from headrace.backends.cpu.embedding import add_embedding, add_layer_inputs
+from headrace.backends.cpu.head import Head
 from headrace.backends.cpu.heavy_units import SplitMlp
 from headrace.backends.cpu.weights import Weights
 from headrace.backends.interface import Chunk
-from headrace.models.blocks import Linear, Mlp, Model
-
-LOGIT_ROWS = 72  # computed at a time; a row of logits can be over half a megabyte
+from headrace.models.blocks import Mlp, Model
 
 
 class ModelProgram:
@@ -42,9 +41,15 @@ class ModelProgram:
         self.op_names = [name for name, _ in builder.ops]
 
         final = Source(hidden, norm=model.final_norm)
-        self._head = _Head(builder, final, model.head, model.logit_cap) if model.head else None
+        self._head = Head(builder, final, model.head, model.logit_cap) if model.head else None
         self._states = kernels.Buffer(max_rows, model.hidden_size)
         self._write_states = kernels.Transfer(final.native(), kernels.RowSink(self._states))
+
+    @property
+    def head(self) -> Head:
+        if self._head is None:
+            raise ValueError("the model has no head, so no token can be drawn")
+        return self._head
 
     def batch_of(self, chunks: Sequence[Chunk]) -> kernels.Batch:
         """Refuses tokens and positions that the model does not have."""
@@ -67,12 +72,6 @@ class ModelProgram:
     def run(self, pool: kernels.ThreadPool, batch: kernels.Batch) -> None:
         self._program.run(pool, batch)
 
-    def logits(self, pool: kernels.ThreadPool, first: int, count: int) -> kernels.Buffer:
-        """Of up to LOGIT_ROWS of the kept tokens. The next call overwrites them."""
-        if self._head is None:
-            raise ValueError("the model has no head, so no token can be drawn")
-        return self._head.logits(pool, first, count)
-
     def hidden_states(self, pool: kernels.ThreadPool, first: int, count: int) -> NDArray[np.float32]:
         """Of some of the kept tokens, after the final norm. The next call overwrites them."""
         self._write_states.apply(pool, first, count)
@@ -89,19 +88,3 @@ class ModelProgram:
         for name, own in zip(self.op_names, self._program.jobs(), strict=True):
             jobs.setdefault(name, []).extend(own)
         return jobs
-
-
-class _Head:
-    def __init__(self, builder: Builder, source: Source, head: Linear, cap: float | None) -> None:
-        self._logits = kernels.Buffer(LOGIT_ROWS, head.weight.shape[0])
-        (self._product,) = builder.linears(source, [(head, Sink(self._logits, 1 / cap if cap else 1.0))])
-        self._cap = None
-        if cap:
-            capped = Source(self._logits, activation="tanh")
-            self._cap = kernels.Transfer(capped.native(), kernels.RowSink(self._logits, cap))
-
-    def logits(self, pool: kernels.ThreadPool, first: int, count: int) -> kernels.Buffer:
-        self._product.apply(pool, first, count)
-        if self._cap:
-            self._cap.apply(pool, 0, count)
-        return self._logits

@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 
+from headrace.backends.cpu.kernels.linear import Projections, RowSource
 from headrace.backends.cpu.kernels.runtime import Buffer, ThreadPool
 
 class Draw:
@@ -28,5 +29,10 @@ class Drawn:
     top_ids: list[int]
     top_logprobs: list[float]
 
+class GreedyHead:
+    def __init__(self, source: RowSource, head: Projections, /) -> None: ...
+    def tokens(self, pool: ThreadPool, first: int, rows: int, vocabulary: int, /) -> list[int]: ...
+
 def check_draws(vocabulary: int, draws: Sequence[Draw], /) -> None: ...
+def are_plain_greedy(draws: Sequence[Draw], /) -> bool: ...
 def sample(pool: ThreadPool, logits: Buffer, vocabulary: int, draws: Sequence[Draw], /) -> list[Drawn]: ...
