@@ -2,7 +2,7 @@
 
     python -m benchmarks.step_floor
 
-What is left over is norms, the activation, storing keys and values, sampling, and the back end's Python.
+What is left over is norms, storing keys and values, sampling, and the back end's Python.
 The model must be stored as floats. The two sides run in turns, and a ratio is the median of the rounds.
 """
 
@@ -12,7 +12,7 @@ import statistics
 import time
 from pathlib import Path
 
-from benchmarks.kernels import BATCHES, REPEATS, Attention, Product
+from benchmarks.kernels import BATCHES, REPEATS, Attention, Mlps, MlpShape, Product
 from headrace.backends.cpu.backend import DEFAULT_STEP_TOKENS, CpuBackend
 from headrace.backends.interface import Chunk, Draw, PageCopy
 from headrace.checkpoints.locate import locate
@@ -57,7 +57,7 @@ class Floor:
         self._pool, self._layers = pool, len(model.attentions)
         self._heads = attention.heads, attention.key_values.heads, attention.head_size
         self._qkv, self._logits = fused(attention.query, *attention.key_values.linears), fused(model.head)
-        self._others = [fused(attention.output), fused(mlp.gate, mlp.up), fused(mlp.down)]
+        self._others = [fused(attention.output), Mlps("int8", MlpShape(*mlp.down.weight.shape), MAX_ROWS)]
 
     def seconds(self, shape):
         """In the last layer, only the rows that are sampled go past their keys and values."""

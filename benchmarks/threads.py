@@ -6,9 +6,9 @@
 The weights are random, so it needs no network. On a machine that has none, bring what `make gpu-wheels` fetches, and
 build the kernels with the machine's own CMake, ninja, nanobind and scikit-build-core:
 
-    pip install --no-index --no-deps --no-build-isolation --target site . -C cmake.define.HEADRACE_KERNELS=native
-    pip install --no-index --no-deps --find-links wheels --target site msgspec
-    PYTHONPATH=site python -m benchmarks.threads
+    pip install --no-index --no-deps --no-build-isolation --target build/site . -C cmake.define.HEADRACE_KERNELS=native
+    pip install --no-index --no-deps --find-links wheels --target build/site msgspec
+    PYTHONPATH=build/site python -m benchmarks.threads
 """
 
 import argparse
@@ -19,11 +19,11 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
+from benchmarks.gpu.setting import QWEN2_7B
 from headrace.backends.cpu import kernels
 from headrace.backends.cpu.resources import usable_cores
 from headrace.sampling import SamplingParams
 from tests.support.backends.long_streams import chunks_after_context, noise_backend, traced_jobs
-from tests.support.backends.qwen_shapes import QWEN2_7B
 
 # Sequences, the context of each, and its new tokens.
 LONG_STREAM = (1, 8000, 1)

@@ -12,6 +12,8 @@ from tests.support.backends.long_streams import chunks_after_context, noise_back
 
 CONTEXT = 8000
 ONE_LAYER = QWEN2_7B | {"num_hidden_layers": 1, "vocab_size": 8192, "max_position_embeddings": 8192}
+# Of each operation, the jobs that read a matrix or the context.
+LARGE_JOBS = {"qkv": 1, "attend": 1, "output": 1, "mlp": 2, "logits": 1}
 # These read no matrix and no context, only one row. benchmarks/threads.py measures their shares of a step.
 SMALL_OPERATIONS = {"prepare_caches", "embed", "rope", "store_kv", "keep_rows", "sample"}
 
@@ -28,9 +30,10 @@ def chunks(backend):
 
 def test_every_operation_that_reads_weights_or_the_context_has_a_task_for_each_thread(backend, chunks):
     jobs = traced_jobs(backend, chunks, threads=64)
-    tasks = {name: max((job.tasks for job in own), default=0) for name, own in jobs.items()}
-    assert tasks.keys() - SMALL_OPERATIONS == {"qkv", "attend", "output", "gate_up", "down", "logits"}
-    assert {name for name, count in tasks.items() if count < 64} <= SMALL_OPERATIONS
+    assert jobs.keys() - SMALL_OPERATIONS == LARGE_JOBS.keys()
+    for name, count in LARGE_JOBS.items():
+        tasks = [job.tasks for job in jobs[name]]
+        assert sum(each >= 64 for each in tasks) >= count, f"{name} has jobs of {tasks} tasks"
 
 
 def test_the_bits_are_the_same_with_1_2_and_64_threads(backend, chunks):
