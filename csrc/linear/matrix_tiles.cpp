@@ -41,7 +41,7 @@ class SignedWeights {
   alignas(kCacheLine) uint8_t unpacked_[2][Block::kSize * kPanelWidth];
 };
 
-// Fetches the rows that are to be written, which other cores may have read last.
+// Takes the rows that are to be written away from the cores that read them last, two in each turn.
 struct OutputPrefetcher {
   const float* next;
   size_t stride;
@@ -49,8 +49,10 @@ struct OutputPrefetcher {
 
   HEADRACE_INLINE void advance() {
     if (rows_left <= 0) return;
-    unroll<2 * kPanelVectors>(
-        HEADRACE_LAMBDA(int i) { prefetch(next + i / kPanelVectors * stride + i % kPanelVectors * kLanes); });
+    unroll<2 * kPanelVectors>(HEADRACE_LAMBDA(int i) {
+      const float* line = next + i / kPanelVectors * stride + i % kPanelVectors * kLanes;
+      asm volatile("prefetchw (%0)" : : "r"(line));
+    });
     next += 2 * stride;
     rows_left -= 2;
   }
@@ -139,18 +141,22 @@ template <Extra Has, typename Block>
     if (ends_block && has_next) load_weights(kConstant<1>);
     prefetcher.advance();
     outputs.advance();
-    if (has_next) [[likely]]
-      return true;
-
-    for (int half : {0, kHalfBundle}) add_half<Has>(tile, stored, dots[other], half, end);
-    unroll<2>(HEADRACE_LAMBDA(auto column) { store_dots(side, column); });
-    for (int half : {0, kHalfBundle}) add_half<Has>(tile, multiplied, dots[side], half, end);
-    return false;
+    if (!has_next) unroll<2>(HEADRACE_LAMBDA(auto column) { store_dots(side, column); });
+    return has_next;
   };
 
   load_inputs(kConstant<0>);
   unroll<2>(load_weights);
   while (take_turn(kConstant<0>) && take_turn(kConstant<1>)) {
+  }
+
+  // The last two turns are still to be added.
+  const int last_side = (blocks * ceil_div(rows, kBundleRows) - 1) % 2;
+#pragma GCC unroll 1
+  for (int half = 0; half < 4; ++half) {
+    const bool is_last = half >= 2;
+    add_half<Has>(tile, is_last ? multiplied : stored, dots[is_last ? last_side : 1 - last_side],
+                  half % 2 * kHalfBundle, end);
   }
 }
 

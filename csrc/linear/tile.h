@@ -15,19 +15,21 @@ namespace headrace {
 
 // Fetches memory that will be needed later, a little in each of a kernel's turns, so that reading overlaps arithmetic.
 struct Prefetcher {
-  // The CPUs that have AMX read four streams a fifth faster than one. On Zen 5 one is fastest.
-  static constexpr int kStreams = kMatrixTiles ? 4 : 1;
+  // The CPUs that have AMX read faster with a stream in each of several pages. On Zen 5 one stream is fastest.
+  static constexpr int kMostStreams = kMatrixTiles ? 12 : 1, kPageBytes = 4096;
 
   const uint8_t* next;
   int fetches_per_turn = 1;  // at least one
   int step = 0;              // a cache line at most
+  int streams = 1;
   size_t stream_step = 0;
 
   static Prefetcher over(std::span<const uint8_t> memory, int turns) {
-    const size_t stream_bytes = ceil_div(memory.size(), kStreams);
+    const int streams = std::clamp<int>(memory.size() / kPageBytes, 1, kMostStreams);
+    const size_t stream_bytes = ceil_div(memory.size(), streams);
     const int turn_bytes = std::max<int>(ceil_div(stream_bytes, turns), 1);
     const int fetches = ceil_div(turn_bytes, kCacheLine), step = ceil_div(turn_bytes, fetches);
-    return {memory.data(), fetches, step, stream_bytes};
+    return {memory.data(), fetches, step, streams, stream_bytes};
   }
 
   HEADRACE_INLINE void advance() {
@@ -38,7 +40,11 @@ struct Prefetcher {
   }
 
   HEADRACE_INLINE void fetch() {
-    unroll<kStreams>(HEADRACE_LAMBDA(auto stream) { prefetch(next + stream * stream_step); });
+    prefetch(next);
+    if constexpr (kMostStreams > 1) {
+#pragma GCC unroll 1
+      for (int stream = 1; stream < streams; ++stream) prefetch(next + stream * stream_step);
+    }
     next += step;
   }
 };
