@@ -14,8 +14,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import FieldInfo
 
+from headrace.cli.flags.model import add_model_flags
 from headrace.cli.main import _COMMANDS
-from headrace.cli.model_flags import add_model_flags
 from headrace.protocols.anthropic.requests import MessagesRequest
 from headrace.protocols.body import ModelRequest
 from headrace.protocols.openai.embeddings import EmbeddingRequest

@@ -6,8 +6,8 @@ import json
 import pytest
 from aiohttp import web
 
-from headrace.cli.bench_flags import add_arguments
-from headrace.cli.flag_names import FlagNames
+from headrace.cli.bench.flags import add_arguments
+from headrace.cli.flags.names import FlagNames
 from headrace.cli.main import main
 from tests.support.servers.mock_server import mock_server
 from tests.support.vllm.flags import real_flags, shortenings

@@ -10,7 +10,7 @@ import openai
 import pydantic
 import pytest
 
-from headrace.cli.serve_models import Wishes
+from headrace.cli.serve.models import Wishes
 from headrace.errors import ConfigError
 from tests.support.servers.server import serve_command, wait_until
 

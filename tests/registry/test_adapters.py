@@ -22,7 +22,7 @@ from tritonclient.utils import InferenceServerException
 
 from headrace import AsyncLLM, InvalidRequestError, LoRARequest, SamplingParams
 from headrace.cli.run_batch import _job
-from headrace.cli.serve_models import Wishes
+from headrace.cli.serve.models import Wishes
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError, OverloadedError, QuotaError
 from headrace.registry import Registry

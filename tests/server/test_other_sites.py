@@ -76,7 +76,7 @@ class AllInterfaces:
 
 
 def test_a_server_for_other_machines_takes_any_host_but_still_no_page():
-    from headrace.cli.serve_flags import read_access
+    from headrace.cli.serve.flags import read_access
     from headrace.server.browsers import Browsers
 
     browsers = Browsers(read_access(parse_arguments(["serve", "m", "--host", "0.0.0.0"]), AllInterfaces()))

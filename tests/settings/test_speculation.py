@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from headrace.checkpoints.text_assets import load_text_assets
+from headrace.cli.flags.model import read_config
 from headrace.cli.main import parse_arguments
-from headrace.cli.model_flags import read_config
 from headrace.engine.messages import Speculation
 from headrace.registry.needs import measure
 from headrace.settings.speculation import plan_speculation

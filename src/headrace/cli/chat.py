@@ -5,8 +5,8 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from headrace.cli.model_flags import add_model_flags, load_model
-from headrace.cli.serve_dialect import CHAT_DIALECT
+from headrace.cli.flags.dialects import CHAT_DIALECT
+from headrace.cli.flags.model import add_model_flags, load_model
 from headrace.errors import GenerationError, InvalidRequestError
 from headrace.sampling import RequestOutputKind, SamplingParams
 from headrace.text.messages import Message

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from headrace import __version__
-from headrace.cli.flag_names import FlagNames
-from headrace.cli.spelling import plain_words
+from headrace.cli.flags.names import FlagNames
+from headrace.cli.flags.spelling import plain_words
 from headrace.errors import HeadraceError
 
-# Each is a module of this package, with `add_arguments` and `run`. Only the chosen one is imported.
+# Each is a module or a package in this one, with `add_arguments` and `run`. Only the chosen one is imported.
 _COMMANDS = {
     "serve": "Serve models over HTTP.",
     "chat": "Chat with a model in the terminal.",

@@ -14,10 +14,10 @@ from headrace.batch.journal import Journal
 from headrace.batch.lines import Lines
 from headrace.batch.run import run_batch
 from headrace.checkpoints.adapters.files import find_adapter
-from headrace.cli.model_flags import add_model_flags
+from headrace.cli.flags.model import add_model_flags
 from headrace.cli.result_files import check_outputs, naming, prepare_folder
-from headrace.cli.serve_flags import add_model_names_flag
-from headrace.cli.serve_models import Wishes
+from headrace.cli.serve.flags import add_model_names_flag
+from headrace.cli.serve.models import Wishes
 from headrace.errors import ConfigError
 from headrace.progress import progress_bar
 from headrace.registry import Loader, Model, Registry

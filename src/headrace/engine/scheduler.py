@@ -12,9 +12,9 @@ from collections import deque
 from headrace.engine import preemption
 from headrace.engine.batch import Batch
 from headrace.engine.generation import Generation
-from headrace.engine.input import Input
 from headrace.engine.pacer import Pacer
 from headrace.engine.page_tree import Match, PageTable
+from headrace.engine.pooled_input import PooledInput
 from headrace.engine.prefix_cache import PrefixCache
 from headrace.engine.request import GenerationRequest, PoolingRequest, Request
 from headrace.engine.sequence import Sequence
@@ -249,7 +249,7 @@ class Scheduler:
 
 def _new_sequence(request: Request, choice: int) -> Sequence:
     if isinstance(request, PoolingRequest):
-        return Input(request, choice)
+        return PooledInput(request, choice)
     assert isinstance(request, GenerationRequest)
     return Generation(request, choice)
 

@@ -1,4 +1,4 @@
-"""What the scheduler runs: tokens, and a count of those computed. Each is a `Generation` or an `Input`."""
+"""What the scheduler runs: tokens, and a count of those computed. Each is a `Generation` or a `PooledInput`."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple

@@ -4,7 +4,7 @@ import json
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from headrace.cli.flag_names import FlagNames
+from headrace.cli.flags.names import FlagNames
 from headrace.errors import ConfigError
 from headrace.text_files import at_home
 from headrace.yaml_files import read_yaml

@@ -1,7 +1,7 @@
 import pytest
 
+from headrace.cli.flags.model import read_template
 from headrace.cli.main import parse_arguments
-from headrace.cli.model_flags import read_template
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.text.chat_template import ChatTemplate

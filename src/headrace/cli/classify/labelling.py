@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from pathlib import Path
 
 from headrace.cli import result_files
-from headrace.cli.classify_rows import Job
+from headrace.cli.classify.rows import Job
 from headrace.errors import ConfigError
 from headrace.learning.assessment import Assessment
 from headrace.learning.classifier import FALLBACK_BELOW, Classifier

@@ -10,10 +10,10 @@ import pytest
 
 from headrace import LLM
 from headrace.cli import serve
-from headrace.cli.flag_names import FlagNames
+from headrace.cli.flags.model import read_config
+from headrace.cli.flags.names import FlagNames
+from headrace.cli.flags.spelling import plain_words
 from headrace.cli.main import parse_arguments
-from headrace.cli.model_flags import read_config
-from headrace.cli.spelling import plain_words
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.protocols.triton.repository import read_engine_args

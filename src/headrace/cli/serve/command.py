@@ -8,9 +8,9 @@ import socket
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from headrace.cli.announce import ONLY_THIS_MACHINE
-from headrace.cli.model_flags import add_model_flags
-from headrace.cli.serve_flags import (
+from headrace.cli.flags.model import add_model_flags
+from headrace.cli.serve.announce import ONLY_THIS_MACHINE
+from headrace.cli.serve.flags import (
     add_server_flags,
     read_access,
     read_connection_keep_alive,
@@ -20,7 +20,7 @@ from headrace.cli.serve_flags import (
     read_tls,
     read_url,
 )
-from headrace.cli.signals import draining_on_signals, exiting_on_sigterm
+from headrace.cli.serve.signals import draining_on_signals, exiting_on_sigterm
 from headrace.server.access import Access
 from headrace.server.listener import ip_of, listen, raise_file_limit
 from headrace.server.log_relay import relay_output
@@ -58,11 +58,11 @@ def run(args: argparse.Namespace) -> None:
             reloader.add("certificates", certificates.reload)
 
         if args.data_parallel_size != 1 or args.ray_address:
-            from headrace.cli.serve_replicas import load_replicas
+            from headrace.cli.serve.replicas import load_replicas
 
             service, start_lines = load_replicas(args, server, url, cleanup)
         else:
-            from headrace.cli.serve_engines import load_engines
+            from headrace.cli.serve.engines import load_engines
 
             service, start_lines = load_engines(args, server, url, access.roster, certificates, cleanup)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from headrace.cli.model_flags import read_config
+from headrace.cli.flags.model import read_config
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.learning.recipe import Recipe, is_classifier, labeller_of

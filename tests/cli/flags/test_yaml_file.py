@@ -2,8 +2,8 @@ import tracemalloc
 
 import pytest
 
+from headrace.cli.flags.model import read_config
 from headrace.cli.main import parse_arguments
-from headrace.cli.model_flags import read_config
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 

@@ -1,6 +1,6 @@
 import pytest
 
-from headrace.cli.files import read_text
+from headrace.cli.flags.files import read_text
 from headrace.errors import ConfigError
 
 TEXTS = ["Où", "hi", "+/v8 x", "a ~{ b ~}", "# coding: latin-1\né", "\x1b[31mred", "Say 我的卡丢了"]

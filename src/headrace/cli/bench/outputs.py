@@ -12,8 +12,8 @@ from headrace.bench.figures import Figures, details
 from headrace.bench.plot import plot
 from headrace.bench.report import report
 from headrace.bench.sweep import Level
-from headrace.cli import bench_plan as plan
 from headrace.cli import result_files
+from headrace.cli.bench import plan
 from headrace.findings.evidence import Finding
 from headrace.printable import printable
 from headrace.text_files import at_home

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from headrace.bench.clients.connect import BACKENDS
 from headrace.bench.figures import LATENCIES
-from headrace.cli.bench_dialect import BENCH_DIALECT, VLLM_BENCH_FLAGS
-from headrace.cli.foreign_flags import add_foreign_flags, json_or_text
+from headrace.cli.bench.dialect import BENCH_DIALECT, VLLM_BENCH_FLAGS
+from headrace.cli.flags.foreign import add_foreign_flags, json_or_text
 from headrace.text_files import at_home
 
 T = TypeVar("T")

@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
-from headrace.cli.files import read_text
-from headrace.cli.foreign_flags import add_foreign_flags, json_or_text
-from headrace.cli.serve_dialect import SERVE_DIALECT
+from headrace.cli.flags.dialects import SERVE_DIALECT
+from headrace.cli.flags.files import read_text
+from headrace.cli.flags.foreign import add_foreign_flags, json_or_text
 from headrace.config import Dtype, EngineConfig
 from headrace.errors import ConfigError
 from headrace.limits import MAX_UNLIMITED_LOGPROBS

@@ -7,11 +7,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from headrace.cli.announce import start_lines
-from headrace.cli.model_flags import read_pins
-from headrace.cli.serve_classifiers import check_fallbacks, classifier_lines
-from headrace.cli.serve_flags import read_host, read_model_keep_alive
-from headrace.cli.serve_models import Wishes
+from headrace.cli.flags.model import read_pins
+from headrace.cli.serve.announce import start_lines
+from headrace.cli.serve.classifiers import check_fallbacks, classifier_lines
+from headrace.cli.serve.flags import read_host, read_model_keep_alive
+from headrace.cli.serve.models import Wishes
 from headrace.errors import ConfigError
 from headrace.registry import Loader, Model, Registry
 from headrace.registry.budget import Budget

@@ -1,6 +1,6 @@
-"""How `vllm serve` names its flags."""
+"""How `vllm serve` names its flags, and how much of that `chat` takes."""
 
-from headrace.cli.flag_names import Dialect
+from headrace.cli.flags.names import Dialect
 from headrace.settings.vllm_settings import VLLM_FLAGS
 
 _ALIASES = {

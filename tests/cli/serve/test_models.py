@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from headrace.cli.serve_models import Wishes
+from headrace.cli.serve.models import Wishes
 from headrace.errors import ConfigError
 
 FILE = """

@@ -6,9 +6,9 @@ import socket
 from contextlib import ExitStack
 from urllib.parse import urlsplit
 
-from headrace.cli.announce import start_line
-from headrace.cli.model_flags import read_pins
-from headrace.cli.serve_models import Wishes
+from headrace.cli.flags.model import read_pins
+from headrace.cli.serve.announce import start_line
+from headrace.cli.serve.models import Wishes
 from headrace.cluster.connection import connect, require_ray
 from headrace.cluster.settings import Settings
 from headrace.errors import ConfigError

@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import get_args
 from urllib.parse import urlsplit
 
-from headrace.cli.classifier_flags import add_classifier_flags, share
-from headrace.cli.model_flags import read_size
+from headrace.cli.flags.classifier import add_classifier_flags, share
+from headrace.cli.flags.model import read_size
 from headrace.durations import keep_alive_seconds
 from headrace.errors import ConfigError
 from headrace.server.access import Access, members_from

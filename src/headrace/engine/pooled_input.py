@@ -8,7 +8,7 @@ from headrace.engine.sequence import Sequence
 from headrace.engine.summary import Summary
 
 
-class Input(Sequence):
+class PooledInput(Sequence):
     request: PoolingRequest
 
     def __init__(self, request: PoolingRequest, choice: int) -> None:

@@ -18,8 +18,8 @@ from headrace.bench.data.synthetic import prefix_repetition_jobs, random_jobs
 from headrace.bench.data.tokens import CountTokens, TokenCounter, estimate_tokens, token_counter
 from headrace.bench.job import BenchError, Job, in_batches
 from headrace.bench.traffic import Load
-from headrace.cli.bench_flags import FILE_FORMS, SAMPLING, SHAPES
-from headrace.cli.files import read_text
+from headrace.cli.bench.flags import FILE_FORMS, SAMPLING, SHAPES
+from headrace.cli.flags.files import read_text
 from headrace.printable import printable
 
 logger = logging.getLogger(__name__)

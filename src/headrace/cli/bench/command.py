@@ -15,10 +15,9 @@ from headrace.bench.data.tokens import estimate_tokens, token_counter
 from headrace.bench.sweep import Series, Sweep
 from headrace.bench.tables import findings_text, result_table, summary_table
 from headrace.bench.traffic import Load
-from headrace.cli import bench_outputs as outputs
-from headrace.cli import bench_plan as plan
-from headrace.cli.bench_dialect import VLLM_BENCH_FLAGS
-from headrace.cli.bench_flags import add_arguments
+from headrace.cli.bench import outputs, plan
+from headrace.cli.bench.dialect import VLLM_BENCH_FLAGS
+from headrace.cli.bench.flags import add_arguments
 from headrace.findings.diagnose import diagnose
 from headrace.findings.evidence import Finding
 from headrace.progress import progress_bar

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from headrace.cli.flag_file import FlagFile, read_flags
-from headrace.cli.flag_names import FlagNames
-from headrace.cli.foreign_flags import json_or_text
+from headrace.cli.flags.foreign import json_or_text
+from headrace.cli.flags.names import FlagNames
+from headrace.cli.flags.yaml_file import FlagFile, read_flags
 from headrace.errors import ConfigError
 from headrace.limits import MAX_JSON_DEPTH
 

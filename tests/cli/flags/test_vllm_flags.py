@@ -3,8 +3,8 @@ import logging
 
 import pytest
 
+from headrace.cli.flags.model import load_model, read_config
 from headrace.cli.main import main, parse_arguments
-from headrace.cli.model_flags import load_model, read_config
 from headrace.config import EngineConfig
 from headrace.errors import ConfigError
 from headrace.settings.engine_args import engine_config

@@ -1,6 +1,6 @@
 """The flags of `vllm bench serve` and `benchmark_serving.py`, from 0.6 to 0.36, that `bench` does not honour."""
 
-from headrace.cli.flag_names import Dialect
+from headrace.cli.flags.names import Dialect
 from headrace.settings.foreign import Takes, always_on, ignored, refused
 
 NOTHING = Takes.NOTHING

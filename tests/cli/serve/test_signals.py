@@ -5,7 +5,7 @@ from tests.support.servers.server import PATIENCE_SECONDS
 
 PROGRAM = """
 import signal, time
-from headrace.cli.signals import exiting_on_sigterm
+from headrace.cli.serve.signals import exiting_on_sigterm
 
 class Unlucky:
     def __del__(self):

@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from headrace.cli.flag_names import FlagNames
-from headrace.cli.model_flags import add_model_flags, read_config, read_template
-from headrace.cli.serve_adapters import adapter_models
-from headrace.cli.serve_classifiers import classifier_models, keep_loaded
-from headrace.cli.serve_flags import add_model_names_flag, add_server_flags
-from headrace.cli.spelling import plain_words, words_by_model
+from headrace.cli.flags.model import add_model_flags, read_config, read_template
+from headrace.cli.flags.names import FlagNames
+from headrace.cli.flags.spelling import plain_words, words_by_model
+from headrace.cli.serve.adapters import adapter_models
+from headrace.cli.serve.classifiers import classifier_models, keep_loaded
+from headrace.cli.serve.flags import add_model_names_flag, add_server_flags
 from headrace.errors import ConfigError, blaming
 from headrace.registry import Model, Slot
 from headrace.registry.adapters import adapter_model

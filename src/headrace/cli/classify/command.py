@@ -2,7 +2,7 @@
 
 import argparse
 
-from headrace.cli.classifier_flags import add_classifier_flags, share
+from headrace.cli.flags.classifier import add_classifier_flags, share
 from headrace.text_files import at_home
 
 _LABELS_HELP = "a file of labels, or their names, each perhaps as 'NAME: DESCRIPTION'"
@@ -51,6 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from headrace.cli.classify_run import classify
+    from headrace.cli.classify.labelling import classify
 
     classify(args)
