@@ -39,14 +39,11 @@ class Conversation:
         """Raises ContextOverflowError if it leaves no room for an answer. A classifier answers by its `labeller`."""
         if labeller:
             return await labelled_prompt(labeller, self.messages, self.tool_choice, self.cache_salt, truncation)
-        return await llm.prompts.from_chat(self._opened(llm), truncation=truncation, **self._options(), **options)
+        return await llm.prompts.from_chat(self.messages, truncation=truncation, **self._options(), **options)
 
     async def token_ids(self, llm: AsyncLLM) -> list[int]:
         """The prompt's ids, even if they pass the context."""
-        return await llm.prompts.encode_chat(self._opened(llm), **self._options())
-
-    def _opened(self, llm: AsyncLLM) -> list[Any]:
-        return self.messages if self.is_opened else llm.modelfile.opened(self.messages)
+        return await llm.prompts.encode_chat(self.messages, **self._options())
 
     def _options(self) -> dict[str, Any]:
         variables: dict[str, Any] = {}
@@ -65,4 +62,5 @@ class Conversation:
             "continue_final_message": self.continue_final_message,
             "add_special_tokens": self.add_special_tokens,
             "cache_salt": self.cache_salt,
+            "with_modelfile": not self.is_opened,
         }

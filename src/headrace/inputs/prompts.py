@@ -12,6 +12,7 @@ from headrace.inputs.landmarks import shared_length, write_relatives
 from headrace.inputs.truncation import Truncation, encode_end
 from headrace.inputs.workers import INLINE_SIZE, MEDIUM_SIZE, Workers, size_of
 from headrace.limits import MAX_SALT_LENGTH, MAX_TEMPLATE_SECONDS, max_characters
+from headrace.settings.modelfile import Modelfile
 from headrace.text.chat_format import ChatFormat
 from headrace.text.chat_template import SlowTemplateError
 from headrace.text.chat_writer import Chat
@@ -58,6 +59,7 @@ class PromptBuilder:
         vocabulary_size: int,
         max_model_len: int,
         finds_landmarks: bool = False,
+        modelfile: Modelfile | None = None,
     ) -> None:
         self.encoder = encoder
         self.chat = chat
@@ -65,6 +67,7 @@ class PromptBuilder:
         self.max_model_len = max_model_len
         self.workers = Workers()
         self._finds_landmarks = finds_landmarks
+        self._modelfile = modelfile
 
     async def build(self, prompt: PromptLike) -> Prompt:
         """From a prompt in any form that the Python API takes."""
@@ -186,8 +189,11 @@ class PromptBuilder:
         tool_choice: object = None,
         parallel_tool_calls: bool = True,
         skip_thinking: bool = False,
+        with_modelfile: bool = True,
     ) -> _Rendered:
-        """A conversation as text. Tools are in OpenAI's form."""
+        """A conversation as text, after the messages of the model's Modelfile. Tools are in OpenAI's form."""
+        if with_modelfile and self._modelfile and isinstance(messages, list | tuple):
+            messages = self._modelfile.opened(list(messages))
 
         def write(chat_format: ChatFormat, budget: Budget) -> _Rendered:
             turns = normalize_messages(messages)

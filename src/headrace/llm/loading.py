@@ -75,7 +75,7 @@ def load_model(config: EngineConfig, chat_template: str | None, supervisor: Supe
     eos_ids = sorted(token for token in assets.eos_token_ids if 0 <= token < known_ids)
     rules = generation.rules(eos_ids, known_ids)
     params = ParamsFitter(assets.tokenizer, known_ids, info.max_model_len, config.max_logprobs, generation, rules)
-    prompts = PromptBuilder(encoder, chat_format, vocabulary.size, info.max_model_len, info.needs_landmarks)
+    prompts = PromptBuilder(encoder, chat_format, vocabulary.size, info.max_model_len, info.needs_landmarks, modelfile)
     inputs = InputBuilder(assets.tokenizer, prompts)
     return LoadedModel(
         path, info, assets, vocabulary, known_ids, eos_ids, generation, modelfile, prompts, params, pins, inputs

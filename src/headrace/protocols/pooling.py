@@ -77,6 +77,7 @@ class InputRequest(PoolingRequest, kw_only=True):
                 add_generation_prompt=self.add_generation_prompt,
                 continue_final_message=self.continue_final_message,
                 chat_template_kwargs=self.chat_template_kwargs,
+                with_modelfile=False,
             )
             return [ids]
         if self.input is None or self.messages is not None:

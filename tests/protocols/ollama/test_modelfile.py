@@ -1,9 +1,12 @@
 """A model from Ollama's store keeps what its Modelfile gave it, on Ollama's routes and on /v1."""
 
+import io
+
 import ollama
 import pytest
 
-from headrace import AsyncLLM
+from headrace import LLM, AsyncLLM, SamplingParams
+from headrace.cli.main import main
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError
 from tests.support.servers.ollama_store import add_to_store, real_ollama
@@ -68,6 +71,27 @@ def test_system_and_messages_open_every_chat(pirate, submitted):
     pirate.client.chat.completions.create(model="test", messages=HI)
     assert prompts(pirate, submitted) == [OPENED] * 3
     assert pirate.post("/tokenize", {"messages": HI})[1]["tokens"] == submitted[0].prompt
+
+
+def test_they_open_a_chat_through_fastchat_python_and_the_terminal_too(pirate, submitted, monkeypatch):
+    conv = pirate.post("/worker_get_conv_template", {})[1]["conv"]
+    user, assistant = conv["roles"]
+    body = {"prompt": conv["system_template"].format(system_message="") + f"{user}hi{assistant}", "max_new_tokens": 1}
+    pirate.post("/worker_generate", body)
+    llm = LLM("pirate")
+    llm.chat(HI, SamplingParams(max_tokens=1), use_tqdm=False)
+    llm.shutdown()
+    monkeypatch.setattr("sys.stdin", io.StringIO("hi\n"))
+    assert main(["chat", "pirate", "--max-tokens", "1"]) == 0
+    assert prompts(pirate, submitted) == [OPENED] * 3
+    assert pirate.post("/count_token", body)[1]["count"] == len(submitted[0].prompt)
+
+
+def test_a_chat_that_is_embedded_gets_no_stored_text(store):
+    with serve_in_thread(EngineConfig(model="pirate", convert="embed")) as server:
+        reply = server.post("/v1/embeddings", {"model": "test", "messages": HI, "add_generation_prompt": True})[1]
+        bare = server.llm.get_tokenizer().encode(chatml(("user", "hi")), add_special_tokens=False)
+    assert reply["usage"]["prompt_tokens"] == len(bare.ids)
 
 
 def test_a_requests_own_system_text_replaces_the_stored_one(pirate, submitted):
