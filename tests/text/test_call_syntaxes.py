@@ -189,6 +189,19 @@ async def test_whatever_the_grammar_allows_is_a_call_that_fits(name, builder_for
     assert complete >= 5
 
 
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [(r"^[0-9]+\$", "5$ each", "5 each"), (r"^[0-9]+\$$", "5$", "5$ each"), (r"^[0-9]+\\$", "5\\", "5\\ each")],
+)
+async def test_an_escaped_dollar_ends_no_pattern_of_a_key(pattern, good, bad, builder_for):
+    parameters = {"properties": {"price": {"type": "string", "pattern": pattern}}}
+    tools = [{"type": "function", "function": {"name": "pay", "parameters": parameters}}]
+    model = await Model("qwen3_coder", builder_for).start(tools=tools, **Model.options)
+    assert model.unenforced == ()
+    assert model.allows(await model.writes(("pay", {"price": good})))
+    assert not model.allows(await model.writes(("pay", {"price": bad})))
+
+
 class Node(pydantic.BaseModel):
     anything: Any
     children: list["Node"] = []

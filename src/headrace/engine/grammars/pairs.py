@@ -1,5 +1,6 @@
 """The grammar of arguments that are written key by key. llguidance compiles a schema only to JSON."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from headrace.reply_syntax import Pairs
 from headrace.schema_branches import Branch, Schema, branches, listed_values, patterns_of, properties_of, type_of
 
 _FREE_KEY = r"/[\w.-]+/"
+_END_ANCHOR = re.compile(r"(?<!\\)(\\\\)*\$\Z")  # a last `$` that no backslash escapes
 _PYTHON_STRING = r"""/'([^'\\]|\\['"\\nrt])*'/"""
 _PYTHON_WORDS = {True: "True", False: "False", None: "None"}
 
@@ -167,9 +169,10 @@ class PairGrammar:
 
     def _regex(self, pattern: str, keyword: str) -> str | None:
         """A schema's pattern may match anywhere, unless it is anchored."""
+        end = "$" if _END_ANCHOR.search(pattern) else ""
         before = "" if pattern.startswith("^") else "(?s:.*)"
-        after = "" if pattern.endswith("$") else "(?s:.*)"
-        inner = regex_to_lark(pattern.removeprefix("^").removesuffix("$"))
+        after = "" if end else "(?s:.*)"
+        inner = regex_to_lark(pattern.removeprefix("^").removesuffix(end))
         regex = f"/{before}({inner}){after}/"
         if LLMatcher.validate_grammar(f"start: {regex}"):
             self._leave_out(keyword)
