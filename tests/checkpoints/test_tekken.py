@@ -12,7 +12,7 @@ from headrace.checkpoints.gguf.splitting import SPLITTINGS
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.errors import CheckpointError
 from headrace.text.chat_template import ChatTemplate
-from tests.checkpoints.test_gguf_tokenizers import HARD_TEXTS
+from tests.checkpoints.gguf.test_tokenizers import HARD_TEXTS
 from tests.support.models.checkpoint_tools import edit_json
 
 SPECIALS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "<pad>"]

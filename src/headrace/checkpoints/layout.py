@@ -33,6 +33,11 @@ _DEFAULT_TYPES = (
 )
 
 
+def has_safetensors(names: Iterable[str]) -> bool:
+    """Whether there are any among a folder's files, leaving out those of its subfolders."""
+    return any(name.endswith(".safetensors") and "/" not in name for name in names)
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The safetensors files that the folder's model needs, whether or not they are there."""
     names = [path.name for path in folder.glob("*") if path.exists()]

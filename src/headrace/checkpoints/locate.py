@@ -6,7 +6,7 @@ from pathlib import Path
 
 from headrace.checkpoints.hub.find import find_or_download
 from headrace.checkpoints.hub.request import Check, Request
-from headrace.checkpoints.layout import gguf_models, gguf_parts, refuse_adapter
+from headrace.checkpoints.layout import gguf_models, gguf_parts, has_safetensors, refuse_adapter
 from headrace.checkpoints.ollama import find_in_ollama
 from headrace.errors import CheckpointError
 
@@ -70,7 +70,7 @@ def _local(path: Path, with_weights: bool) -> Path:
     if with_weights:
         refuse_adapter(path, names)
     models = gguf_models(names)
-    if not models or any(name.endswith(".safetensors") for name in names):
+    if not models or has_safetensors(names):
         return path
     if len(models) > 1:
         raise CheckpointError(f"{path} holds several models; name one: {', '.join(map(str, models))}")

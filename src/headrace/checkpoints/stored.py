@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from headrace.checkpoints.hub.cache import RepoCache, cached_repos
 from headrace.checkpoints.hub.find import open_snapshot
 from headrace.checkpoints.hub.request import Request
-from headrace.checkpoints.layout import choose_gguf, gguf_models, gguf_parts
+from headrace.checkpoints.layout import choose_gguf, gguf_models, gguf_parts, has_safetensors
 from headrace.checkpoints.ollama import OllamaName, manifests, model_blob
 from headrace.errors import CheckpointError
 
@@ -35,7 +35,7 @@ def in_folder(folder: Path, prefix: str = "") -> Iterator[StoredModel]:
     """Each is named for its own folder, or for its GGUF file if it lies in `folder` itself."""
     names = _names_in(folder)
     files = gguf_models(names)
-    if "config.json" in names and (not files or any(name.endswith(".safetensors") for name in names)):
+    if "config.json" in names and (not files or has_safetensors(names)):
         yield from _stored(prefix or folder.name, (), "folder", str(folder), None, folder)
         return
     for file in files:
@@ -64,7 +64,7 @@ def in_hub_cache(download_dir: str | None) -> Iterator[StoredModel]:
 def _in_repo(repo: str, cache: RepoCache) -> Iterator[StoredModel]:
     commit = cache.commit()
     names = cache.names(commit)
-    has_folder = any(name.endswith(".safetensors") and "/" not in name for name in names)
+    has_folder = has_safetensors(names)
     wanted: list[tuple[str, tuple[str, ...]]] = [(repo, ())] if has_folder else []
     files = gguf_models(names)
     for file in files:

@@ -16,7 +16,7 @@ from headrace.models.families import FAMILIES
 from headrace.models.family import Family
 from headrace.models.poolers.heads import CLASSIFIER, classes
 from headrace.models.poolers.purpose import build_for_purpose
-from headrace.models.poolers.wishes import NO_WISHES, Wishes
+from headrace.models.poolers.wishes import NO_WISHES, PoolingWishes
 
 DIALECTS = {name: family.gguf for family in FAMILIES if family.gguf for name in family.gguf.architectures}
 _BY_MODEL_TYPE = {name: family for family in FAMILIES for name in family.model_types}
@@ -26,11 +26,11 @@ _POOLING_CLASSES = {stem + task for stem in _STEMS for task in ("Model", CLASSIF
 
 
 def load_configured(path: Path, config: EngineConfig) -> Model:
-    return load_model(path, config.load_format, config.max_model_len, Wishes.of(config))
+    return load_model(path, config.load_format, config.max_model_len, PoolingWishes.of(config))
 
 
 def load_model(
-    path: Path, load_format: str = "auto", wanted_context: int | None = None, wishes: Wishes = NO_WISHES
+    path: Path, load_format: str = "auto", wanted_context: int | None = None, wishes: PoolingWishes = NO_WISHES
 ) -> Model:
     """Checks that every tensor is there and whole, and reads the vectors. The format "dummy" has random weights."""
     checkpoint: Checkpoint
@@ -44,14 +44,14 @@ def load_model(
     return build_model(checkpoint, wishes)
 
 
-def outline_model(path: Path, wanted_context: int | None = None, wishes: Wishes = NO_WISHES) -> Model:
+def outline_model(path: Path, wanted_context: int | None = None, wishes: PoolingWishes = NO_WISHES) -> Model:
     """A model with shapes but no weights, from a folder's settings or a GGUF file's header alone."""
     checkpoint = SafetensorsOutline(path) if path.is_dir() else GgufOutline(path, DIALECTS)
     checkpoint.wanted_context = wanted_context
     return build_model(checkpoint, wishes)
 
 
-def build_model(checkpoint: Checkpoint, wishes: Wishes = NO_WISHES) -> Model:
+def build_model(checkpoint: Checkpoint, wishes: PoolingWishes = NO_WISHES) -> Model:
     if "outer_model_type" in checkpoint.config:  # an unknown wrapper may change what its text model does
         _family(checkpoint, "outer_model_type")
     family = _family(checkpoint, "model_type")

@@ -55,14 +55,14 @@ def _measure_alone(config: EngineConfig, path: Path) -> Needs:
     from headrace.backends.cpu.memory_plan import DEFAULT_KV_BYTES, WORKING_BYTES
     from headrace.backends.fit import engine_bytes, gpu_bytes
     from headrace.models.load import outline_model
-    from headrace.models.poolers.wishes import Wishes
+    from headrace.models.poolers.wishes import PoolingWishes
 
     if ":" in config.backend:  # a back end from elsewhere tells nothing of itself
         return _exactly(("host",), config.engine_memory_bytes or _stored_bytes(path) + WORKING_BYTES)
     config = settle_backend(config)
     gpus = [] if config.device == "cpu" else gpu_numbers(config.device, config.tensor_parallel_size, visible_gpus())
     places: tuple[Place, ...] = tuple(gpus) or ("host",)
-    model = outline_model(path, config.max_model_len, Wishes.of(config))
+    model = outline_model(path, config.max_model_len, PoolingWishes.of(config))
     if config.engine_memory_bytes:
         return _exactly(places, config.engine_memory_bytes)
     if gpus and config.gpu_memory_utilization:

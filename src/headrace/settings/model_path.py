@@ -18,7 +18,7 @@ def _check(config: EngineConfig, outline: Path) -> None:
     # Imported late: only a download needs them, and they load NumPy.
     from headrace.backends.fit import check_fit
     from headrace.models.load import outline_model
-    from headrace.models.poolers.wishes import Wishes
+    from headrace.models.poolers.wishes import PoolingWishes
 
-    check_fit(config, outline_model(outline, config.max_model_len, Wishes.of(config)))
+    check_fit(config, outline_model(outline, config.max_model_len, PoolingWishes.of(config)))
     load_model_text(outline, config, None)

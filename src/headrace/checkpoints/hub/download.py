@@ -13,8 +13,11 @@ from headrace.checkpoints.layout import (
     ADAPTER_FILES,
     PROCESSOR_FILES,
     QUANTIZATION_FILES,
+    TEKKEN,
+    TOKENIZER,
     WEIGHTS,
     WEIGHTS_INDEX,
+    WORD_LIST,
     choose_weights,
     gguf_parts,
     indexed_files,
@@ -26,7 +29,7 @@ from headrace.errors import CheckpointError
 _TEXT_FILES = (
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
+    TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -100,8 +103,8 @@ class _Download:
         refuse_adapter(Path(request.repo), found)
         if not found and self._remote.listing is None:
             raise NoRepositoryError("the server has no such repository or revision")
-        if "tokenizer.json" not in found:
-            found |= self._find(["vocab.txt", "tekken.json"])
+        if TOKENIZER not in found:
+            found |= self._find([WORD_LIST, TEKKEN])
         if missing := request.missing_file(found):
             raise CheckpointError(f"{request.repo} has no {missing}")
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from headrace.checkpoints.layout import TOKENIZER, TOKENIZER_FILES, choose_gguf, gguf_models
+from headrace.checkpoints.layout import TOKENIZER, TOKENIZER_FILES, choose_gguf, gguf_models, has_safetensors
 from headrace.errors import CheckpointError
 
 # Given a model's folder without its weights, or its GGUF header, it raises if the weights would be of no use.
@@ -37,10 +37,7 @@ class Request:
     def gguf_model(self, names: Collection[str]) -> Path | None:
         """The GGUF model that is meant, among a repository's files. None means its folder."""
         models = gguf_models(names)
-        if self.with_weights:
-            is_folder = any(name.endswith(".safetensors") and "/" not in name for name in names)
-        else:
-            is_folder = TOKENIZER in names
+        is_folder = has_safetensors(names) if self.with_weights else TOKENIZER in names
         if not self.tag and (is_folder or not models):
             return None
         if not models:

@@ -7,9 +7,8 @@ from headrace.checkpoints.safetensors.quantization import Method
 from headrace.checkpoints.tensor import FloatMatrix, StoredTensor, Tensors
 from headrace.checkpoints.weights import Matrix
 
-_CODES = ("weight", "weight_packed", "qweight")
 _PARTS = (
-    *_CODES,
+    *("weight", "weight_packed", "qweight"),
     *("weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale", "weight_zero_point", "weight_g_idx"),
     *("scales", "qzeros", "g_idx"),
 )
@@ -39,9 +38,6 @@ class StoredMatrices:
     def __init__(self, tensors: Tensors, method: Method | None) -> None:
         self._tensors = tensors
         self._method = method
-
-    def has(self, layer: str) -> bool:
-        return any(layer + ending in self._tensors for ending, part in _STACK_ENDINGS.items() if part in _CODES)
 
     def matrix(self, layer: str, shape: tuple[int, int], transposed: bool = False) -> Matrix:
         """With `transposed`, floats are stored as [inputs, outputs]."""

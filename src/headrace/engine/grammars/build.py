@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from llguidance import StructTag, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from headrace.engine.grammars.lark import quoted
 from headrace.engine.grammars.reply import ANSWER, ReplyGrammar
 from headrace.engine.grammars.schemas.prepare import Schemas
 from headrace.engine.grammars.source import GrammarSource
@@ -35,7 +36,7 @@ def build_grammar(source: GrammarSource, added_ids: Mapping[str, int]) -> Gramma
     if source.kind != "tools":
         prepare = partial(schemas.for_answer, strict=source.strict, whitespace_pattern=source.whitespace_pattern)
         grammars.append({"name": ANSWER, **_answer(source, prepare, added_ids)})
-    return Grammar(_to_json({"grammars": grammars}), schemas.unenforced)
+    return Grammar(quoted({"grammars": grammars}), schemas.unenforced)
 
 
 def _answer(source: GrammarSource, prepare: Prepare, added_ids: Mapping[str, int]) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def _answer(source: GrammarSource, prepare: Prepare, added_ids: Mapping[str, int
         case "json_object":
             return {"json_schema": prepare({"type": "object"})}
         case "choice":
-            lark = "start: CHOICE\nCHOICE: " + " | ".join(map(_to_json, json.loads(text)))
+            lark = "start: CHOICE\nCHOICE: " + " | ".join(map(quoted, json.loads(text)))
         case "regex":
             lark = f"start: /{regex_to_lark(text)}/"
         case "structural_tag":
@@ -83,7 +84,3 @@ def _structure(structure: object, triggers: list[str], prepare: Prepare) -> Stru
                 if trigger and begin.startswith(trigger):
                     return StructTag(trigger=trigger, begin=begin, grammar=prepare(schema), end=end)
     raise ValueError("each structure needs a schema, an end, and a begin that opens with a trigger")
-
-
-def _to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False)

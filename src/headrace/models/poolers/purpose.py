@@ -13,7 +13,7 @@ from headrace.errors import CheckpointError, ConfigError
 from headrace.models.blocks import Model, Pooler
 from headrace.models.poolers.heads import classes, is_classifier, last_token_classifier, token_verdict, verdict
 from headrace.models.poolers.sentence import sentence_pooler
-from headrace.models.poolers.wishes import PoolerConfig, Wishes
+from headrace.models.poolers.wishes import PoolerConfig, PoolingWishes
 from headrace.models.reading.weights import Weights
 from headrace.pooling import Method, Pooling
 
@@ -31,7 +31,7 @@ _QWEN3_QUESTION = (
 _QWEN3_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
 
 
-def build_for_purpose(build: Callable[[Checkpoint], Model], checkpoint: Checkpoint, wishes: Wishes) -> Model:
+def build_for_purpose(build: Callable[[Checkpoint], Model], checkpoint: Checkpoint, wishes: PoolingWishes) -> Model:
     """A model either generates or has a pooler."""
     folder = checkpoint.config_path.parent
     has_modules = not checkpoint.is_gguf and (folder / MODULES).exists()
@@ -86,7 +86,7 @@ def _from_tokens(checkpoint: Checkpoint, model: Model, tokens: tuple[str, ...]) 
     return Pooler(structs.replace(_VERDICT, labels=tokens[1:]), (token_verdict(checkpoint, model, yes, no),))
 
 
-def _finished(pooler: Pooler, checkpoint: Checkpoint, wishes: Wishes) -> Pooler:
+def _finished(pooler: Pooler, checkpoint: Checkpoint, wishes: PoolingWishes) -> Pooler:
     pooling = pooler.pooling
     if wishes.convert == "classify" and not pooling.labels:
         raise ConfigError("convert is classify, but this model has no head for that: give classifier_from_token")

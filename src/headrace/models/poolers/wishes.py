@@ -38,13 +38,13 @@ class PoolerConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return pooling
 
 
-class Wishes(NamedTuple):
+class PoolingWishes(NamedTuple):
     runner: str = "auto"
     convert: str = "auto"
     pooler: PoolerConfig = PoolerConfig()
 
     @classmethod
-    def of(cls, config: EngineConfig) -> "Wishes":
+    def of(cls, config: EngineConfig) -> "PoolingWishes":
         try:
             wishes = cls(config.runner, config.convert, msgspec.convert(config.pooler_config or {}, PoolerConfig))
         except msgspec.ValidationError as error:
@@ -59,4 +59,4 @@ class Wishes(NamedTuple):
         return self.runner == "pooling" or is_converted
 
 
-NO_WISHES = Wishes()
+NO_WISHES = PoolingWishes()

@@ -115,7 +115,6 @@ def test_mxfp4_experts_equal_what_transformers_unpacks(tmp_path):
     }
     expected = convert_moe_packed_tensors(*tensors.values(), dtype=torch.float32).numpy()
     matrices = write(tmp_path, {"quant_method": "mxfp4"}, tensors | {"up_bias": torch.ones(1)})
-    assert matrices.has("up")
     for expert, weight in zip(matrices.experts("up", EXPERTS, SHAPE, transposed=True), expected, strict=True):
         assert_reads(expert, weight.T)
         assert expert.form.bits == 4
