@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--examples", metavar="FILE", help="texts with their labels")
     add("--labels", nargs="+", action="extend", metavar="LABEL", help=_LABELS_HELP)
     add_classifier_flags(add)
-    add("--fallback", "--model", metavar="MODEL", help="a chat model that chooses for unsure messages")
+    add("--fallback", metavar="MODEL", help="a chat model that chooses for unsure messages")
     add("--fallback-below", type=share, metavar="P", help="the confidence below which it is asked (default: 0.6)")
 
     add = parser.add_argument_group("results").add_argument
