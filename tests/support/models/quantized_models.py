@@ -2,7 +2,7 @@
 
 Each writer rounds the transformers model that it is given to the weights that it writes, so the model is the reference.
 AutoGPTQ and AutoAWQ do not install beside a current transformers, so their layouts are written out here, and
-tests/checkpoints/test_packers.py checks that the libraries' own packers give the same bytes.
+tests/checkpoints/safetensors/test_packers.py checks that the libraries' own packers give the same bytes.
 """
 
 import copy
