@@ -2,6 +2,7 @@
 
 NOT_RUN = {
     "needs a GPU": ["CUDA_VISIBLE_DEVICES=4,5,6,7 headrace serve", "make test-gpu", "make gpu-wheels"],
+    "needs several sockets": ["numactl"],
     "needs Docker": ["docker build", "docker run", "docker kill"],
     "needs a cluster": ["kubectl create", "kubectl apply"],
     "starts a Ray whose defaults contact other hosts; tests/cluster deploys the application": ["serve run"],
@@ -30,7 +31,6 @@ NOT_RUN = {
         "python -m benchmarks.",
         "python benchmarks/",
         "python BENCH/",
-        "headrace bench --base-url URL",
     ],
 }
 

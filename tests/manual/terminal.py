@@ -63,7 +63,7 @@ class Terminal:
         if example.kind == "python":
             command = [sys.executable, "-c", text]
         else:  # variables last from one command to the next
-            command = ["bash", "-ac", f"touch .env; . ./.env; {text}\nstatus=$?; export -p > .env; exit $status"]
+            command = ["sh", "-ac", f"touch .env; . ./.env; {text}\nstatus=$?; export -p > .env; exit $status"]
         result = subprocess.run(
             command, cwd=self._folder, env=self._environment, input="Hello\n", capture_output=True, text=True
         )
