@@ -2,6 +2,7 @@
 
 #include "attention/fold.h"
 #include "attention/rounding.h"
+#include "attention/walk.h"
 #include "simd/prefetch.h"
 #include "simd/spans.h"
 
@@ -40,14 +41,14 @@ void Attend::run(ThreadPool& pool, Batch& batch) {
 
   float* partials = pool.shared_scratch().get<float>(Softmaxes::floats(layer_.width(), kv_heads * plan.partials));
 
-  const int whole = static_cast<int>(plan.whole_bundles.size());
-  const int tasks = whole + static_cast<int>(plan.parts.size());
-  pool.run(kv_heads * tasks, [&](int index, Scratch& scratch) {
-    const int kv_head = index / tasks;
-    const int task = index % tasks;
-    if (task < whole) return attend_whole({batch, plan, plan.bundles[plan.whole_bundles[task]], kv_head}, scratch);
-    const AttentionPlan::Part& part = plan.parts[task - whole];
-    attend_part({batch, plan, plan.bundles[part.bundle], kv_head}, part.segment, partials, scratch);
+  pool.run(static_cast<int>(plan.tasks.size()), [&](int index, Scratch& scratch) {
+    const auto [bundle, kv_head, first_segment, end_segment] = plan.tasks[index];
+    const Task task{batch, plan, plan.bundles[bundle], kv_head};
+    Walk walk(plan, layer_, index);
+    if (end_segment - first_segment == task.bundle.end_segment - task.bundle.first_segment)
+      attend_whole(task, walk, scratch);
+    else
+      attend_part(task, first_segment, walk, partials, scratch);
   });
 
   const int split = static_cast<int>(plan.split_bundles.size());
@@ -57,7 +58,7 @@ void Attend::run(ThreadPool& pool, Batch& batch) {
   });
 }
 
-void Attend::attend_whole(const Task& task, Scratch& scratch) const {
+void Attend::attend_whole(const Task& task, Walk& walk, Scratch& scratch) const {
   const int width = layer_.width();
   const size_t softmax_floats = Softmaxes::floats(width, task.count());
   float* memory = scratch.get<float>(2 * softmax_floats + query_floats(width, task.count()));
@@ -66,9 +67,9 @@ void Attend::attend_whole(const Task& task, Scratch& scratch) const {
   const Folder folder = read_queries(task, memory + 2 * softmax_floats);
 
   // Merging into an empty softmax copies exactly, so the first segment needs no merge.
-  fold_segment(task, task.bundle.first_segment, folder, total);
+  fold_segment(task, task.bundle.first_segment, walk, folder, total);
   for (int segment = task.bundle.first_segment + 1; segment < task.bundle.end_segment; ++segment) {
-    fold_segment(task, segment, folder, part);
+    fold_segment(task, segment, walk, folder, part);
     task.for_each_query([&](int query, int row, int) {
       if (sees(task, row, segment)) total.from(query).merge(part.from(query));
     });
@@ -81,9 +82,9 @@ void Attend::attend_whole(const Task& task, Scratch& scratch) const {
   });
 }
 
-void Attend::attend_part(const Task& task, int segment, float* partials, Scratch& scratch) const {
+void Attend::attend_part(const Task& task, int segment, Walk& walk, float* partials, Scratch& scratch) const {
   const Folder folder = read_queries(task, scratch.get<float>(query_floats(layer_.width(), task.count())));
-  fold_segment(task, segment, folder, partial(task, segment, partials));
+  fold_segment(task, segment, walk, folder, partial(task, segment, partials));
 }
 
 // For the query head that is number `member` of the task's group.
@@ -136,28 +137,15 @@ float Attend::score_factor(int position) const {
   return factor * (1 + scoring_.growth_rate * std::log1p(float(position / scoring_.growth_period)));
 }
 
-void Attend::fold_segment(const Task& task, int segment, const Folder& folder, Softmaxes softmaxes) const {
+void Attend::fold_segment(const Task& task, int segment, Walk& walk, const Folder& folder, Softmaxes softmaxes) const {
   const AttentionPlan& plan = task.plan;
   softmaxes.reset(task.count());
 
-  // Visits past the segment's last run on into those of the next task, which this thread is likely to take.
-  const auto block_of = [&](size_t index) {
-    const bool wraps = index == plan.visits.size();
-    const AttentionPlan::Visit& visit = plan.visits[wraps ? 0 : index];
-    const int head = wraps ? std::min(task.kv_head + 1, layer_.heads - 1) : task.kv_head;
-    KvBlock block{visit.block * kBlockSize, visit.page_count, {}};
-    for (int page = 0; page < kBlockPages; ++page) block.records[page] = layer_.record(visit.pages[page], head);
-    return block;
-  };
-  KvBlock next = block_of(plan.segments[segment].first_visit);
   for (int index = plan.segments[segment].first_visit; index < plan.segments[segment].end_visit; ++index) {
-    const KvBlock block = std::exchange(next, block_of(index + 1));
-    for (const KvRecord& record : next.records) {
-      for (size_t at = 0; at < sizeof(KvRecord::Scales); at += kCacheLine) prefetch(record.data + at);
-    }
     const int begin = (plan.visits[index].begin - task.bundle.begin) * plan.key.group;
     const int end = (plan.visits[index].end - task.bundle.begin) * plan.key.group;
-    folder.fold(begin, end, softmaxes, block, next);
+    folder.fold(begin, end, softmaxes, walk.block(), walk.look_ahead());
+    walk.advance();
   }
 }
 

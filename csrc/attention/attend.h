@@ -9,6 +9,7 @@
 namespace headrace {
 
 class Folder;
+class Walk;
 struct Softmaxes;
 
 // How a query's dot products with the keys become weights.
@@ -47,14 +48,14 @@ class Attend final : public Op {
     }
   };
 
-  void attend_whole(const Task& task, Scratch& scratch) const;
-  void attend_part(const Task& task, int segment, float* partials, Scratch& scratch) const;
+  void attend_whole(const Task& task, Walk& walk, Scratch& scratch) const;
+  void attend_part(const Task& task, int segment, Walk& walk, float* partials, Scratch& scratch) const;
   void merge_parts(const Task& task, int member, float* partials) const;
   Softmaxes partial(const Task& task, int segment, float* partials) const;
 
   Folder read_queries(const Task& task, float* memory) const;
   float score_factor(int position) const;
-  void fold_segment(const Task& task, int segment, const Folder& folder, Softmaxes softmaxes) const;
+  void fold_segment(const Task& task, int segment, Walk& walk, const Folder& folder, Softmaxes softmaxes) const;
   bool sees(const Task& task, int row, int segment) const;
   void write_output(int row, int head, Softmaxes softmax) const;
 

@@ -37,25 +37,33 @@ struct KvBlock {
   KvRecord records[kBlockPages];
 };
 
-// Fetches the next block while this one is in use. A core reads several streams of memory faster than one, so it takes
-// a line of each page in turn.
+// Fetches a block's worth of later ones while this one is in use. A core reads several streams of memory faster than
+// one, so it takes a line of each in turn.
 struct Lookahead {
-  const KvRecord* records;  // [kBlockPages]
-  size_t at = sizeof(KvRecord::Scales);
+  static constexpr int kStreams = 2 * kBlockPages;
 
+  const uint8_t* streams[kStreams];
+  size_t bytes;  // of each
+};
+
+// How far a lookahead has come.
+struct Fetcher {
+  const Lookahead& ahead;
+  size_t at = 0;
+
+  bool is_done() const { return at >= ahead.bytes; }
   HEADRACE_INLINE void fetch(int line) const {
-    prefetch(records[line % kBlockPages].data + at + line / kBlockPages * kCacheLine);
+    prefetch(ahead.streams[line % Lookahead::kStreams] + at + line / Lookahead::kStreams * kCacheLine);
   }
-  HEADRACE_INLINE void skip(int lines) { at += lines / kBlockPages * kCacheLine; }
+  HEADRACE_INLINE void skip(int lines) { at += lines / Lookahead::kStreams * kCacheLine; }
   HEADRACE_INLINE void fetch_up_to(size_t end) {
-    for (; at < end; skip(kBlockPages)) unroll<kBlockPages>(HEADRACE_LAMBDA(auto line) { fetch(line); });
+    for (; at < end; at += kCacheLine) unroll<Lookahead::kStreams>(HEADRACE_LAMBDA(auto line) { fetch(line); });
   }
 };
 
 // Folds `block` into the softmaxes of the first `count` queries, each of which must see at least one of its positions.
-// Meanwhile `next` is fetched.
 void fold_in_vectors(const Queries& queries, int count, const Softmaxes& softmaxes, const KvBlock& block,
-                     const KvBlock& next);
+                     const Lookahead& ahead);
 
 // The same on matrix tiles, which must first split the block into bytes. It exists only with kMatrixTiles.
 class MatrixFold {
@@ -66,13 +74,13 @@ class MatrixFold {
   MatrixFold(const Queries& queries, float* memory);
 
   // For the queries from `begin` to `end`, and their softmaxes.
-  void fold(int begin, int end, const Softmaxes& softmaxes, const KvBlock& block, const KvBlock& next) const;
+  void fold(int begin, int end, const Softmaxes& softmaxes, const KvBlock& block, const Lookahead& ahead) const;
 
  private:
   void split_keys(const KvBlock& block) const;
-  void weigh_keys(int begin, int end, Softmaxes softmaxes, const KvBlock& block, Lookahead ahead) const;
+  void weigh_keys(int begin, int end, Softmaxes softmaxes, const KvBlock& block, const Lookahead& ahead) const;
   void split_values(const KvBlock& block) const;
-  void add_values(int count, Softmaxes softmaxes, Lookahead ahead) const;
+  void add_values(int count, Softmaxes softmaxes, const Lookahead& ahead) const;
 
   Queries queries_;
   int depth_;
@@ -97,11 +105,11 @@ class Folder {
   }
 
   // `softmaxes` are those of all the task's queries.
-  void fold(int begin, int end, const Softmaxes& softmaxes, const KvBlock& block, const KvBlock& next) const {
+  void fold(int begin, int end, const Softmaxes& softmaxes, const KvBlock& block, const Lookahead& ahead) const {
     if constexpr (kMatrixTiles) {
-      if (end - begin >= kManyQueries) return matrix_->fold(begin, end, softmaxes.from(begin), block, next);
+      if (end - begin >= kManyQueries) return matrix_->fold(begin, end, softmaxes.from(begin), block, ahead);
     }
-    fold_in_vectors(queries_.from(begin), end - begin, softmaxes.from(begin), block, next);
+    fold_in_vectors(queries_.from(begin), end - begin, softmaxes.from(begin), block, ahead);
   }
 
  private:

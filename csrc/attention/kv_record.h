@@ -25,8 +25,8 @@ struct KvRecord {
     float value_log2[kPageSize];  // -log2(value_gain)
   };
 
-  static constexpr size_t values_offset(int width) { return sizeof(Scales) + kPageSize * width * sizeof(int16_t); }
-  static constexpr size_t bytes(int width) { return sizeof(Scales) + 2 * kPageSize * width * sizeof(int16_t); }
+  static constexpr size_t key_bytes(int width) { return kPageSize * width * sizeof(int16_t); }  // and of the values
+  static constexpr size_t bytes(int width) { return sizeof(Scales) + 2 * key_bytes(width); }
 
   Scales& scales() const { return *reinterpret_cast<Scales*>(data); }
   int16_t* keys() const { return reinterpret_cast<int16_t*>(data + sizeof(Scales)); }  // [width / 2][kPageSize][2]

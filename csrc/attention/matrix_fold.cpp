@@ -14,20 +14,20 @@ int depth_of(int width) { return ceil_div(width, kSplitDepth); }
 // A tile loads kMatrixQueries rows, from any query on.
 int padded(int count) { return round_up(count, kMatrixQueries) + kMatrixQueries; }
 
-// Fetches up to `end` in equal shares, one for each quarter of a product's tiles.
-struct PacedLookahead {
-  PacedLookahead(Lookahead ahead, size_t end, const SplitProduct& product)
-      : ahead(ahead),
-        due(ahead.at),
-        end(end),
+// Fetches one half of a lookahead in equal shares, one for each quarter of a product's tiles.
+struct PacedFetcher {
+  PacedFetcher(const Lookahead& ahead, int half, const SplitProduct& product)
+      : fetcher{ahead, half * ahead.bytes / 2},
+        due(fetcher.at),
+        end(due + ahead.bytes / 2),
         share(ceil_div(end - due, 4 * ceil_div(product.row_count, kTileHeight) * product.column_count)) {}
 
   HEADRACE_INLINE void advance() {
     due += share;
-    ahead.fetch_up_to(std::min(due, end));
+    fetcher.fetch_up_to(std::min(due, end));
   }
 
-  Lookahead ahead;
+  Fetcher fetcher;
   size_t due, end, share;
 };
 
@@ -62,11 +62,12 @@ MatrixFold::MatrixFold(const Queries& queries, float* memory)
   for (int row = 0; row < depth_ * queries.count; ++row) split_queries_[row].set(codes_of(0, row));
 }
 
-void MatrixFold::fold(int begin, int end, const Softmaxes& softmaxes, const KvBlock& block, const KvBlock& next) const {
+void MatrixFold::fold(int begin, int end, const Softmaxes& softmaxes, const KvBlock& block,
+                      const Lookahead& ahead) const {
   split_keys(block);
-  weigh_keys(begin, end, softmaxes, block, {next.records});
+  weigh_keys(begin, end, softmaxes, block, ahead);
   split_values(block);
-  add_values(end - begin, softmaxes, {next.records, KvRecord::values_offset(queries_.width)});
+  add_values(end - begin, softmaxes, ahead);
 }
 
 void MatrixFold::split_keys(const KvBlock& block) const {
@@ -82,11 +83,11 @@ void MatrixFold::split_keys(const KvBlock& block) const {
 
 // Each tile of queries is weighed while the next is multiplied, as tile registers that fall idle are slow to start.
 void MatrixFold::weigh_keys(int begin, int end, const Softmaxes softmaxes, const KvBlock& block,
-                            Lookahead ahead) const {
+                            const Lookahead& ahead) const {
   const Queries queries = queries_.from(begin);
   const int count = end - begin;
   const SplitProduct product{split_queries_ + begin, count, queries.count, columns_, kBlockPages, depth_};
-  PacedLookahead fetch_keys(ahead, KvRecord::values_offset(queries.width), product);
+  PacedFetcher fetcher(ahead, 0, product);
 
   Scores buffers[2][kMatrixQueries];
   Scores *scoring = buffers[0], *scored = buffers[1];
@@ -109,7 +110,7 @@ void MatrixFold::weigh_keys(int begin, int end, const Softmaxes softmaxes, const
         HEADRACE_LAMBDA(int r, I32 dots) { scoring[r][at.column] = factors.score(dots, scales[r]); },
         HEADRACE_LAMBDA(int) {
           if (at.row > 0) weigh_next();
-          fetch_keys.advance();
+          fetcher.advance();
         });
     if (at.column < kBlockPages - 1) return;
     const int height = std::min(count - at.row, kMatrixQueries);
@@ -132,9 +133,9 @@ void MatrixFold::split_values(const KvBlock& block) const {
   }
 }
 
-void MatrixFold::add_values(int count, const Softmaxes softmaxes, Lookahead ahead) const {
+void MatrixFold::add_values(int count, const Softmaxes softmaxes, const Lookahead& ahead) const {
   const SplitProduct product{weights_, count, count, columns_, softmaxes.width / kLanes, 1};
-  PacedLookahead fetch_values(ahead, KvRecord::bytes(softmaxes.width), product);
+  PacedFetcher fetcher(ahead, 1, product);
   product.run(HEADRACE_LAMBDA(SplitProduct::Place at, auto&& for_each_row) {
     Softmaxes softmax = softmaxes.from(at.row);
     const float* gains = gains_ + at.row;
@@ -142,7 +143,7 @@ void MatrixFold::add_values(int count, const Softmaxes softmaxes, Lookahead ahea
       softmax.add(at.column * kLanes, to_float(dots), gains[r]);
       softmax = softmax.from(1);
     };
-    for_each_row(add_row, HEADRACE_LAMBDA(int) { fetch_values.advance(); });
+    for_each_row(add_row, HEADRACE_LAMBDA(int) { fetcher.advance(); });
   });
 }
 

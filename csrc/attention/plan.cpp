@@ -59,7 +59,7 @@ AttentionPlan::AttentionPlan(const Batch& batch, const Key& key) : key(key), ord
     for (end = begin + 1; end < limit && start_alike(order[begin], order[end]);) ++end;
     add_bundle(batch, begin, end);
   }
-  share_out();
+  add_tasks(share_out());
 }
 
 int AttentionPlan::bundle_rows() const {
@@ -121,7 +121,9 @@ int64_t AttentionPlan::work(const Bundle& bundle) const {
   return tiles;
 }
 
-void AttentionPlan::share_out() {
+// Returns the tasks of the first KV head.
+std::vector<AttentionPlan::Task> AttentionPlan::share_out() {
+  std::vector<Task> wholes, parts;
   int64_t total = 0;
   for (const Bundle& bundle : bundles) total += work(bundle) * key.kv_heads;
 
@@ -131,13 +133,29 @@ void AttentionPlan::share_out() {
     const int64_t sums = int64_t{segment_count} * queries(bundle);
     const bool is_long = key.threads > 1 && work(bundle) * key.threads * kLongTasksPerThread > total;
     if (!is_long || segment_count == 1 || partials + sums > kMaxPartials) {
-      whole_bundles.push_back(index);
+      wholes.push_back({index, 0, bundle.first_segment, bundle.end_segment});
       continue;
     }
     split_bundles.push_back(index);
     bundle.first_partial = partials;
     partials += static_cast<int>(sums);
-    for (int segment = bundle.first_segment; segment < bundle.end_segment; ++segment) parts.push_back({index, segment});
+    for (int segment = bundle.first_segment; segment < bundle.end_segment; ++segment) {
+      parts.push_back({index, 0, segment, segment + 1});
+    }
+  }
+  wholes.insert(wholes.end(), parts.begin(), parts.end());
+  return wholes;
+}
+
+// Where rows share pages, a thread stays with one head, whose records are then in its cache. Otherwise it goes from
+// head to head: a page's records adjoin, and the CPU reads ahead past the end of each.
+void AttentionPlan::add_tasks(const std::vector<Task>& of_one_head) {
+  const auto is_shared = [](const Visit& visit) { return visit.end - visit.begin > 1; };
+  const bool stays = std::any_of(visits.begin(), visits.end(), is_shared);
+  const int count = static_cast<int>(of_one_head.size());
+  for (int i = 0; i < count * key.kv_heads; ++i) {
+    tasks.push_back(of_one_head[stays ? i % count : i / key.kv_heads]);
+    tasks.back().kv_head = stays ? i / count : i % key.kv_heads;
   }
 }
 

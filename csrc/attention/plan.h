@@ -44,9 +44,10 @@ struct AttentionPlan {
     int first_segment, end_segment;
     int first_partial;  // if it is split: where its sums, [segments][queries], start among those of a KV head
   };
-  // One segment of a split bundle.
-  struct Part {
-    int bundle, segment;
+  // For one KV head, all of a bundle's segments, or one of a split bundle's.
+  struct Task {
+    int bundle, kv_head;
+    int first_segment, end_segment;
   };
 
   AttentionPlan(const Batch& batch, const Key& key);
@@ -62,17 +63,17 @@ struct AttentionPlan {
   std::vector<Segment> segments;
   std::vector<Bundle> bundles;
 
-  // For each KV head, a task is a whole bundle or a part. The parts of a split bundle are merged afterwards.
-  std::vector<int> whole_bundles, split_bundles;
-  std::vector<Part> parts;
-  int partials = 0;  // how many sums the parts leave for each KV head
+  std::vector<Task> tasks;         // a thread is likely to take them in this order
+  std::vector<int> split_bundles;  // whose segments are merged afterwards
+  int partials = 0;                // how many sums they leave for each KV head
 
  private:
   int bundle_rows() const;
   void add_bundle(const Batch& batch, int begin, int end);
   void add_visits(const Batch& batch, int begin, int end, int block);
   int64_t work(const Bundle& bundle) const;
-  void share_out();
+  std::vector<Task> share_out();
+  void add_tasks(const std::vector<Task>& of_one_head);
 };
 
 }  // namespace headrace

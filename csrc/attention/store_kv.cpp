@@ -38,7 +38,7 @@ void StoreKv::prefetch_head(const Batch& batch, int row, int head) const {
   const int slot = batch.rows[row].position % kPageSize;
   prefetch_span<true>(record.values(width) + slot / 2 * 2 * width, 2 * width);
   if (slot == 0 || batch.rows[row - 1].sequence != batch.rows[row].sequence) {
-    prefetch_span<true>(record.data, KvRecord::values_offset(width));
+    prefetch_span<true>(record.data, sizeof(KvRecord::Scales) + KvRecord::key_bytes(width));
   }
 }
 

@@ -8,29 +8,31 @@ constexpr int kColumnTile = kRegisters >= 32 && kLanes == 16 ? 4 : 2;  // in vec
 constexpr int kPaddedQueries = round_up(kVectorQueries, kLanes);
 
 // dots[r][c] += the product of kRun values of row r with the vectors of pairs at columns[c] + pair * stride.
-// With Prefetch, as much as that reads is fetched meanwhile.
-template <bool Prefetch, int Rows, int Columns>
+// With Fetch, as much as that reads is fetched meanwhile.
+template <bool Fetch, int Rows, int Columns>
 HEADRACE_INLINE void dot_run(I32 (&dots)[Rows][Columns], const int16_t* rows, int row_stride,
-                             const int16_t* (&columns)[Columns], ptrdiff_t stride, Lookahead& ahead) {
-  constexpr int kLines = Prefetch ? kRun / 2 * Columns * sizeof(I32) / kCacheLine : 0;
-#pragma GCC unroll 8  // which compiles several times faster than `unroll`
+                             const int16_t* (&columns)[Columns], ptrdiff_t stride, Fetcher& fetcher) {
+  constexpr int kPairBytes = std::max<int>(Columns * sizeof(I32), kCacheLine);
+  constexpr bool kEndsEarly = kPairBytes > Columns * sizeof(I32);  // even one line for each pair is more than is read
+#pragma GCC unroll 8                                               // which compiles several times faster than `unroll`
   for (int pair = 0; pair < kRun / 2; ++pair) {
     I32 vectors[Columns];
     unroll<Columns>(HEADRACE_LAMBDA(auto c) {
-      const int offset = (pair * Columns + c) * sizeof(I32);
       vectors[c] = load<I32>(columns[c] + pair * stride);
-      if (Prefetch && offset % kCacheLine == 0) ahead.fetch(offset / kCacheLine);
+      if constexpr (Fetch && c * sizeof(I32) % kCacheLine == 0) {
+        if (!kEndsEarly || !fetcher.is_done()) fetcher.fetch((pair * kPairBytes + c * sizeof(I32)) / kCacheLine);
+      }
     });
     unroll<Rows>(HEADRACE_LAMBDA(auto r) {
       const I32 x = splat(load<int32_t>(rows + r * row_stride + 2 * pair));
       unroll<Columns>(HEADRACE_LAMBDA(auto c) { dots[r][c] = dot_pairs(dots[r][c], vectors[c], x); });
     });
   }
-  ahead.skip(kLines);
+  if constexpr (Fetch) fetcher.skip(kRun / 2 * kPairBytes / kCacheLine);
 }
 
-template <int Rows, bool Prefetch>
-HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, Lookahead& ahead,
+template <int Rows, bool Fetch>
+HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, Fetcher& fetcher,
                                  Scores (&scores)[Rows]) {
   for (int first = 0; first < kBlockVectors; first += kColumnTile) {
     const auto page = HEADRACE_LAMBDA(int c) { return (first + c) * kLanes / kPageSize; };
@@ -41,7 +43,7 @@ HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, L
       const int16_t* keys[kColumnTile];
       unroll<kColumnTile>(
           HEADRACE_LAMBDA(auto c) { keys[c] = block.records[page(c)].keys() + channel * kPageSize + 2 * slot(c); });
-      dot_run<Prefetch>(dots, queries.codes + channel * queries.count, kRun, keys, 2 * kPageSize, ahead);
+      dot_run<Fetch>(dots, queries.codes + channel * queries.count, kRun, keys, 2 * kPageSize, fetcher);
     }
     unroll<kColumnTile>(HEADRACE_LAMBDA(auto c) {
       const KeyFactors factors(queries, block, first + c);
@@ -63,8 +65,8 @@ HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, L
 }
 
 // Adds the weighted values of Columns vectors of channels, from `channel`.
-template <int Rows, int Columns, bool Prefetch>
-HEADRACE_INLINE void add_values(const Softmaxes& softmaxes, const KvBlock& block, Lookahead& ahead, int channel,
+template <int Rows, int Columns, bool Fetch>
+HEADRACE_INLINE void add_values(const Softmaxes& softmaxes, const KvBlock& block, Fetcher& fetcher, int channel,
                                 const Weights* weights, const float* gains) {
   I32 dots[Rows][Columns];
   clear(dots);
@@ -73,7 +75,7 @@ HEADRACE_INLINE void add_values(const Softmaxes& softmaxes, const KvBlock& block
     unroll<Columns>(HEADRACE_LAMBDA(auto c) {
       values[c] = block.records[page].values(softmaxes.width) + 2 * (channel + c * kLanes);
     });
-    dot_run<Prefetch>(dots, weights[0] + page * kPageSize, kBlockSize, values, 2 * softmaxes.width, ahead);
+    dot_run<Fetch>(dots, weights[0] + page * kPageSize, kBlockSize, values, 2 * softmaxes.width, fetcher);
   }
   unroll<Rows * Columns>(HEADRACE_LAMBDA(auto i) {
     constexpr int r = i / Columns, c = i % Columns;
@@ -81,13 +83,12 @@ HEADRACE_INLINE void add_values(const Softmaxes& softmaxes, const KvBlock& block
   });
 }
 
-// With Prefetch, `next` is fetched meanwhile.
-template <int Rows, bool Prefetch>
+template <int Rows, bool Fetch>
 [[gnu::noinline]] void fold_tile(const Queries queries, const Softmaxes softmaxes, const KvBlock& block,
-                                 const KvBlock& next) {
+                                 const Lookahead& ahead) {
   Scores scores[Rows];
-  Lookahead ahead{next.records};
-  score_block<Rows, Prefetch>(queries, block, ahead, scores);
+  Fetcher fetcher{ahead};
+  score_block<Rows, Fetch>(queries, block, fetcher, scores);
 
   alignas(F32) Weights weights[Rows];
   alignas(F32) float gains[kPaddedQueries];
@@ -95,24 +96,24 @@ template <int Rows, bool Prefetch>
 
   int channel = 0;
   for (; channel + kColumnTile * kLanes <= queries.width; channel += kColumnTile * kLanes) {
-    add_values<Rows, kColumnTile, Prefetch>(softmaxes, block, ahead, channel, weights, gains);
+    add_values<Rows, kColumnTile, Fetch>(softmaxes, block, fetcher, channel, weights, gains);
   }
   for (; channel < queries.width; channel += kLanes) {
-    add_values<Rows, 1, false>(softmaxes, block, ahead, channel, weights, gains);
+    add_values<Rows, 1, false>(softmaxes, block, fetcher, channel, weights, gains);
   }
-  if constexpr (Prefetch) ahead.fetch_up_to(KvRecord::bytes(queries.width));
+  if constexpr (Fetch) fetcher.fetch_up_to(ahead.bytes);
 }
 
 }  // namespace
 
 void fold_in_vectors(const Queries& queries, int count, const Softmaxes& softmaxes, const KvBlock& block,
-                     const KvBlock& next) {
+                     const Lookahead& ahead) {
   for (int first = 0; first < count; first += kVectorQueries) {
     with_constant<kVectorQueries>(count - first, [&](auto rows) {
       if (first == 0)
-        fold_tile<rows, true>(queries, softmaxes, block, next);
+        fold_tile<rows, true>(queries, softmaxes, block, ahead);
       else
-        fold_tile<rows, false>(queries.from(first), softmaxes.from(first), block, next);
+        fold_tile<rows, false>(queries.from(first), softmaxes.from(first), block, ahead);
     });
   }
 }
