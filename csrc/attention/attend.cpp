@@ -4,7 +4,6 @@
 #include "attention/rounding.h"
 #include "attention/walk.h"
 #include "simd/prefetch.h"
-#include "simd/spans.h"
 
 namespace headrace {
 namespace {
@@ -137,7 +136,8 @@ float Attend::score_factor(int position) const {
   return factor * (1 + scoring_.growth_rate * std::log1p(float(position / scoring_.growth_period)));
 }
 
-void Attend::fold_segment(const Task& task, int segment, Walk& walk, const Folder& folder, Softmaxes softmaxes) const {
+void Attend::fold_segment(const Task& task, int segment, Walk& walk, const Folder& folder,
+                          const Softmaxes& softmaxes) const {
   const AttentionPlan& plan = task.plan;
   softmaxes.reset(task.count());
 
@@ -155,13 +155,15 @@ bool Attend::sees(const Task& task, int row, int segment) const {
   return position >= start && position - window_ + 1 < start + kSegmentSize;
 }
 
-void Attend::write_output(int row, int head, Softmaxes softmax) const {
+void Attend::write_output(int row, int head, const Softmaxes& softmax) const {
   const int size = layer_.head_size;
   float weight = softmax.weight();
   if (!scoring_.sinks.empty()) weight += softmax.weight_of(scoring_.sinks[head] * kLog2E);
   const float inverse = 1 / weight;
-  for (int i = 0; i < size; i += kLanes) store(softmax.sums + i, load<F32>(softmax.sums + i) * inverse);
-  copy_span(softmax.sums, size, output_->row(row) + head * size);
+  float* output = output_->row(row) + head * size;
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) store(output + i, load<F32>(softmax.sums + i) * inverse);
+  for (; i < size; ++i) output[i] = softmax.sums[i] * inverse;
 }
 
 }  // namespace headrace

@@ -55,9 +55,9 @@ class Attend final : public Op {
 
   Folder read_queries(const Task& task, float* memory) const;
   float score_factor(int position) const;
-  void fold_segment(const Task& task, int segment, Walk& walk, const Folder& folder, Softmaxes softmaxes) const;
+  void fold_segment(const Task& task, int segment, Walk& walk, const Folder& folder, const Softmaxes& softmaxes) const;
   bool sees(const Task& task, int row, int segment) const;
-  void write_output(int row, int head, Softmaxes softmax) const;
+  void write_output(int row, int head, const Softmaxes& softmax) const;
 
   std::shared_ptr<KvCache> cache_;
   KvLayer layer_;

@@ -8,8 +8,9 @@ namespace headrace {
 namespace {
 
 constexpr int kQueryTile = kMatrixTiles ? kMatrixQueries : kVectorQueries;
-constexpr int kMaxBundleQueries = 96;
-constexpr int kTasksPerThread = 12;
+// On matrix tiles a visit takes a while to start, and so bundles are larger.
+constexpr int kMaxBundleQueries = kMatrixTiles ? 192 : 96;
+constexpr int kTasksPerThread = kMatrixTiles ? 4 : 12;
 constexpr int kLongTasksPerThread = 2;  // a bundle is split if it is more of a thread's work than one of this many
 constexpr int kMaxPartials = 4096;      // which bounds the memory that splitting takes
 constexpr int kNoPage = -1;

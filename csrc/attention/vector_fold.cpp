@@ -52,7 +52,7 @@ HEADRACE_INLINE void score_block(const Queries& queries, const KvBlock& block, F
   }
 }
 
-[[gnu::noinline]] void weigh_rows(const Queries& queries, int count, const Softmaxes softmaxes, const KvBlock& block,
+[[gnu::noinline]] void weigh_rows(const Queries& queries, int count, const Softmaxes& softmaxes, const KvBlock& block,
                                   Scores* scores, Weights* weights, float* gains) {
   alignas(F32) float peaks[kPaddedQueries];
   for (int r = 0; r < count; r += kLanes) {
@@ -84,7 +84,7 @@ HEADRACE_INLINE void add_values(const Softmaxes& softmaxes, const KvBlock& block
 }
 
 template <int Rows, bool Fetch>
-[[gnu::noinline]] void fold_tile(const Queries queries, const Softmaxes softmaxes, const KvBlock& block,
+[[gnu::noinline]] void fold_tile(const Queries& queries, const Softmaxes& softmaxes, const KvBlock& block,
                                  const Lookahead& ahead) {
   Scores scores[Rows];
   Fetcher fetcher{ahead};

@@ -79,7 +79,7 @@ HEADRACE_INLINE F32 peaks_of(const Scores* scores, int count) {
 // Readies the scores of `count` queries, at most Rows, and their softmaxes. `peaks` receives a vector of their highest
 // scores, and `gains` one of what their weights count for in the softmaxes.
 template <int Rows>
-[[gnu::noinline]] void find_peaks(const Queries& queries, int count, const Softmaxes softmaxes, const KvBlock& block,
+[[gnu::noinline]] void find_peaks(const Queries& queries, int count, const Softmaxes& softmaxes, const KvBlock& block,
                                   Scores* scores, float* peaks, float* gains) {
   static_assert(Rows <= kLanes);
   const I32 is_query = lane_indices() < count;
@@ -104,8 +104,10 @@ template <int Rows>
   store(gains, exp2(highest - levels));
 }
 
-// The lanes of `first` and then of `second`, each of which must fit.
-HEADRACE_INLINE I16 narrow_pair(I32 first, I32 second) {
+// Rounds the lanes of `first` and then of `second`, each of which must fit.
+HEADRACE_INLINE I16 round_to_int16(F32 first, F32 second) {
+  first += 0x1.8p23f;  // the whole part is now in the low bits
+  second += 0x1.8p23f;
   return [&]<int... I>(std::integer_sequence<int, I...>) HEADRACE_FORCED {
 #ifdef __clang__
     return __builtin_shufflevector((I16)first, (I16)second, (2 * I)...);
@@ -123,7 +125,8 @@ struct Weigher {
 
   // Turns one query's scores into weights relative to their peak, and adds those, without the values' scales, to the
   // softmax's sum of weights.
-  HEADRACE_INLINE void weigh(const Scores& scores, float peak, float gain, Softmaxes softmax, Weights& weights) const {
+  HEADRACE_INLINE void weigh(const Scores& scores, float peak, float gain, const Softmaxes& softmax,
+                             Weights& weights) const {
     F32 total{};
     unroll<kBlockVectors / 4>(HEADRACE_LAMBDA(auto four) {
       F32 powers[4];
@@ -131,8 +134,7 @@ struct Weigher {
       rough_exp2(powers, kPeakWeight);
       unroll<4>(HEADRACE_LAMBDA(auto i) { total = fma(powers[i], value_gains[4 * four + i], total); });
       unroll<2>(HEADRACE_LAMBDA(auto i) {
-        const I16 pair = narrow_pair(round_to_int(powers[2 * i]), round_to_int(powers[2 * i + 1]));
-        store(weights + (4 * four + 2 * i) * kLanes, pair);
+        store(weights + (4 * four + 2 * i) * kLanes, round_to_int16(powers[2 * i], powers[2 * i + 1]));
       });
     });
     softmax.add(softmax.width, total, gain);

@@ -5,7 +5,7 @@
 
 namespace headrace {
 
-// x becomes gain * 2^x, within 8e-5 of it, for x up to 0. It is exactly 0 at minus infinity.
+// x becomes gain * 2^x, within 8e-5 of it, for x from -126 to 0. Below -127 it becomes exactly 0.
 // In place, and stage by stage: one vector's chain of operations is too long to keep the CPU busy.
 template <int N>
 HEADRACE_INLINE void rough_exp2(F32 (&x)[N], float gain) {
@@ -17,10 +17,13 @@ HEADRACE_INLINE void rough_exp2(F32 (&x)[N], float gain) {
     }
   };
 #ifdef __AVX512DQ__
-  // Both of these instructions take the whole part of x by rounding down.
+  // Reducing and scaling both take the whole part of x by rounding down.
   unroll<N>(HEADRACE_LAMBDA(auto v) { fraction[v] = _mm512_reduce_ps(x[v], _MM_FROUND_TO_NEG_INF); });
   raise_to_fraction(0.078024527f, {0.22606715f, 0.69583354f, 0.99992522f});
-  unroll<N>(HEADRACE_LAMBDA(auto v) { x[v] = _mm512_scalef_ps(power[v], x[v]); });
+  unroll<N>(HEADRACE_LAMBDA(auto v) {
+    const __mmask16 is_normal = _mm512_cmp_ps_mask(x[v], splat(-126.0f), _CMP_NLT_UQ);  // others take ten times as long
+    x[v] = _mm512_maskz_scalef_ps(is_normal, power[v], x[v]);
+  });
 #else
   constexpr float kShift = 0x1.8p23f + 127;  // adding it rounds, and leaves the whole part's exponent in the low bits
   unroll<N>(HEADRACE_LAMBDA(auto v) {

@@ -196,6 +196,20 @@ def test_a_long_context_gives_the_same_bits_whole_and_spread_over_threads(option
         np.testing.assert_array_equal(far_apart, whole[[*range(1590, 1600), 3, 700]])
 
 
+@pytest.mark.parametrize("size", [48, 64, 144, 512])
+def test_many_queries_and_one_give_the_same_bits_for_scores_far_apart(size):
+    """With AMX they take different kernels. Most weights underflow, and later scores often pass all before them."""
+    tokens, pages = np.random.default_rng(0).integers(TOKENS, size=600).tolist(), list(range(38))
+    layer = Layer((3, 1, size), Options(scale=16 / size**0.5), rows=len(tokens))
+    together = layer.run((tokens, 0, pages))
+    exact = layer.reference(tokens)
+    assert np.linalg.norm(together - exact) < 1.5 * np.linalg.norm(layer.reference(tokens, np.float16) - exact)
+
+    for position in range(0, len(tokens), 37):
+        alone = layer.run(([tokens[position]], position, pages))
+        np.testing.assert_array_equal(alone[0], together[position])
+
+
 def test_layers_that_differ_share_a_page_and_a_batch():
     shapes, windows = [(1, 32), (2, 6), (1, 32), (1, 32)], [0, 5, 5, 0]
     rng, pool = np.random.default_rng(0), kernels.ThreadPool(1)
