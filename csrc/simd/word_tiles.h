@@ -52,6 +52,7 @@ struct SplitSums {
   }
 };
 
+// A matrix of SplitRow times one of SplitColumns.
 struct SplitProduct {
   const SplitRow* rows;  // [depth][row_stride]; read up to a multiple of kTileHeight rows
   int row_count, row_stride;
@@ -73,23 +74,24 @@ struct SplitProduct {
   HEADRACE_INLINE void run(Take&& take) const {
     SplitSums buffers[2];
     SplitSums *stored = &buffers[0], *ready = &buffers[1];
-    const auto nothing = HEADRACE_LAMBDA(auto){};
-    Place ahead{0, 0};
-    for (int i = 0; i < 2; ++i, ahead = after(ahead)) advance(ahead, *ready, nothing);
+    const auto nothing = [](auto) {};
+    advance({0, 0}, nullptr, nothing);
+    advance(after({0, 0}), ready, nothing);
 
-    for (Place at{0, 0}; at.row < row_count; at = after(at), ahead = after(ahead), std::swap(stored, ready)) {
+    for (Place at{0, 0}; at.row < row_count; at = after(at), std::swap(stored, ready)) {
+      const Place next = after(at);
       const int height = row_count - at.row;
-      take(
-          at, HEADRACE_LAMBDA(auto&& use, auto&& between) {
-            advance(
-                ahead, *stored, HEADRACE_LAMBDA(auto quarter) {
-                  unroll<kTileHeight / 4>(HEADRACE_LAMBDA(auto i) {
-                    constexpr int r = quarter * kTileHeight / 4 + i;
-                    if (r < height) use(r, ready->row(r));
-                  });
-                  between(quarter);
-                });
+      const auto for_each_row = HEADRACE_LAMBDA(auto&& use, auto&& between) {
+        const auto use_quarter = HEADRACE_LAMBDA(auto quarter) {
+          unroll<kTileHeight / 4>(HEADRACE_LAMBDA(auto i) {
+            constexpr int r = quarter * kTileHeight / 4 + i;
+            if (r < height) use(r, ready->row(r));
           });
+          between(quarter);
+        };
+        advance(after(next), next.row < row_count ? stored : nullptr, use_quarter);
+      };
+      take(at, for_each_row);
     }
   }
 
@@ -102,26 +104,25 @@ struct SplitProduct {
     return at.column + 1 < column_count ? Place{at.row, at.column + 1} : Place{at.row + kTileHeight, 0};
   }
 
-  // Moves the last place's sums to `last` and multiplies those of `at`, with between(0) to between(3) among the steps.
+  // Moves the sums of the place before `at` to `last`, unless that is null, and multiplies those of `at`, unless that
+  // is past the end. Calls between(0) to between(3) among the steps.
   template <typename Between>
-  HEADRACE_INLINE void advance(Place at, SplitSums& last, Between&& between) const {
+  HEADRACE_INLINE void advance(Place at, SplitSums* last, Between&& between) const {
     const bool exists = at.row < row_count;
-    const bool has_last =
-        (at.row > 0 || at.column > 0) && (exists || (at.column == 0 && at.row < row_count + kTileHeight));
     const bool has_new_rows = exists && (depth > 1 || at.column == 0);
     const SplitRow* left = rows + at.row;
     const SplitColumns* right = columns + at.column * depth;
 
     if (has_new_rows) load_tile<kHighRows>(&left->high, sizeof(SplitRow));
     if (exists) load_tile<kHighColumns>(right->high, kTileBytes);
-    if (has_last) store_tile<kHighSums>(last.high, kTileBytes);
+    if (last) store_tile<kHighSums>(last->high, kTileBytes);
     clear_tile<kHighSums>();
     if (exists) dot_tiles<kHighSums, kHighRows, kHighColumns, int8_t, int8_t>();
     between(std::integral_constant<int, 0>{});
 
     if (has_new_rows) load_tile<kLowRows>(&left->low, sizeof(SplitRow));
     if (exists) load_tile<kLowColumns>(right->low, kTileBytes);
-    if (has_last) store_tile<kMiddleSums>(last.middle, kTileBytes);
+    if (last) store_tile<kMiddleSums>(last->middle, kTileBytes);
     clear_tile<kMiddleSums>();
     if (exists) dot_tiles<kMiddleSums, kLowRows, kHighColumns, uint8_t, int8_t>();
     between(std::integral_constant<int, 1>{});
@@ -129,7 +130,7 @@ struct SplitProduct {
     if (exists) dot_tiles<kMiddleSums, kHighRows, kLowColumns, int8_t, uint8_t>();
     between(std::integral_constant<int, 2>{});
 
-    if (has_last) store_tile<kLowSums>(last.low, kTileBytes);
+    if (last) store_tile<kLowSums>(last->low, kTileBytes);
     clear_tile<kLowSums>();
     if (exists) dot_tiles<kLowSums, kLowRows, kLowColumns, uint8_t, uint8_t>();
     for (int step = 1; exists && step < depth; ++step) add_step(left[step * row_stride], right[step]);
