@@ -13,7 +13,9 @@ from tools.manual_tables import PLACE, TABLES, refreshed
 
 SOURCE_FOLDERS = ("benchmarks", "csrc", "deploy", "examples", "src", "tests", "tools")
 LINK = re.compile(r"\]\((?!https?:)(?P<file>[^)#]*)#?(?P<anchor>[^)]*)\)")
-PATH = re.compile(r"(?<![\w/.~-])(?:[a-z_0-9]+/)+[a-z_0-9]+\.(?:py|h|cpp|sh)\b|(?<![\w/])(?:tests|csrc)(?:/\w+)+")
+PATH = re.compile(
+    r"(?<![\w/.~-])(?:[a-z_0-9]+/)+[a-z_0-9]+\.(?:py|h|cpp|sh)\b|(?<![\w/])(?:tests|csrc)(?:/\w+)+(?:\.\w+)?"
+)
 MODULE = re.compile(r"python -m ((?:benchmarks|tests|tools)(?:\.\w+)+)")
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=name_of)
