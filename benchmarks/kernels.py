@@ -248,12 +248,11 @@ def time_mlps(kind, row_counts, pool, peak):
 
 
 def time_attention(name, pool, peak):
+    rate = max(peak["int16"], peak["tiles"] / 4)  # on tiles, a product of 16 bits is four of 8
     for batch_name, shape in BATCHES.items():
         attention = Attention(HEADS[name], shape, pool)
         seconds = attention.seconds(pool)
-        report(
-            f"attention {name}, {batch_name}", seconds, attention.multiply_adds, peak["int16"], attention.bytes, peak
-        )
+        report(f"attention {name}, {batch_name}", seconds, attention.multiply_adds, rate, attention.bytes, peak)
 
 
 def main():

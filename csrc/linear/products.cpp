@@ -19,25 +19,26 @@ struct Cut {
 };
 
 // One panel times a task's rows from `first_row`, while the share of the next panel that matches those rows is fetched.
-void multiply_part(const Cut& cut, int panel, int first_row, const RoundedRows& inputs, Scratch& scratch) {
+void multiply_part(const Cut& cut, int panel, int first_row, bool fetches, const RoundedRows& inputs,
+                   Scratch& scratch) {
   const Product& whole = *cut.product;
   const Product part = whole.part(first_row, cut.task_rows);
   const Tile tile = tile_of(part, inputs.blocks(), panel, 1, 1, scratch);
   const uint8_t* next = panel + 1 < whole.matrix->layout().panels() ? whole.matrix->panel(panel + 1) : cut.following;
-  const size_t row_bytes = ceil_div(tile.weight_step, whole.rows);
+  const size_t row_bytes = fetches ? ceil_div(tile.weight_step, whole.rows) : 0;
   multiply_panel(part, tile, inputs, {next + first_row * row_bytes, part.rows * row_bytes});
 }
 
-void run_task(const Cut& cut, int task, const RoundedRows& inputs, Scratch& scratch) {
+void run_task(const Cut& cut, int task, bool fetches, const RoundedRows& inputs, Scratch& scratch) {
   const Product& product = *cut.product;
   if (cut.streams == 1) {
     const int splits = ceil_div(product.rows, cut.task_rows);
-    return multiply_part(cut, task / splits, task % splits * cut.task_rows, inputs, scratch);
+    return multiply_part(cut, task / splits, task % splits * cut.task_rows, fetches, inputs, scratch);
   }
   // A core reads several streams of memory faster than one. A panel that the parts leave over is a task of its own.
   const MatrixLayout& layout = product.matrix->layout();
   const int part = layout.panels() / cut.streams;
-  if (task >= part) return multiply_part(cut, task + part * (cut.streams - 1), 0, inputs, scratch);
+  if (task >= part) return multiply_part(cut, task + part * (cut.streams - 1), 0, fetches, inputs, scratch);
   const Tile tile = tile_of(product, inputs.blocks(), task, cut.streams, part, scratch);
   multiply_streams(layout, tile, inputs, product.first_slot, product.rows);
 }
@@ -89,7 +90,10 @@ void multiply(ThreadPool& pool, const RoundedRows& inputs, std::vector<Product> 
   pool.run(tasks, [&](int task, Scratch& scratch) {
     const auto has_begun = [task](const Cut& cut) { return cut.first_task <= task; };
     const Cut& cut = *(std::partition_point(cuts.begin(), cuts.end(), has_begun) - 1);
-    run_task(cut, task - cut.first_task, inputs, scratch);
+    // What follows a thread's run of tasks is another's. On CPUs with AMX, fetching it fills only this core's cache.
+    const auto owner = [&](int64_t index) { return index * pool.size() / tasks; };
+    const bool fetches = !kMatrixTiles || owner(task + 1) == owner(task);
+    run_task(cut, task - cut.first_task, fetches, inputs, scratch);
   });
 }
 

@@ -78,6 +78,14 @@ def test_every_ragged_number_of_rows_gives_the_bits_of_one_row_at_a_time(name, w
         assert np.isnan(out.array()[count:]).all()
 
 
+@pytest.mark.parametrize("name", ["int8", "q8_0", "q4_0", "q4_k", "mxfp4", "a table of bytes"])
+def test_a_band_of_rows_matches_numpy_after_another_kind_has_shaped_the_tile_registers(name):
+    inputs = np.random.default_rng(2).standard_normal((131, 257))
+    for each in ("q8_0" if name == "int8" else "int8", name):
+        packed, weights = random_matrix(each, (95, 257))
+        assert_close(multiply(packed, 95, inputs, threads=1), inputs, weights, 0.08)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_codes_do_not_saturate(bits, sign):
