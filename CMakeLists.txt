@@ -23,6 +23,8 @@ function(add_kernels name)
   target_compile_definitions(${module} PRIVATE HEADRACE_MODULE=${module} HEADRACE_SIMD_HEADER="simd/${name}.h")
   # A fused multiply-add that the compiler chose could differ between tile shapes, and so between batches.
   target_compile_options(${module} PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra ${ARGN})
+  # Reading these takes most of a small file's time.
+  target_precompile_headers(${module} PRIVATE csrc/simd/simd.h <algorithm> <chrono> <cmath> <condition_variable> <thread> <vector>)
   target_link_libraries(${module} PRIVATE Threads::Threads)
   install(TARGETS ${module} LIBRARY DESTINATION headrace/backends/cpu)
 endfunction()
@@ -41,6 +43,9 @@ endif()
 set(avx2_flags -mavx2 -mfma -mf16c -mtune=haswell)
 set(avxvnni_flags -mavx2 -mfma -mf16c -mavxvnni -mtune=skylake)
 set(avx512_flags -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")  # version 12 warns about its own header
+  list(APPEND avx512_flags -Wno-uninitialized -Wno-maybe-uninitialized)
+endif()
 set(amx_flags ${avx512_flags} -mamx-tile -mamx-int8)
 set(neon_flags -march=armv8.2-a+dotprod)
 

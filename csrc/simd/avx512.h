@@ -1,10 +1,6 @@
 // AVX-512 with VNNI. simd.h says what each name must do.
 #pragma once
 
-#ifndef __clang__  // GCC 12 warns about its own header
-#pragma GCC diagnostic ignored "-Wuninitialized"
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
 #include <immintrin.h>
 
 #define HEADRACE_VECTOR_BYTES 64
