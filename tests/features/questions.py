@@ -19,6 +19,7 @@ TEXT = {"type": "string", "minLength": 16, "maxLength": 20}  # free enough for g
 SCHEMA = {"type": "object", "properties": {"a": TEXT}, "required": ["a"], "additionalProperties": False}
 GREEDY = {"temperature": 0}
 SEEDED = {"temperature": 0.5, "seed": 7, "top_k": 4, "top_p": 1.0}
+FEW_LETTERS = {"logit_bias": dict.fromkeys([70, 71, 72], 100.0)}  # such an answer repeats itself, so lookup is right
 
 
 class Question(NamedTuple):
@@ -26,6 +27,7 @@ class Question(NamedTuple):
     prompt: str
     has_grammar: bool = False
     is_seeded: bool = False
+    has_few_letters: bool = False
 
     @property
     def has_adapter(self):
@@ -34,6 +36,8 @@ class Question(NamedTuple):
     @property
     def fields(self):
         sampling = SEEDED if self.is_seeded else GREEDY
+        if self.has_few_letters:
+            sampling = sampling | FEW_LETTERS
         return {"schema": SCHEMA if self.has_grammar else None, "max_tokens": MAX_TOKENS, **sampling}
 
 
@@ -50,6 +54,9 @@ def questions_for(setup):
             way = Way(route, stream=not is_batch and chance.random() < 0.5, model=model, key=key)
             is_seeded = protocol != "FastChat" and chance.random() < 0.5  # it has no field for a seed
             questions.append(Question(way, chance.choice(PROMPTS), grammar == "grammars", is_seeded))
+    if setup.model != "encoder":
+        way = Way("openai completions", stream=False, model=ADAPTER, key=TEAMS[0] if setup.keys == "tenants" else "")
+        questions += [Question(way, prompt, has_few_letters=True) for prompt in PROMPTS]
     chance.shuffle(questions)
     return questions
 

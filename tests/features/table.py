@@ -91,7 +91,7 @@ def setups(layout):
 
 def _pairs(setup):
     """Other layouts are slow to start, so they take only the pairs that they are in."""
-    pairs = set(combinations(setup, 2))
+    pairs = set(combinations(setup, 2)) - {(setup.model, "no drafts")}  # which is what a quiet run has
     if setup.model == "encoder":  # it takes no drafts, so it shows nothing about them and a third choice
         pairs = {pair for pair in pairs if setup.speculation not in pair or "encoder" in pair}
     return pairs if setup.layout == "one engine" else {pair for pair in pairs if setup.layout in pair}

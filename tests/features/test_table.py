@@ -46,7 +46,8 @@ from tests.support.servers.ways import RefusedError, Way, read_events
 
 QUICK = setups("one engine")
 SLOW = [*setups("tensor parallel"), *setups("replicas")]
-SLOW.append(Setup("hybrid", "draft model", "tenants", "serve", "tensor parallel and replicas"))
+# Four ranks on a few cores take long over each step, and an encoder needs only one for an answer.
+SLOW.append(Setup("encoder", keys="tenants", layout="tensor parallel and replicas"))
 AT_ONCE = 4  # enough to share steps, and few enough to get drafts
 ROUNDS = 5  # drafts are made only while they are measured to pay, which a busy machine can put off
 
