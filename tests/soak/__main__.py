@@ -10,7 +10,7 @@ from tests.soak.soak import soak
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
-    explanation = "of 1,000 requests each, after a crowd of 2,000 (default: %(default)s)"
+    explanation = "of 1,000 requests each, before a crowd of 2,000 (default: %(default)s)"
     parser.add_argument("--rounds", type=int, default=98, help=explanation)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()

@@ -22,7 +22,7 @@ class Plan(NamedTuple):
     questions: int = 40  # for each model and meaning
     streams: int = 1000  # to be open at once, in a crowd of twice as many
     kv_bytes: int = 4 * MIB
-    tokenized_prompts: int = 6000  # before the first round, to fill each model's cache of texts
+    tokenized_prompts: int = 7000  # enough to fill each model's cache of texts
     allowed_growth: int = 4 * MIB  # for each process, over the second half of the rounds
     seed: int = 0
 

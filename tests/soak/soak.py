@@ -20,7 +20,7 @@ from tests.support.servers.server import free_port, serve_command
 
 _CLIENTS = (128, 32, 256)  # by round, in turn. Only a step with few streams has drafts
 _QUIET_FLAGS = ["--no-speculation", "--no-enable-prefix-caching"]
-_TOKENIZED_AT_ONCE = 500
+_TOKENIZED_AT_ONCE = 100
 
 
 def soak(folder, plan):
@@ -99,12 +99,12 @@ class _Run:
             self._watch = Watch(self._server, plan.engines)
             self._metrics = await self._watch.metrics_when_idle()
             began = time.monotonic()
-            await self._crowd()
             mishaps = plan.mishaps()
             for number in range(plan.rounds):
                 if number == plan.rounds // 4:  # no model is loaded anew from here on
                     await self._fill_caches_of_texts()
                 await self._mixed_round(number, mishaps.get(number))
+            await self._crowd()  # last, or a leak could hide in the memory that it leaves free
             self._report.seconds = time.monotonic() - began
         sizes = {engine: self._metrics["kv_tokens", engine] for engine in plan.engines}
         self._report.kv_tokens = {engine: size for engine, size in sizes.items() if size}

@@ -14,6 +14,8 @@ from tests.support.servers.server import has_ended
 
 FRONT = "front"
 
+_CALL_SECONDS = 600
+
 _SERIES = re.compile(r"^(?:vllm|headrace):(\w+(?<!_bucket))\{(.*)\} (\S+)$", re.MULTILINE)
 _OWNER = re.compile(r'(?:model_name|tenant)="([^"]*)"')
 _REASON = re.compile(r'finished_reason="(\w+)"')
@@ -32,7 +34,7 @@ class Watch:
 
     async def call(self, method, path, body=None, tenant=OPERATOR):
         headers = {"authorization": f"Bearer {tenant}"}
-        status, data = await asyncio.to_thread(self._server.request, method, path, body, headers, timeout=None)
+        status, data = await asyncio.to_thread(self._server.request, method, path, body, headers, _CALL_SECONDS)
         assert status == 200, f"{method} {path} gave {status}: {data!r:.300}"
         return data
 
