@@ -17,7 +17,9 @@ sets=$("$bin/python" -c "from headrace.backends.cpu import kernels; print(*kerne
 
 case $kind in
 address | thread)
-  sets=${sets%% *} # the best; the others are the same source
+  # The best, and AVX2 if that is AMX: a sanitiser cannot see what tiles load and store.
+  sets=${sets%% *}
+  [ "$sets" != amx ] || sets="amx avx2"
   [ "$kind" = address ] && checks=address,undefined runtime=libasan.so || checks=thread runtime=libtsan.so
   options+=(-DCMAKE_CXX_FLAGS="-fsanitize=$checks -fno-sanitize-recover=all -fno-inline" -DCMAKE_CXX_FLAGS_RELEASE=-O1)
   preload="$(c++ -print-file-name=$runtime) $(c++ -print-file-name=libstdc++.so)"

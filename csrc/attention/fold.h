@@ -1,6 +1,7 @@
 // The inner kernels of causal attention, which fold one block of keys and values into some queries' running softmaxes.
 //
-// Their integer sums are exact and their float arithmetic is shared (weighing.h), so both give the same bits.
+// One uses vectors, and one tile registers. Their integer sums are exact and their float arithmetic is shared
+// (weighing.h), so both give the same bits.
 #pragma once
 
 #include <optional>

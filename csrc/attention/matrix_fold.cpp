@@ -1,5 +1,7 @@
 // Folds a block into the softmaxes of many queries, on matrix tiles.
-#ifdef __AMX_INT8__
+#include "simd/simd.h"
+
+#ifdef HEADRACE_MATRIX_TILES
 
 #include "attention/weighing.h"
 #include "simd/word_tiles.h"

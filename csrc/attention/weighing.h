@@ -86,7 +86,7 @@ template <int Rows>
   if (queries.cap > 0) {
     for (int r = 0; r < count; ++r) cap_scores(scores[r], block, queries.cap);
   }
-  const I32 lasts = load<I32>(queries.positions) - block.start;
+  const I32 lasts = (load<I32>(queries.positions) & is_query) - block.start;
   if (any(is_query & ((lasts < kBlockSize - 1) | (lasts >= queries.window)))) {
     for (int r = 0; r < count; ++r) mask_scores(scores[r], lasts[r] - queries.window + 1, lasts[r]);
   }

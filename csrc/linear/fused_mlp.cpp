@@ -49,7 +49,7 @@ bool FusedMlp::fits(const LinearOp& up, const LinearOp& down) {
   if (!units.activation() || units.has_norm() || units.width() % kStripWidth != 0) return false;
   if (units.gate() && units.gate()->width() != units.width()) return false;
   return std::ranges::equal(up.groups(), down.groups(), [&](const Projections* ups, const Projections* downs) {
-    return ups && downs ? ups->fill(units) && !downs->changes_input() : ups == downs;
+    return ups && downs ? ups->fills(units) && !downs->changes_input() : ups == downs;
   });
 }
 
@@ -67,7 +67,7 @@ void FusedMlp::run(ThreadPool& pool, Batch& batch) {
 
   // Few rows are better served by tasks of one panel, or by streams.
   const int splits = ceil_div(kTasksPerThread * pool.size(), strips * int(ups.size() / matrices));
-  if (batch.size() <= (splits > 1 ? kTileRows : kFewRows)) {
+  if (batch.size() <= (splits > 1 ? kVectorRows : kFewRows)) {
     up_->run(pool, batch);
     return down_->run(pool, batch);
   }

@@ -39,7 +39,7 @@ RoundedRows GatheredLinear::round(ThreadPool& pool, const Batch& batch) const {
     pool.run(routes_->slots() / kBundleRows,
              [&](int bundle, Scratch& scratch) { round_bundle(bundle, rounded, scratch); });
   } else {
-    pool.run_rows(batch.size(), kTileRows, [&](int row, Scratch& scratch) { round_row(row, rounded, scratch); });
+    pool.run_rows(batch.size(), kVectorRows, [&](int row, Scratch& scratch) { round_row(row, rounded, scratch); });
   }
   return rounded;
 }

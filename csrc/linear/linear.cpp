@@ -19,7 +19,7 @@ Projections::Projections(std::vector<Projection> projections, std::vector<int> o
   }
 }
 
-bool Projections::fill(const RowSource& source) const {
+bool Projections::fills(const RowSource& source) const {
   std::vector<const Buffer*> wanted = {source.gate(), source.buffer()};
   std::erase(wanted, nullptr);
   return std::ranges::equal(projections_, wanted, [](const Projection& projection, const Buffer* buffer) {
@@ -95,7 +95,7 @@ std::vector<Product> Linear::products(int first, int rows) const {
 
 RoundedRows Linear::round(ThreadPool& pool, int first, int rows) const {
   const RoundedRows rounded(input_form(), rows, pool.shared_scratch());
-  pool.run_rows(rows, kTileRows, [&](int row, Scratch& scratch) {
+  pool.run_rows(rows, kVectorRows, [&](int row, Scratch& scratch) {
     projections_.round_row(source(), first + row, rounded, row, scratch);
   });
   return rounded;

@@ -25,7 +25,7 @@ class Projections {
   bool changes_input() const { return !order_.empty() || !gains_.empty(); }
 
   // Whether their results, as they are, are all that the source reads: its gate if it has one, and then its buffer.
-  bool fill(const RowSource& source) const;
+  bool fills(const RowSource& source) const;
 
   void check_source(const RowSource& source) const;
   void check_room(int rows) const;

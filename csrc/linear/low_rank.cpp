@@ -94,7 +94,7 @@ void AddLowRank::run(ThreadPool& pool, Batch& batch) {
 
   std::vector<std::span<const PlacedRow>> tiles;
   for (size_t first = 0, end = 0; first < rows.size(); first = end) {
-    while (end < rows.size() && end - first < kTileRows && rows[end].place == rows[first].place) ++end;
+    while (end < rows.size() && end - first < kVectorRows && rows[end].place == rows[first].place) ++end;
     tiles.emplace_back(&rows[first], end - first);
   }
   pool.run(static_cast<int>(tiles.size()), [&](int tile, Scratch& scratch) { add_tile(tiles[tile], scratch); });
@@ -103,10 +103,10 @@ void AddLowRank::run(ThreadPool& pool, Batch& batch) {
 void AddLowRank::add_tile(std::span<const PlacedRow> rows, Scratch& scratch) const {
   const LowRank& matrices = *places_[rows[0].place];
   const int ranks = matrices.down.vectors() * kLanes;
-  float* reduced = scratch.get<float>(kTileRows * size_t(ranks + source_.padded_width()));
-  float* work = reduced + kTileRows * ranks;
+  float* reduced = scratch.get<float>(kVectorRows * size_t(ranks + source_.padded_width()));
+  float* work = reduced + kVectorRows * ranks;
 
-  with_constant<kTileRows>(static_cast<int>(rows.size()), [&](auto count) {
+  with_constant<kVectorRows>(static_cast<int>(rows.size()), [&](auto count) {
     const float* inputs[count];
     for (int r = 0; r < count; ++r) inputs[r] = source_.row(rows[r].row, work + r * source_.padded_width());
     multiply<count>(matrices.down, inputs,

@@ -1,6 +1,7 @@
 #include "linear/matrix_tiles.h"
 
 #include "linear/products.h"
+#include "simd/prefetch.h"
 
 namespace headrace {
 namespace {
@@ -50,8 +51,7 @@ struct OutputPrefetcher {
   HEADRACE_INLINE void advance() {
     if (rows_left <= 0) return;
     unroll<2 * kPanelVectors>(HEADRACE_LAMBDA(int i) {
-      const float* line = next + i / kPanelVectors * stride + i % kPanelVectors * kLanes;
-      asm volatile("prefetchw (%0)" : : "r"(line));
+      prefetch_span<true>(next + i / kPanelVectors * stride + i % kPanelVectors * kLanes, kLanes);
     });
     next += 2 * stride;
     rows_left -= 2;
@@ -177,7 +177,7 @@ void multiply_rows(const Tile tile, int zero, const Block* inputs, int rows) {
 bool suits_tile_registers(const MatrixLayout& layout, int rows) {
   // With smaller blocks, adding up the floats takes nearly all the time. Other zero points would need correcting.
   const bool is_signed = layout.bits() == 4 || layout.zero == 128;
-  return kMatrixTiles && !layout.is_float() && layout.block() >= 32 && is_signed && rows > kTileRows;
+  return kMatrixTiles && !layout.is_float() && layout.block() >= 32 && is_signed && rows > kVectorRows;
 }
 
 void multiply_in_tile_registers(const MatrixLayout& layout, Tile tile, const RoundedRows& inputs, int first_slot,

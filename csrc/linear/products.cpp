@@ -53,8 +53,8 @@ int cut_into_tasks(const std::vector<Product>& products, int threads, std::vecto
   int tasks = 0;
   for (const Product& product : products) {
     const int panels = product.matrix->layout().panels();
-    const bool has_streams = product.rows <= kFewRows && all_panels * product.rows / kTileRows >= 2 * threads;
-    const int streams = has_streams ? kTileRows / product.rows : 1;
+    const bool has_streams = product.rows <= kFewRows && all_panels * product.rows / kVectorRows >= 2 * threads;
+    const int streams = has_streams ? kVectorRows / product.rows : 1;
     const int task_rows = round_up(ceil_div(product.rows, splits), kBundleRows);
     if (!cuts.empty()) cuts.back().following = product.matrix->panel(0);
     cuts.push_back({&product, product.matrix->panel(panels), tasks, streams, task_rows});

@@ -5,6 +5,9 @@
 namespace headrace {
 namespace {
 
+// Of two magnitudes. They are compared by their bits, so that NaN wins whichever comes first.
+HEADRACE_INLINE F32 larger(F32 a, F32 b) { return (F32)((U32)a > (U32)b ? (U32)a : (U32)b); }
+
 // Lane i is the largest lane of vector_of(i). Each step halves the lanes of two vectors, and joins them in one.
 template <int Distance = kLanes / 2, typename Vectors>
 HEADRACE_INLINE F32 max_of_each(Vectors&& vector_of, int first = 0) {
@@ -14,7 +17,7 @@ HEADRACE_INLINE F32 max_of_each(Vectors&& vector_of, int first = 0) {
     const F32 low = max_of_each<Distance / 2>(vector_of, first);
     const F32 high = max_of_each<Distance / 2>(vector_of, first + Distance);
     const I32 is_high = (lane_indices() & Distance) != 0;
-    return max(is_high ? high : low, swap_lanes<Distance>(is_high ? low : high));
+    return larger(is_high ? high : low, swap_lanes<Distance>(is_high ? low : high));
   }
 }
 
@@ -25,7 +28,7 @@ HEADRACE_INLINE F32 ranges_of(const float* values, int count) {
     const float* from = values + std::min(block, count - 1) * Block::kSize;
     if constexpr (Block::kRotated) return squared_range<true>(from);
     F32 largest = abs(load<F32>(from));
-    for (int i = kLanes; i < Block::kSize; i += kLanes) largest = max(largest, abs(load<F32>(from + i)));
+    for (int i = kLanes; i < Block::kSize; i += kLanes) largest = larger(largest, abs(load<F32>(from + i)));
     return largest;
   });
   if constexpr (Block::kRotated) {

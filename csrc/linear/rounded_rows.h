@@ -7,8 +7,8 @@
 
 namespace headrace {
 
-constexpr int kTileRows = 6;                                         // that vector registers can multiply at once
-constexpr int kBundleRows = kMatrixTiles ? kTileHeight : kTileRows;  // whose inputs are kept together
+constexpr int kVectorRows = 6;                                         // that vector registers can multiply at once
+constexpr int kBundleRows = kMatrixTiles ? kTileHeight : kVectorRows;  // whose inputs are kept together
 constexpr int kStripWidth = kRotation;  // the fewest inputs that can be rounded apart from the rest of their row
 
 // Whether one rounding of the input serves both matrices.

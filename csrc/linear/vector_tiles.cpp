@@ -96,7 +96,7 @@ void multiply_quantized(Tile& tile, const Block* inputs, int first) {
 template <int Rows, int Panels, typename Block>
 void multiply_tile(const MatrixLayout& layout, Tile& tile, const Block* inputs, int slot) {
   constexpr int kColumns = Panels * kPanelVectors;
-  const int first = kBundleRows == kTileRows ? 0 : slot % kBundleRows;
+  const int first = kBundleRows == kVectorRows ? 0 : slot % kBundleRows;
   if constexpr (std::is_same_v<Block, FloatBlock>) {
     if (layout.storage == Storage::kFloat32)
       return multiply_floats<Rows, kColumns, Storage::kFloat32>(tile, inputs, first);
@@ -113,8 +113,8 @@ void multiply_tile(const MatrixLayout& layout, Tile& tile, const Block* inputs, 
 void multiply_in_vectors(const MatrixLayout& layout, Tile tile, const RoundedRows& inputs, int first_slot, int rows) {
   with_block_type(layout, [&]<typename Block>(Block*) {
     for (int slot = first_slot, end = first_slot + rows; slot < end;) {
-      const int count = std::min({kTileRows, end - slot, kBundleRows - slot % kBundleRows});
-      with_constant<kTileRows>(
+      const int count = std::min({kVectorRows, end - slot, kBundleRows - slot % kBundleRows});
+      with_constant<kVectorRows>(
           count, [&](auto constant) { multiply_tile<constant, 1>(layout, tile, inputs.blocks_of<Block>(slot), slot); });
       slot += count;
       tile.out += count * tile.out_stride;
@@ -127,7 +127,7 @@ void multiply_streams(const MatrixLayout& layout, Tile tile, const RoundedRows& 
     unroll<kFewRows>([&](auto index) {
       constexpr int kRows = index + 1;
       if (rows == kRows)
-        multiply_tile<kRows, kTileRows / kRows>(layout, tile, inputs.blocks_of<Block>(first_slot), first_slot);
+        multiply_tile<kRows, kVectorRows / kRows>(layout, tile, inputs.blocks_of<Block>(first_slot), first_slot);
     });
   });
 }

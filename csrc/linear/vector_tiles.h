@@ -10,13 +10,13 @@ constexpr int kFewRows = kLanes < 16 ? 2 : 0;
 
 // How many tiles the rows make. Each takes a turn of the prefetcher for each block.
 constexpr int vector_tiles(int rows) {
-  return rows / kBundleRows * ceil_div(kBundleRows, kTileRows) + ceil_div(rows % kBundleRows, kTileRows);
+  return rows / kBundleRows * ceil_div(kBundleRows, kVectorRows) + ceil_div(rows % kBundleRows, kVectorRows);
 }
 
 // Any number of rows, by one panel.
 void multiply_in_vectors(const MatrixLayout& layout, Tile tile, const RoundedRows& inputs, int first_slot, int rows);
 
-// kFewRows at most, by kTileRows / rows panels.
+// kFewRows at most, by kVectorRows / rows panels.
 void multiply_streams(const MatrixLayout& layout, Tile tile, const RoundedRows& inputs, int first_slot, int rows);
 
 }  // namespace headrace

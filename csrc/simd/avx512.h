@@ -3,6 +3,7 @@
 
 #include <immintrin.h>
 
+#define HEADRACE_AVX512
 #define HEADRACE_VECTOR_BYTES 64
 #include "simd/vector_types.h"
 

@@ -16,7 +16,7 @@ HEADRACE_INLINE void rough_exp2(F32 (&x)[N], float gain) {
       unroll<N>(HEADRACE_LAMBDA(auto v) { power[v] = fma(power[v], fraction[v], splat(gain * coefficient)); });
     }
   };
-#ifdef __AVX512DQ__
+#ifdef HEADRACE_AVX512
   // Reducing and scaling both take the whole part of x by rounding down.
   unroll<N>(HEADRACE_LAMBDA(auto v) { fraction[v] = _mm512_reduce_ps(x[v], _MM_FROUND_TO_NEG_INF); });
   raise_to_fraction(0.078024527f, {0.22606715f, 0.69583354f, 0.99992522f});

@@ -22,7 +22,7 @@ using I16 = int16_t __attribute__((vector_size(HEADRACE_VECTOR_BYTES)));
 constexpr int kLanes = HEADRACE_VECTOR_BYTES / 4;
 
 // Whether there are also registers that hold a whole matrix.
-#ifdef __AMX_INT8__
+#ifdef HEADRACE_MATRIX_TILES
 constexpr bool kMatrixTiles = true;
 #else
 constexpr bool kMatrixTiles = false;

@@ -68,7 +68,8 @@ def _free_on_host(root: Path) -> int:
 
 def _memory_nodes(root: Path) -> list[Path]:
     """The folders of the NUMA nodes that `numactl --membind`, or else a cpuset, leaves us."""
-    bound = re.search(r"^\w+ bind\S*:([\d,-]+)", _read(root / "proc/self/numa_maps"))
+    first_mapping = _read(root / "proc/self/numa_maps", most=256)  # for the whole file, Linux would walk every page
+    bound = re.search(r"^\w+ bind\S*:([\d,-]+)", first_mapping)
     allowed = bound or re.search(r"Mems_allowed_list:\s*([\d,-]+)", _read(root / "proc/self/status"))
     folders = []
     for span in allowed[1].split(",") if allowed else ():
@@ -101,9 +102,10 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             yield hierarchy / ancestor
 
 
-def _read(path: Path) -> str:
+def _read(path: Path, most: int = -1) -> str:
     try:
-        return path.read_text().strip()
+        with path.open(errors="replace") as file:
+            return file.read(most).strip()
     except OSError:
         return ""
 

@@ -17,7 +17,17 @@ def packed(form, shape, rng):
 
 
 class Parts:
-    def __init__(self, up_form="int8", down_form="int8", units=192, has_gate=True, norm=None, order=(), adds=False):
+    def __init__(
+        self,
+        up_form="int8",
+        down_form="int8",
+        units=192,
+        has_gate=True,
+        norm=None,
+        order=(),
+        adds=False,
+        spoilt_unit=-1,
+    ):
         rng = np.random.default_rng(0)
         self.start = rng.standard_normal((ROWS, WIDTH))
         self.rows = buffer_of(self.start)
@@ -26,7 +36,7 @@ class Parts:
             kernels.Projection(
                 packed(up_form, (units, WIDTH), rng),
                 kernels.RowSink(buffer, adds=adds),
-                rng.standard_normal(units).tolist(),
+                np.where(np.arange(units) == spoilt_unit, np.nan, rng.standard_normal(units)).tolist(),
             )
             for buffer in (gate, values)
             if buffer is not None
@@ -72,3 +82,11 @@ def test_what_cannot_be_fused_is_refused(obstacle):
     assert not kernels.FusedMlp.fits(parts.up, parts.down)
     with pytest.raises(ValueError, match="can be fused"):
         kernels.FusedMlp(parts.up, parts.down)
+
+
+@pytest.mark.parametrize("form", ["int8", "q8_0", "q6_k"])
+@pytest.mark.parametrize("unit", [0, 13, 31, 70])
+def test_one_unit_that_is_not_a_number_spoils_every_row_wherever_it_stands(form, unit):
+    parts = Parts(down_form=form, spoilt_unit=unit)
+    for ops in ([kernels.FusedMlp(parts.up, parts.down)], [parts.up, parts.down]):
+        assert np.isnan(parts.result(ops, 33, kernels.ThreadPool(1))[:33]).all()
