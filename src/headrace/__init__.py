@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from headrace.pooling import PoolingParams
     from headrace.sampling import RepetitionDetectionParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LLM",
