@@ -195,7 +195,7 @@ def test_a_signal_stops_a_download_and_the_next_start_resumes_it(model_hub, stop
     assert model_hub.weight_bytes_sent == len(model_hub.files[WEIGHTS]) + (0 if serves_ranges else 500_000)
 
 
-@pytest.mark.parametrize("lists", [{"main", "commits"}, {"main"}, set()], ids=str)
+@pytest.mark.parametrize("lists", [{"main", "commits"}, {"main"}, set()], ids=["both", "main", "neither"])
 def test_another_program_s_partial_snapshot_is_completed_when_the_hub_answers(model_hub, lists):
     fetch_with_the_library(model_hub, ["config.json", "tokenizer.json", "tokenizer_config.json", WEIGHTS])
     model_hub.status = 503

@@ -95,7 +95,7 @@ class Classifier:
         text_of = text_of or (lambda item: item)
         truncated = 0
         for block in _blocks(items, text_of):
-            texts = list(map(text_of, block))
+            texts: list[Any] = list(map(text_of, block))
             labelled = self._with_labeller(partial(Labeller.label_all, texts=texts))
             truncated += labelled.truncated
             yield from zip(block, labelled.predictions, strict=True)
