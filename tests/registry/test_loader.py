@@ -6,12 +6,14 @@ import random
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from headrace.checkpoints.stored import StoredModel
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError, ConfigError, OverloadedError, UnknownModelError
+from headrace.metrics.recorder import Totals
 from headrace.registry import Loader, Model, Registry, Slot, budget, description, loader, machine
 from headrace.registry.budget import Budget, Claim
 from headrace.registry.needs import Needs
@@ -25,6 +27,7 @@ class Engine:
     def __init__(self, config):
         self.config = config
         self.is_running = True
+        self.metrics = SimpleNamespace(totals=Totals())
 
     async def check_health(self):
         pass
