@@ -80,7 +80,7 @@ def deployed(cluster, tiny_folder, ray_home):
     def is_up():
         try:
             return len(by_replica(server, RUNNING, PREFIX)) == 2
-        except ConnectionError:
+        except (ConnectionError, TimeoutError):  # the proxy holds a request until there is a replica
             return False
 
     until(is_up, START_SECONDS)
