@@ -13,7 +13,7 @@ from headrace.backends.cpu import kernels
 from tests.support.backends.slow_cpu import BACKEND
 from tests.support.servers.server import PATIENCE_SECONDS, wait_until
 
-START_SECONDS = 120
+START_SECONDS = 300  # other tests share the cores
 KEY = "sesame"
 AUTH = {"authorization": f"Bearer {KEY}", "content-type": "application/json"}
 SYSTEM_PROMPTS, SYSTEM_TOKENS, ROUNDS = 16, 400, 14
