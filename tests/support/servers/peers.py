@@ -151,6 +151,7 @@ def _llama_cpp_build(name, target, options):
     """The folder of what was built from `llama_cpp_source`. That takes some minutes."""
     source = llama_cpp_source()
     options = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_BUILD_APP=OFF", "-DLLAMA_OPENSSL=OFF", *options]
+    options.append(f"-DCMAKE_PROJECT_INCLUDE={Path(__file__).with_name('llama_cpp_amx.cmake')}")
     with_our_tools = os.environ | {"PATH": os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])}
 
     def make(folder):
