@@ -30,7 +30,6 @@ NOT_RUN = {
     "is a long benchmark": [
         "python -m benchmarks.",
         "python benchmarks/",
-        "python BENCH/",
     ],
 }
 
