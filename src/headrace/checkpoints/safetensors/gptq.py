@@ -69,6 +69,7 @@ class _GptqMatrix(PackedMatrix):
         self._scales.expect((groups, outputs))
 
         # Version 1 stores each zero point less one. Adding to whole words also undoes GPTQModel's borrows.
+        # AutoGPTQ instead overwrites the neighbours of a zero point of 0, and no reader can restore those.
         self._zero_bias = every_field(0 if "gptq_v2" in (config.checkpoint_format, config.format) else 1, bits)
         zeros = self._zeros.read().view(np.uint32) + self._zero_bias
         symmetric = bool((zeros == every_field(1 << (bits - 1), bits)).all())
