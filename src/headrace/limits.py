@@ -1,4 +1,4 @@
-"""How large a request may be, on every protocol. docs/operations.md has the table."""
+"""How large a request may be, on every protocol. docs/operations.md lists the main limits."""
 
 MAX_HEAD_BYTES = 64 << 10  # the request line and the headers
 MAX_BODY_BYTES = 16 << 20
