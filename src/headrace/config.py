@@ -112,6 +112,11 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
         return self.max_loras if self.enable_lora else 0
 
     @property
+    def asks_to_speculate(self) -> bool:
+        """Whether the operator has, and has not left it to the engine."""
+        return bool(self.speculative_config) if self.speculation is None else self.speculation
+
+    @property
     def keeps_floats(self) -> bool:
         """Whether 16-bit and 32-bit matrices stay exact. Otherwise the CPU back end makes them int8."""
         return self.quantization == "none" or (self.dtype != "auto" and self.quantization != "int8")

@@ -24,22 +24,22 @@ class Gap(NamedTuple):
     one: str
     other: str
     outcome: str
-    words: str  # of the error, or of the line in the log
+    words: str  # of the error
 
 
 STOPS = "The start stops"
-LOGGED = "The start logs it and goes on"
 REFUSED = "The request is refused"
+NO_TEXT = "the model 'test' does not generate text"
 GAPS = [
-    Gap("encoder", "grammars", REFUSED, "this model does not generate text"),
-    Gap("encoder", "Responses", REFUSED, "this model does not generate text"),
-    Gap("encoder", "Anthropic", REFUSED, "this model does not generate text"),
-    Gap("encoder", "lookup", LOGGED, "Ignoring speculation: this model takes no drafts"),
-    Gap("encoder", "draft model", LOGGED, "Ignoring the draft model: this model takes no drafts"),
-    Gap("FastChat", "grammars", REFUSED, "structured_outputs is not supported"),
+    Gap("encoder", "lookup", STOPS, "--speculation"),
+    Gap("encoder", "draft model", STOPS, "--spec-model"),
     Gap("replicas", "Triton gRPC", STOPS, "--grpc-port cannot go with replicas"),
     Gap("run-batch", "replicas", STOPS, "--data-parallel-size"),
     Gap("run-batch", "tenants", STOPS, "--tenants"),
+    Gap("encoder", "grammars", REFUSED, NO_TEXT),
+    Gap("encoder", "Responses", REFUSED, NO_TEXT),
+    Gap("encoder", "Anthropic", REFUSED, NO_TEXT),
+    Gap("FastChat", "grammars", REFUSED, "structured_outputs is not supported"),
 ]
 
 
@@ -48,7 +48,7 @@ def gaps_among(names):
 
 
 def goes_together(*names):
-    return all(gap.outcome == LOGGED for gap in gaps_among(names))
+    return not gaps_among(names)
 
 
 class Setup(NamedTuple):
@@ -92,8 +92,8 @@ def setups(layout):
 def _pairs(setup):
     """Other layouts are slow to start, so they take only the pairs that they are in."""
     pairs = set(combinations(setup, 2)) - {(setup.model, "no drafts")}  # which is what a quiet run has
-    if setup.model == "encoder":  # it takes no drafts, so it shows nothing about them and a third choice
-        pairs = {pair for pair in pairs if setup.speculation not in pair or "encoder" in pair}
+    if setup.model == "encoder":  # it never has drafts, so it shows nothing about going without them
+        pairs = {pair for pair in pairs if setup.speculation not in pair}
     return pairs if setup.layout == "one engine" else {pair for pair in pairs if setup.layout in pair}
 
 

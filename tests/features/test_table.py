@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from headrace import LLM, ConfigError
 from headrace.metrics.snapshot import Series, Snapshot
 from tests.features import witness
 from tests.features.questions import (
@@ -30,7 +31,6 @@ from tests.features.table import (
     CHOICES,
     FEATURES,
     GAPS,
-    LOGGED,
     MODELS,
     PROTOCOLS,
     REFUSED,
@@ -77,8 +77,6 @@ def test_the_answers_are_those_of_a_quiet_run(setup, subject_of, notes, tmp_path
         assert must_meet(setup) <= notes()
         run.check_the_rest()
     assert ("draft model" in notes()) == ("draft model" in must_meet(setup))
-    for gap in gaps_among(setup.features):
-        assert gap.outcome == LOGGED and gap.words in run.log
 
 
 def must_meet(setup):
@@ -91,7 +89,6 @@ def must_meet(setup):
 
 class Served:
     def __init__(self, server, setup):
-        self.log = server.said
         self._server = server
         self._setup = setup
         self._sent = Counter()  # by key
@@ -117,7 +114,7 @@ class Served:
         page = self._server.request("GET", "/metrics", headers=OPERATOR)[1]
         counts = Snapshot.parse(page.decode(), b"").values
         assert not counts[Series("headrace:rejected_steps_total")]
-        has_drafts = setup.speculation != "no drafts" and setup.model != "encoder"
+        has_drafts = setup.speculation != "no drafts"
         assert bool(counts[Series("vllm:spec_decode_num_accepted_tokens_total")]) == has_drafts
         assert bool(counts[Series("vllm:prompt_tokens_cached_total")]) == (setup.model != "encoder")
         if setup.keys == "tenants":
@@ -149,7 +146,6 @@ class Served:
 
 class Batched:
     def __init__(self, subject, setup, folder):
-        self.log = ""
         self._arguments = subject.arguments(setup)
         self._gives_vectors = setup.model == "encoder"
         self._requests = folder / "requests.jsonl"
@@ -164,8 +160,7 @@ class Batched:
         self._requests.write_text("".join(self._line(number, each) for number, each in enumerate(questions)))
         files = ["-i", self._requests, "-o", self._results, "--overwrite", f"--max-inflight={AT_ONCE}"]
         ended = run_headrace("run-batch", *self._arguments, *files)
-        self.log = ended.stderr
-        assert f"0 of {len(questions)} requests failed" in self.log
+        assert f"0 of {len(questions)} requests failed" in ended.stderr
         replies = [json.loads(line)["response"]["body"] for line in self._results.read_bytes().splitlines()]
         if self._gives_vectors:
             return list(map(read_vector, replies))
@@ -205,6 +200,18 @@ def test_what_cannot_work_stops_the_start_by_name(gap, subject_of, tmp_path):
     ended = run_headrace(setup.command, *subject_of(setup.model).arguments(setup), *own)
     assert ended.returncode != 0
     assert gap.words in ended.stderr.splitlines()[-1]
+
+
+def test_python_refuses_speculation_for_an_encoder_too(subject_of):
+    with pytest.raises(ConfigError, match="drop --speculation"):
+        LLM(subject_of("encoder").folder / "model", speculation=True)
+
+
+def test_an_encoder_passes_over_speculation_that_a_model_beside_it_takes(subject_of):
+    models = [subject_of(kind).folder / "model" for kind in ("encoder", "plain")]
+    with serve_command(*models, "--served-model-name", "encoder", "test", "--speculation", "--threads=1") as server:
+        assert server.post("/v1/embeddings", {"model": "encoder", "input": "a"})[0] == 200
+        assert server.post("/v1/completions", {"model": "test", "prompt": "a", "max_tokens": 1})[0] == 200
 
 
 def test_every_pair_that_the_table_allows_is_asked_for():

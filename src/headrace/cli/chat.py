@@ -31,6 +31,7 @@ def run(args: argparse.Namespace) -> None:
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     llm = load_model(args)
     try:
+        llm.check_generates(llm.config.model)
         fields = {"max_tokens": None, **llm.sampling_defaults, **given}
         _converse(llm, opening, SamplingParams(**fields, output_kind=RequestOutputKind.DELTA))
     finally:

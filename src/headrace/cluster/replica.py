@@ -39,8 +39,7 @@ class Replica:
         model = Model(slot, settings.names)
         adapters = [adapter_model(model, [adapter], source) for adapter, source in settings.adapters]
         registry = Registry([model, *adapters], force_include_usage=settings.force_include_usage, replica=name)
-        for adapter in adapters:
-            await registry.loader.lease(adapter)
+        await registry.start()
         self._app = create_app(registry)
         monitor.log_load(registry)
         self._companions = AsyncExitStack()

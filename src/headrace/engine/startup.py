@@ -8,7 +8,7 @@ from headrace.engine.drafts.draft_model import DraftModel
 from headrace.engine.drafts.drafter import Drafter
 from headrace.engine.drafts.lookup import Lookup
 from headrace.engine.engine import Engine
-from headrace.engine.messages import Ready, Speculation, Start
+from headrace.engine.messages import Ready, Start
 from headrace.errors import HeadraceError
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ def start_engine(start: Start, progress: Progress) -> tuple[Engine, Ready]:
     draft_engine = _load_draft(start)  # first, since the model's cache may take all the memory that is left
     backend = load_backend(start.config, start.model_path, start.tokenizer_size, progress)
     engine = Engine(start.config, backend, start.pinned, own_adapter=start.own_adapter)
-    drafters = _choose_drafters(start.speculation, backend.info, draft_engine)
+    drafters = _choose_drafters(start, backend.info, draft_engine)
     if drafters:
         engine.speculate(drafters, start.speculation.longest_draft)
     return engine, _ready(engine, drafters, start)
@@ -36,27 +36,23 @@ def _load_draft(start: Start) -> Engine | None:
         return None
 
 
-def _choose_drafters(speculation: Speculation, info: BackendInfo, draft_engine: Engine | None) -> list[Drafter]:
+def _choose_drafters(start: Start, info: BackendInfo, draft_engine: Engine | None) -> list[Drafter]:
+    speculation = start.speculation
+    if not (info.generates and info.max_draft):
+        if speculation.is_on or draft_engine:
+            logger.warning("Ignoring speculation for %s, which takes no drafts", start.config.model)
+        return []
     lookup = Lookup(speculation.shortest_match, speculation.longest_match)
     if draft_engine:
-        fault = _fault_of_draft(info, draft_engine.info)
-        if fault is None:
+        if _can_draft_for(info, draft_engine.info):
             return [lookup, DraftModel(draft_engine)]
-        logger.warning("Ignoring the draft model: %s", fault)
+        logger.warning("Ignoring the draft model: it cannot write all of the model's tokens")
     is_on = not info.on_gpu if speculation.is_on is None else speculation.is_on
-    if is_on and info.generates and info.max_draft:
-        return [lookup]
-    if speculation.is_on and not draft_engine:
-        logger.warning("Ignoring speculation: this model takes no drafts")
-    return []
+    return [lookup] if is_on else []
 
 
-def _fault_of_draft(model: BackendInfo, draft: BackendInfo) -> str | None:
-    if not (model.generates and model.max_draft):
-        return "this model takes no drafts"
-    if not draft.generates or (draft.vocabulary_size or 0) < (model.vocabulary_size or 0):
-        return "it cannot write all of the model's tokens"
-    return None
+def _can_draft_for(model: BackendInfo, draft: BackendInfo) -> bool:
+    return draft.generates and (draft.vocabulary_size or 0) >= (model.vocabulary_size or 0)
 
 
 def _ready(engine: Engine, drafters: list[Drafter], start: Start) -> Ready:

@@ -45,13 +45,19 @@ class AsyncLLM:
     """A model in a process of its own. Making one blocks until it is loaded; use it from one event loop at a time."""
 
     def __init__(
-        self, config: EngineConfig, *, chat_template: str | None = None, supervisor: Supervisor | None = None
+        self,
+        config: EngineConfig,
+        *,
+        chat_template: str | None = None,
+        supervisor: Supervisor | None = None,
+        shares_settings: bool = False,
     ) -> None:
+        """If it `shares_settings` with other models, one that is of no use to it may be meant for them."""
         self.config = _checked(config)
         self._supervisor = supervisor or Supervisor()
         weakref.finalize(self, self._supervisor.stop)  # also runs when the interpreter exits
         try:
-            self._model = self._load(chat_template)
+            self._model = self._load(chat_template, shares_settings)
         except BaseException:
             self._supervisor.stop()
             self._process.close()
@@ -78,10 +84,14 @@ class AsyncLLM:
     def from_engine_args(cls, engine_args: AsyncEngineArgs) -> "AsyncLLM":
         return cls(engine_args)
 
-    def _load(self, chat_template: str | None) -> "LoadedModel":
+    def _load(self, chat_template: str | None, shares_settings: bool) -> "LoadedModel":
         from headrace.llm.loading import load_model  # late, so that the engine's process is starting meanwhile
+        from headrace.settings.speculation import useless_speculation
 
-        return load_model(self.config, chat_template, self._supervisor)
+        model = load_model(self.config, chat_template, self._supervisor)
+        if self.config.asks_to_speculate and not (model.info.generates or shares_settings):
+            raise useless_speculation(self.config, [self.config.model])
+        return model
 
     @property
     def stats(self) -> Stats:
@@ -105,9 +115,11 @@ class AsyncLLM:
         tenant = current_tenant.get()
         self._dispatcher.check_admission(tenant.name, tenant.priority_for(priority))
 
-    def check_generates(self) -> None:
+    def check_generates(self, name: str | None = None) -> None:
+        """`name` is the one that a server's clients know the model by."""
         if not self.generates:
-            raise InvalidRequestError(f"this model does not generate text: it {purpose(self.pooling)}", "model")
+            subject = f"the model {name!r}" if name else "this model"
+            raise InvalidRequestError(f"{subject} does not generate text: it {purpose(self.pooling)}", "model")
 
     def _check_entry(self, priority: int, refusable: bool) -> None:
         check_integer("priority", priority, -(2**31))

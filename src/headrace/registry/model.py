@@ -66,7 +66,7 @@ class Model:
     def check_can_generate(self, priority: int) -> None:
         """Only under a lease. Raises OverloadedError while the engine is refusing such requests."""
         if self.attachment is None or self.parent:  # any other attachment answers for itself
-            self.llm.check_generates()
+            self.llm.check_generates(self.names[0])
         self.llm.check_admission(priority)
 
     def view(self, make: Callable[["Model"], View]) -> View:

@@ -11,6 +11,7 @@ from headrace.registry.machine import Machine
 from headrace.registry.model import Model
 from headrace.registry.names import comparable
 from headrace.registry.slot import Slot, download
+from headrace.settings.speculation import useless_speculation
 from headrace.tenants import current_tenant
 
 _MOST_NAMES_IN_AN_ERROR = 20
@@ -128,6 +129,7 @@ class Registry:
         for model in self.given:
             if model.attachment or (not model.slot.on_demand and await self.loader.has_room_for(model.slot)):
                 await self.loader.lease(model)
+        self._check_speculation()
 
     async def check_health(self) -> None:
         """Raises EngineDeadError if every model's engine is down. While there is one to ask, the server is of use."""
@@ -148,6 +150,13 @@ class Registry:
         if tenant.is_operator:
             return sum(llm.stats.running + llm.stats.waiting for llm in self.engines)
         return sum(llm.sequences_of(tenant.name) for llm in self.engines)
+
+    def _check_speculation(self) -> None:
+        """Models share flags, so it is enough that one can use it. One that is not loaded yet may."""
+        slots = [*self.slots, self.machine.pattern] if self.machine else self.slots
+        asked = [slot for slot in slots if slot.config.asks_to_speculate]
+        if asked and all(slot.llm and not slot.llm.generates for slot in asked):
+            raise useless_speculation(asked[0].config, (slot.name for slot in asked))
 
     def _answering_to(self, name: str) -> list[Model]:
         named = [model for model in self.models if name in model.names]

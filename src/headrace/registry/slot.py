@@ -103,7 +103,12 @@ class Slot:
         """Blocks. `config` is the slot's own with its share of memory, and `turns` is as for `Supervisor`."""
         self._supervisor = Supervisor(turns)
         with blaming(self.origin):
-            llm = AsyncLLM(config or self.config, chat_template=self.chat_template, supervisor=self._supervisor)
+            llm = AsyncLLM(
+                config or self.config,
+                chat_template=self.chat_template,
+                supervisor=self._supervisor,
+                shares_settings=True,
+            )
         self.path = llm.model_path
         self.describing = None
         self.contents = self._contents_at(llm.model_path)

@@ -64,6 +64,8 @@ async def infer_and_count(
 ) -> None:
     start = time.monotonic()
     try:
+        if not request.embedding:
+            model.llm.check_generates(name)
         llm = await adapted(registry, model, request.lora_name) if request.lora_name else model.llm
         summary = await infer(llm, request, send, report)
     except BaseException:  # a cancelled request counts as failed
