@@ -67,7 +67,7 @@ class AsyncLLM:
         self.vocabulary = self._model.vocabulary
         self.special_tokens = self._model.assets.special_tokens
         self.eos_ids = self._model.eos_ids
-        self.sampling_defaults = self._model.generation.defaults
+        self.sampling_defaults = self._model.sampling_defaults
         self.modelfile = self._model.modelfile
         self.prompts = self._model.prompts
         self.generates = self.info.generates

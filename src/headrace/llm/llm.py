@@ -179,8 +179,8 @@ class LLM:
         return self._llm.get_tokenizer()
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call without `sampling_params` uses: the model's generation_config.json."""
-        return SamplingParams(**self._llm.sampling_defaults)
+        """What a call without `sampling_params` uses: the model's generation_config.json, and its Modelfile."""
+        return SamplingParams(**copy.deepcopy(self._llm.sampling_defaults))  # the caller may change it
 
     def shutdown(self) -> None:
         """End the engine's process now, not when this object is dropped."""

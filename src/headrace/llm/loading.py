@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from headrace.checkpoints.text_assets import TextAssets
 from headrace.config import EngineConfig
@@ -39,6 +40,11 @@ class LoadedModel:
     params: ParamsFitter
     pins: Pins
     inputs: InputBuilder
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Fields of `SamplingParams`, for a request that lacks them, however it comes."""
+        return self.generation.defaults | self.modelfile.sampling_defaults
 
     def check_known(self, prompt: list[int]) -> None:
         if self.known_ids == self.vocabulary.size:

@@ -37,8 +37,7 @@ class SamplingFields(ModelRequest, kw_only=True):
         fields["stop"] = self.stop or None
         fields["logit_bias"] = self.logit_bias and {token: _clamp(bias) for token, bias in self.logit_bias.items()}
         given = {name: value for name, value in (fields | own).items() if value is not None}
-        defaults: dict[str, Any] = {"max_tokens": default_max_tokens}
-        defaults |= llm.sampling_defaults | llm.modelfile.sampling_defaults
+        defaults: dict[str, Any] = {"max_tokens": default_max_tokens, **llm.sampling_defaults}
         return SamplingParams(**defaults | given)
 
 

@@ -1,6 +1,7 @@
-"""A model from Ollama's store keeps what its Modelfile gave it, on Ollama's routes and on /v1."""
+"""A model from Ollama's store keeps what its Modelfile gave it, whichever way a request comes."""
 
 import io
+from operator import attrgetter
 
 import ollama
 import pytest
@@ -85,6 +86,19 @@ def test_they_open_a_chat_through_fastchat_python_and_the_terminal_too(pirate, s
     assert main(["chat", "pirate", "--max-tokens", "1"]) == 0
     assert prompts(pirate, submitted) == [OPENED] * 3
     assert pirate.post("/count_token", body)[1]["count"] == len(submitted[0].prompt)
+
+
+def test_parameters_are_the_defaults_of_triton_fastchat_python_and_the_terminal_too(pirate, submitted, monkeypatch):
+    pirate.post("/v2/models/test/generate", {"text_input": "hi"})
+    pirate.post("/worker_generate", {"prompt": "hi"})
+    llm = LLM("pirate")
+    llm.get_default_sampling_params().stop.append("only in this copy")
+    llm.chat(HI, use_tqdm=False)
+    llm.shutdown()
+    monkeypatch.setattr("sys.stdin", io.StringIO("hi\n"))
+    assert main(["chat", "pirate"]) == 0
+    read = attrgetter("temperature", "top_k", "stop", "max_tokens", "repetition_penalty", "penalty_window")
+    assert [read(message.params) for message in submitted] == [(0.25, 3, ["a", "b"], 1, 1.5, 64)] * 4
 
 
 def test_a_chat_that_is_embedded_gets_no_stored_text(store):

@@ -18,6 +18,7 @@ from headrace.registry import Model, Registry
 from headrace.sampling import RequestOutputKind, SamplingParams
 
 FRAMES = StreamFormat(b"application/octet-stream", b"", b"\0")
+_DEFAULT_MAX_TOKENS = 256
 _UNSUPPORTED: Unsupported = {
     **ADAPTER_FIELDS,
     "best_of": (1,),
@@ -42,13 +43,14 @@ class GenerateRequest(PromptRequest, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    max_new_tokens: int = 256
+    max_new_tokens: int | None = None
     stop: str | list[str] = ""
     stop_token_ids: list[int] | None = None
     echo: bool = True
 
     def sampling_params(self, defaults: Mapping[str, Any], kind: RequestOutputKind) -> SamplingParams:
-        check_integer("max_new_tokens", self.max_new_tokens, 1)
+        if self.max_new_tokens is not None:
+            check_integer("max_new_tokens", self.max_new_tokens, 1)
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         fields = {
             "temperature": self.temperature,
@@ -63,7 +65,7 @@ class GenerateRequest(PromptRequest, kw_only=True):
             "output_kind": kind,
         }
         given = {name: value for name, value in fields.items() if value is not None}
-        return SamplingParams(**{**defaults, **given})
+        return SamplingParams(**{"max_tokens": _DEFAULT_MAX_TOKENS, **defaults, **given})
 
 
 R = TypeVar("R", bound=PromptRequest)
