@@ -44,6 +44,7 @@ class Admission:
         self._config = config
         self._pacer = pacer
         self._speed = speed
+        self._fixed_bounds = list(_fixed_bounds(config))
         self._with_deadline: SortedDict[tuple[float, int], Unanswered] = SortedDict()  # the earliest first
         self._crowded: set[str] = set()  # tenants with new requests, of which more wait than may
 
@@ -95,7 +96,7 @@ class Admission:
             return True
         if self._config.max_ttft or self._holding(entry).excess:
             return False
-        return all(sum(self._held(bound).values()) <= bound.limit / 2 for bound in self._bounds())
+        return all(self._total(bound) <= bound.limit / 2 for bound in self._bounds())
 
     def record(self, batch: Batch) -> None:
         for sequence, work in batch.prompts.items():
@@ -129,12 +130,7 @@ class Admission:
         return now + seconds > entry.request.spec.arrived + _USABLE_SHARE * target
 
     def _bounds(self) -> Iterator[Bound]:
-        requests = self._config.max_num_queued_reqs
-        cause = f"the limit of {requests} requests in flight is reached"
-        yield Bound("max_num_queued_reqs", requests, attrgetter("requests"), cause)
-        tokens = self._config.max_num_queued_tokens
-        cause = f"the limit of {tokens} uncached tokens in the queue is reached"
-        yield Bound("max_num_queued_tokens", tokens, attrgetter("tokens"), cause)
+        yield from self._fixed_bounds
         if self._config.max_ttft:
             yield self._time_bound(self._config.max_ttft)
 
@@ -142,14 +138,14 @@ class Admission:
         work = _QUEUED_SHARE * target * self._speed.prompt_work_per_second
         return Bound("max_ttft", work, attrgetter("work"), f"the first token would not come within {target:g} seconds")
 
-    def _held(self, bound: Bound) -> dict[str, int]:
-        return {tenant: bound.measure(holding.load) for tenant, holding in self.backlog.holdings.items()}
+    def _total(self, bound: Bound) -> int:
+        return bound.measure(self.backlog.load)
 
     def _victims(self, bound: Bound, newcomer: Unanswered) -> Iterator[Unanswered]:
         """A tenant keeps its share and its only request, so a bound is passed where no other can give way."""
-        held = self._held(bound)
-        if sum(held.values()) <= bound.limit:
+        if self._total(bound) <= bound.limit:
             return
+        held = {tenant: bound.measure(holding.load) for tenant, holding in self.backlog.holdings.items()}
         shares = {tenant: holding.terms.share for tenant, holding in self.backlog.holdings.items()}
         per_share = bound.limit / sum(shares.values())
         queues = {tenant: holding.last_first() for tenant, holding in self.backlog.holdings.items()}
@@ -182,7 +178,7 @@ class Admission:
         return max(1, min(seconds, _MAX_RETRY_SECONDS))
 
     def _is_full_without(self, entry: Unanswered, bound: Bound) -> bool:
-        return sum(self._held(bound).values()) - bound.measure(entry.load) >= _FULL_SHARE * bound.limit
+        return self._total(bound) - bound.measure(entry.load) >= _FULL_SHARE * bound.limit
 
     def _closed_seconds(self, entry: Unanswered) -> float:
         """To tokenise a request and judge it takes cores from the steps, so the front spares us most of a flood."""
@@ -198,6 +194,16 @@ class Admission:
 
     def _seconds(self, work: float) -> float:
         return work / self._speed.prompt_work_per_second
+
+
+def _fixed_bounds(config: EngineConfig) -> Iterator[Bound]:
+    """Those that do not move with the measured speed."""
+    requests = config.max_num_queued_reqs
+    cause = f"the limit of {requests} requests in flight is reached"
+    yield Bound("max_num_queued_reqs", requests, attrgetter("requests"), cause)
+    tokens = config.max_num_queued_tokens
+    cause = f"the limit of {tokens} uncached tokens in the queue is reached"
+    yield Bound("max_num_queued_tokens", tokens, attrgetter("tokens"), cause)
 
 
 def _deadline_key(request: Request) -> tuple[float, int]:

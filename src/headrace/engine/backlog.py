@@ -62,6 +62,7 @@ def key_of(request: Request) -> Key:
 class Backlog:
     def __init__(self) -> None:
         self.holdings: dict[str, Holding] = {}  # of the tenants that have a request in the engine
+        self.load = Load()  # of them all
         self._keys: SortedList[Key] = SortedList()  # the closest to any prompt is its neighbour
 
     def shared(self, key: Key) -> int:
@@ -107,9 +108,10 @@ class Backlog:
         holding.unanswered[request.order] = entry
         holding.terms = request.spec.terms
         holding.waiting += 1
-        holding.load.requests += 1
-        holding.load.tokens += entry.load.tokens
-        holding.load.work += entry.load.work
+        for load in (holding.load, self.load):
+            load.requests += 1
+            load.tokens += entry.load.tokens
+            load.work += entry.load.work
         self._keys.add(entry.key)
 
     def find(self, request: Request) -> Unanswered | None:
@@ -123,7 +125,7 @@ class Backlog:
             holding.waiting -= 1
         tokens = min(tokens, entry.load.tokens)
         work = min(work, entry.load.work)
-        for load in (entry.load, holding.load):
+        for load in (entry.load, holding.load, self.load):
             load.tokens -= tokens
             load.work -= work
 
@@ -134,6 +136,7 @@ class Backlog:
 
     def mark_ended(self, request: Request) -> None:
         """For a request that is no longer unanswered."""
+        self.load.requests -= 1
         load = self.holdings[request.tenant].load
         load.requests -= 1
         if not load.requests:
