@@ -74,6 +74,7 @@ class Simulation:
         while not self.engine.idle:
             self.advance()
         assert not self.engine.admission.backlog.holdings
+        assert self.engine.admission.backlog.load == Load()
 
     def run(self, workload, rate, seconds):
         """Poisson arrivals."""

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from headrace import LLM, ConfigError
+from headrace import LLM
+from headrace.errors import ConfigError
 from headrace.metrics.snapshot import Series, Snapshot
 from tests.features import witness
 from tests.features.questions import (
