@@ -14,7 +14,7 @@ from tests.support.servers.ways import Way
 SWAPPED_MODELS = "PROBLEM: Models are swapped in and out."
 SHARED_CORES = "Busy models take turns at the cores."
 QUOTA = "PROBLEM: Requests wait in the queue for their tenant's quota."
-SWAPPED_ADAPTERS = "PROBLEM: Requests wait for a place for their adapter."
+SWAPPED_ADAPTERS = "PROBLEM: Requests wait in the queue for a place for their adapter."
 CAUSES = {SWAPPED_MODELS, SHARED_CORES, QUOTA, SWAPPED_ADAPTERS}
 
 

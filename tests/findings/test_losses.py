@@ -50,6 +50,14 @@ def test_aborts_are_traced_to_what_requests_waited_for():
     assert "90% of their time waiting for a place (--max-num-seqs)" in finding.detail
 
 
+def test_a_queue_for_adapters_places_is_blamed_on_max_loras_alone():
+    causes = {"shortage_seconds": {"compute": 1}, "wait_seconds": {"adapter": 8}, "adapter_loads": 9}
+    findings = findings_of(Counters(30, 300, 300, 10, 9, 0, **causes), bulk=TenantCounters(50, 500, 206))
+    aborts, adapters = (finding for finding in findings if finding.topic != "bound")
+    assert "waiting for a place for their adapter (--max-loras)" in aborts.detail
+    assert adapters.advice.startswith("Raise --max-loras")
+
+
 def test_a_few_aborts_are_no_problem():
     assert [finding.kind for finding in findings_of(chat=TenantCounters(1000, 9000, 3))] == ["fact"]
 

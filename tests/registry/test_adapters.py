@@ -142,6 +142,24 @@ async def test_a_request_that_waits_for_a_place_can_be_aborted_or_give_way(adapt
         llm.shutdown()
 
 
+async def test_the_wait_for_a_place_is_time_in_the_queue(adapted):
+    held_seconds = 0.3
+    llm = AsyncLLM(EngineConfig(model=str(adapted().base), enable_lora=True, max_loras=1, **SETTINGS))
+    try:
+        lora_request = LoRARequest("any", 1, str(adapted().adapter))
+        psutil.Process(llm.pid).suspend()  # so that the adapter is not loaded
+        mailbox = await llm.add_request("held", "Why?", GREEDY, lora_request=lora_request)
+        await asyncio.sleep(held_seconds)
+        waiting = llm.metrics.waiting
+        psutil.Process(llm.pid).resume()
+        times = [output async for output in mailbox][-1].metrics
+    finally:
+        llm.shutdown()
+    assert (waiting, llm.metrics.waiting) == (1, 0)
+    assert times.arrival_time + held_seconds <= times.first_scheduled_time <= times.first_token_time
+    assert llm.metrics.histograms["request_queue_time_seconds"].sum >= held_seconds
+
+
 async def test_one_tenant_cannot_fill_the_wait_for_a_place(adapted):
     async def add(request_id, tenant):
         current_tenant.set(tenant)

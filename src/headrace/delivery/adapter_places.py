@@ -45,6 +45,9 @@ class AdapterPlaces:
         """By tenant, for those that have any."""
         return Counter({tenant: len(queue) for tenant, queue in self._queues.items()})
 
+    def count_waiting(self) -> int:
+        return self.waiting.total()
+
     def holds(self, adapter: AdapterFiles) -> bool:
         return adapter.digest in self._held
 

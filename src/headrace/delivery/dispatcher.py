@@ -50,6 +50,7 @@ class Dispatcher:
         self._closed = False
         self.adapters = AdapterPlaces(recorder.info.adapter_places, lambda message: self._link.send(message))
         self._waits: dict[int, Wait] = {}  # of the requests that have an adapter
+        recorder.count_held = self.adapters.count_waiting
 
     @property
     def stats(self) -> Stats:
@@ -220,7 +221,8 @@ class Dispatcher:
         return message.priority if self._config.scheduling_policy == "priority" else 0
 
     def _end_wait(self, message: Add | Pool, began: float, end: int | HeadraceError) -> None:
-        self._recorder.totals.wait_seconds["adapter"] += time.monotonic() - began
+        message.held_seconds = time.monotonic() - began
+        self._recorder.totals.wait_seconds["adapter"] += message.held_seconds
         if isinstance(end, HeadraceError):
             self.mailboxes[message.request].fail(end)
             self._finish(message.request)

@@ -69,6 +69,7 @@ class Add(Message):
     terms: Terms = Terms()  # its tenant's, which hold from now on for those that came before it too
     landmarks: list[int] = []  # places in the prompt that later requests are likely to go on from
     adapter: int | None = None  # the place of the one that `scope` names
+    held_seconds: float = 0.0  # for which the front kept it, until its adapter had a place
 
     @property
     def prompt_tokens(self) -> int:
@@ -89,6 +90,7 @@ class Pool(Message):
     arrived: float = 0.0
     terms: Terms = Terms()
     adapter: int | None = None
+    held_seconds: float = 0.0
 
     @property
     def prompt_tokens(self) -> int:
@@ -164,7 +166,7 @@ class Update(msgspec.Struct, array_like=True, omit_defaults=True):
     finish_reason: FinishReason | None = None
     logprobs: list[TokenLogprobs] | None = None  # one for each of `tokens`
     cached_tokens: int | None = None  # on a choice's first update; the same for all choices of a request
-    queued_seconds: float | None = None  # likewise: from when the engine read the request until it began on it
+    queued_seconds: float | None = None  # likewise: its wait for an adapter's place, and then for the engine to begin
     prompt_logprobs: list[TokenLogprobs] | None = None  # on choice 0's first update; from the prompt's second token
     error: str | None = None
     param: str | None = None  # the field that is to blame for the error, if the request is

@@ -26,7 +26,7 @@ class Request(ABC):
         self.unmade = list(range(choices))  # the choices that have no sequence yet, and so cost no memory
         self.match = Match()  # the look-up of `prompt` on arrival
         self.landmarks: list[int] = []  # places in `prompt` that later requests are likely to go on from
-        self.arrived = time.monotonic()
+        self._queued_at = time.monotonic() - spec.held_seconds
         self.cached_tokens: int | None = None
         self.queued_seconds: float | None = None
 
@@ -60,7 +60,7 @@ class Request(ABC):
         """Only the first choice to start counts, and only its first time."""
         if not self.has_started:
             self.cached_tokens = min(cached_tokens, len(self.prompt))  # a grammar's forced tokens are cached too
-            self.queued_seconds = time.monotonic() - self.arrived
+            self.queued_seconds = time.monotonic() - self._queued_at
 
 
 class GenerationRequest(Request):

@@ -106,7 +106,7 @@ def kv_cache(evidence: Evidence) -> Finding | None:
 def queue(evidence: Evidence) -> Finding | None:
     counters = evidence.counters
     cause = shortage(evidence)
-    if not counters or cause in (None, "kv_cache"):
+    if not counters or cause in (None, "kv_cache", "adapter"):  # those have rules of their own
         return None
     detail = (
         f"A request waits {counters.queue_seconds / counters.requests:.2f} s of its "
@@ -170,5 +170,7 @@ def shortage(evidence: Evidence) -> str | None:
     counters = evidence.counters
     if not counters or counters.queue_seconds <= _LONG_QUEUE * counters.latency_seconds:
         return None
+    if counters.wait_seconds.get("adapter", 0) >= _MOST * counters.queue_seconds:
+        return "adapter"
     causes = counters.shortage_seconds
     return max(causes, key=causes.__getitem__) if any(causes.values()) else "unknown"

@@ -20,6 +20,7 @@ _FLAGS = {
 _SHORTAGES = {
     "max_num_seqs": "a place (--max-num-seqs)",
     "max_running": "their tenant's max_running",
+    "adapter": "a place for their adapter (--max-loras)",
     "kv_cache": "room in the KV cache",
     "compute": "the model",
 }

@@ -39,7 +39,8 @@ def swapped_adapters(evidence: Evidence) -> Finding | None:
         f"{counters.adapter_loads:,.0f} times."
     )
     advice = "Raise --max-loras to the number of adapters in steady use."
-    return Finding("problem", "swapped-adapters", "Requests wait for a place for their adapter.", detail, advice)
+    headline = "Requests wait in the queue for a place for their adapter."
+    return Finding("problem", "swapped-adapters", headline, detail, advice)
 
 
 def shared_cores(evidence: Evidence) -> Finding | None:

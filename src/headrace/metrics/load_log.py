@@ -50,7 +50,6 @@ class LoadLog:
         )
 
     def _log(self, change: _Mark) -> None:
-        stats = self._recorder.stats
         logger.info(
             "%s%.1f requests/s; %.0f tokens/s in (%.0f%% cached), %.0f out; %d running, %d waiting; KV cache %.0f%%; "
             "time %.0f%% prompts, %.0f%% generation",
@@ -59,8 +58,8 @@ class LoadLog:
             change.prompt_tokens / change.seconds,
             100 * change.cached_tokens / (change.prompt_tokens or 1),
             change.generation_tokens / change.seconds,
-            stats.running,
-            stats.waiting,
+            self._recorder.stats.running,
+            self._recorder.waiting,
             100 * self._recorder.kv_usage,
             100 * change.prompt_seconds / change.seconds,
             100 * change.generation_seconds / change.seconds,

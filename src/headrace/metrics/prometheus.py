@@ -68,9 +68,8 @@ class EngineCollector(Collector):
 
     def _gauges(self) -> Iterator[Metric]:
         recorder = self._recorder
-        stats = recorder.stats
-        yield self._gauge("vllm:num_requests_running", "Sequences that hold KV cache.", stats.running)
-        yield self._gauge("vllm:num_requests_waiting", "Sequences in the queue.", stats.waiting)
+        yield self._gauge("vllm:num_requests_running", "Sequences that hold KV cache.", recorder.stats.running)
+        yield self._gauge("vllm:num_requests_waiting", "Sequences in the queue.", recorder.waiting)
         yield self._gauge("vllm:kv_cache_usage_perc", _KV_USAGE, recorder.kv_usage)
         yield self._gauge("headrace:max_num_seqs", "Most sequences that run at once.", recorder.config.max_num_seqs)
         yield self._gauge(

@@ -87,6 +87,7 @@ class Recorder:
         self.totals = Totals()
         self.prefixes: defaultdict[str, PrefixSampler] = defaultdict(PrefixSampler)  # by tenant
         self.after_step: Callable[[float], None] | None = None  # is given the time
+        self.count_held: Callable[[], int] = lambda: 0  # the requests that wait in the front for an adapter's place
         self._last_step = 0.0
         self._last_uncached = 0
 
@@ -114,6 +115,10 @@ class Recorder:
         for name, histogram in earlier.histograms.items():
             if histogram.bounds == self.histograms[name].bounds:
                 self.histograms[name] = histogram
+
+    @property
+    def waiting(self) -> int:
+        return self.stats.waiting + self.count_held()
 
     @property
     def kv_usage(self) -> float:

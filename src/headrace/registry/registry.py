@@ -148,7 +148,7 @@ class Registry:
         """The sequences that run or wait. Only an operator sees others', whose coming and going times their answers."""
         tenant = current_tenant.get()
         if tenant.is_operator:
-            return sum(llm.stats.running + llm.stats.waiting for llm in self.engines)
+            return sum(llm.stats.running + llm.metrics.waiting for llm in self.engines)
         return sum(llm.sequences_of(tenant.name) for llm in self.engines)
 
     def _check_speculation(self) -> None:

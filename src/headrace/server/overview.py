@@ -54,7 +54,7 @@ def view_of(llm: AsyncLLM | None, name: str, tenant: Tenant) -> EngineView:
         running=llm.stats.running if tenant.is_operator else llm.sequences_of(tenant.name),
     )
     if tenant.is_operator:
-        view.waiting = llm.stats.waiting
+        view.waiting = llm.metrics.waiting
         view.kv_usage = llm.metrics.kv_usage
         view.memory_bytes = _resident_bytes(llm.pid)
     return view
