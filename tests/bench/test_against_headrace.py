@@ -88,7 +88,8 @@ def test_a_timestamp_at_the_top_is_found_with_its_position_and_without_its_text(
         assert "such as a timestamp, spoils the prefix" in text
         assert f"at {position}," in text
         assert text.count("PROBLEM") == 1
-    assert all(isinstance(value, int) for sample in json.loads(samples)["prefixes"] for value in sample.values())
+    prefixes = json.loads(samples)["test"]["prefixes"]
+    assert all(isinstance(value, int) for sample in prefixes for value in sample.values())
 
 
 def test_bench_and_doctor_say_what_they_could_not_see(bench, script, capsys):

@@ -166,11 +166,15 @@ def test_tenants_share_no_cache_diagnostics_or_metrics(server):
         usage = json.loads(server.request("POST", "/v1/completions", body, headers)[1])["usage"]
         return usage["prompt_tokens_details"]["cached_tokens"]
 
+    def diagnostics():
+        (of_model,) = json.loads(server.request("GET", "/diagnostics", headers=other)[1]).values()
+        return of_model
+
     cached_tokens(AUTH)
-    assert json.loads(server.request("GET", "/diagnostics", headers=other)[1])["prefixes"] == []
+    assert diagnostics()["prefixes"] == []
     assert cached_tokens(other) == 0
     assert cached_tokens(other) == cached_tokens(AUTH) >= replicas.SYSTEM_TOKENS - 1
-    assert json.loads(server.request("GET", "/diagnostics", headers=other)[1])["prefixes_sampled"] == 2
+    assert diagnostics()["prefixes_sampled"] == 2
     assert server.request("GET", "/metrics", headers=other)[0] == 403
     assert server.request("GET", "/metrics", headers=AUTH)[1].count(b"\nheadrace:log_lines_dropped_total ") == 1
 

@@ -12,10 +12,10 @@ from tests.support.servers.server import serve_command
 from tests.support.servers.ways import Way
 
 SWAPPED_MODELS = "PROBLEM: Models are swapped in and out."
-SHARED_CORES = "Busy models take turns at the cores."
+SHARED_CORES = {f"'{name}': It takes turns at the cores with other busy models." for name in "ab"}
 QUOTA = "PROBLEM: Requests wait in the queue for their tenant's quota."
 SWAPPED_ADAPTERS = "PROBLEM: Requests wait in the queue for a place for their adapter."
-CAUSES = {SWAPPED_MODELS, SHARED_CORES, QUOTA, SWAPPED_ADAPTERS}
+CAUSES = {SWAPPED_MODELS, *SHARED_CORES, QUOTA, SWAPPED_ADAPTERS}
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_models_that_do_not_fit_together(tmp_path, causes_after):
 def test_models_that_are_busy_together(tmp_path, causes_after):
     with serve_command(*two_models(tmp_path, 0.005), "--engine-memory-bytes=400M", "--memory-budget=2G") as server:
         assert causes_after(server, "aaaaa", at_once=5) == set()
-        assert causes_after(server, "ab" * 12, at_once=4) == {SHARED_CORES}
+        assert causes_after(server, "ab" * 12, at_once=4) == SHARED_CORES
 
 
 def test_a_tenant_that_may_run_one_request_at_a_time(tmp_path, causes_after):

@@ -26,9 +26,14 @@ def test_metrics_diagnostics_and_the_log_cover_each_engine(registry, caplog):
         for model in ("one", "alias", "two"):
             assert client.post("/v1/completions", json={"model": model, "prompt": "a"}).status_code == 200
         families = list(text_string_to_metric_families(client.get("/metrics").text))
-        counters = Snapshot.parse(client.get("/metrics").text, b"").counters_since(Snapshot())
-        assert (counters.requests, counters.max_num_seqs) == (3, 256)
-        assert client.get("/diagnostics").json()["prefixes_sampled"] == 3
+        snapshot = Snapshot.parse(client.get("/metrics").text, client.get("/diagnostics").content)
+
+    models = snapshot.evidence_since(Snapshot()).models
+    assert {name: (model.requests, len(model.prefixes)) for name, model in models.items()} == {
+        "one": (2, 2),
+        "two": (1, 1),
+    }
+    assert [snapshot.counters_of(name, Snapshot()).requests for name in ("one", "alias", "two")] == [2, 2, 1]
 
     assert len({family.name for family in families}) == len(families)  # or Prometheus refuses the page
     (prompts,) = (family.samples for family in families if family.name == "vllm:prompt_tokens")

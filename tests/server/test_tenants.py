@@ -97,7 +97,7 @@ def test_a_request_does_not_inherit_the_key_of_the_one_before_it_on_its_connecti
 
 def test_diagnostics_hold_only_the_callers_own_prompts(keyed):
     def diagnostics(key):
-        return json.loads(keyed.request("GET", "/diagnostics", headers=bearer(key))[1])
+        return json.loads(keyed.request("GET", "/diagnostics", headers=bearer(key))[1])["test"]
 
     prompt = "Quite the same for both. " * 8
     others = {key: diagnostics(key) for key in (OPERATOR, BOB)}

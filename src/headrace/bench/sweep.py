@@ -69,7 +69,7 @@ class Sweep:
         for job, outcome in zip(jobs, outcomes, strict=True):
             self._estimate_missing_counts(job, outcome)
         figures = _settings(target, load, len(jobs)) | summarize(outcomes, self.percentiles, self.goodput_ms)
-        return Level(load, outcomes, figures, after.counters_since(before) if before and after else None)
+        return Level(load, outcomes, figures, after.counters_of(target.model, before) if before and after else None)
 
     async def probe(self, target: Target) -> Probe | None:
         """Times a few prompts one at a time, with one token of answer."""

@@ -9,7 +9,12 @@ from headrace.bench.job import BenchError
 from headrace.bench.scrape import scrape
 from headrace.bench.tables import findings_text
 from headrace.findings.diagnose import FEWEST_REQUESTS, diagnose_server, has_enough_requests
+from headrace.findings.evidence import Evidence, about
 from headrace.metrics.snapshot import Snapshot
+
+_FEW_PROMPTS = (
+    "Too few prompts were sampled to judge their prefixes. Only this key's count, and none with a cache_salt."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,25 +31,28 @@ def run(args: argparse.Namespace) -> None:
     before, after = asyncio.run(_watch(url, request_headers(url, args.api_key), args.seconds))
     evidence = after.evidence_since(before)
     findings = diagnose_server(evidence)
-    counters = evidence.counters
     period = f"in {args.seconds:g} s" if args.seconds else "since the server started"
-    if not counters or not has_enough_requests(evidence):
-        requests = counters.requests if counters else 0
-        if findings:
-            print(findings_text(findings), end="\n\n")
-        print(f"{requests:.0f} requests {period} are too few to judge by. `headrace bench` can send some.")
-        return
-    print(
-        f"{counters.requests:,.0f} requests {period}: {counters.prompt_tokens:,.0f} tokens in "
-        f"({evidence.cached_share:.0%} cached) and {counters.generation_tokens:,.0f} out.\n"
-    )
-    print(findings_text(findings))
-    if after.diagnostics is None:
+    for name, model in evidence.each_model.items():
+        print(about(name, _traffic(model, period)))
+    judged = {name: model for name, model in evidence.each_model.items() if has_enough_requests(model)}
+    if judged or findings:
+        print(f"\n{findings_text(findings)}")
+    if judged and not any(model.diagnostics for model in after.models.values()):
         print("Prefixes were not examined: only headrace samples them.")
-    elif len(evidence.prefixes) < FEWEST_REQUESTS:
-        print(
-            "Too few prompts were sampled to judge their prefixes. Only this key's count, and none with a cache_salt."
-        )
+        return
+    for name, model in judged.items():
+        if len(model.prefixes) < FEWEST_REQUESTS:
+            print(about(name, _FEW_PROMPTS))
+
+
+def _traffic(model: Evidence, period: str) -> str:
+    counters = model.counters
+    if not counters or not has_enough_requests(model):
+        return f"{model.requests:.0f} requests {period} are too few to judge by. `headrace bench` can send some."
+    return (
+        f"{counters.requests:,.0f} requests {period}: {counters.prompt_tokens:,.0f} tokens in "
+        f"({model.cached_share:.0%} cached) and {counters.generation_tokens:,.0f} out."
+    )
 
 
 async def _watch(url: str, headers: dict[str, str], seconds: float | None) -> tuple[Snapshot, Snapshot]:

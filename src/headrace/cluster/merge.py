@@ -8,7 +8,7 @@ import msgspec
 from prometheus_client.parser import text_string_to_metric_families
 
 from headrace.cluster.wire import Reply
-from headrace.metrics.prefix_samples import newest_last
+from headrace.metrics.prefix_samples import Diagnostics, by_model
 from headrace.metrics.prometheus import render
 from headrace.server.paths import DIAGNOSTICS, METRICS, OVERVIEW
 
@@ -41,12 +41,8 @@ def _metrics(replies: Sequence[Reply]) -> bytes:
 
 
 def _diagnostics(replies: Sequence[Reply]) -> bytes:
-    pages = [msgspec.json.decode(reply.body) for reply in replies]
-    merged = {
-        "prefixes_sampled": sum(page["prefixes_sampled"] for page in pages),
-        "prefixes": newest_last(page["prefixes"] for page in pages),
-    }
-    return msgspec.json.encode(merged)
+    pages = [msgspec.json.decode(reply.body, type=dict[str, Diagnostics]) for reply in replies]
+    return msgspec.json.encode(by_model(engine for page in pages for engine in page.items()))
 
 
 def _joined(replies: Sequence[Reply]) -> bytes:

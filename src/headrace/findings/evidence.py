@@ -90,6 +90,13 @@ class Losses:
     errors: float = 0
     engine_restarts: float = 0
 
+    @property
+    def aborts(self) -> float:
+        return sum(tenant.aborts for tenant in self.tenants.values())
+
+    def refusals(self, limit: str) -> float:
+        return sum(tenant.refusals.get(limit, 0) for tenant in self.tenants.values())
+
 
 @dataclass(frozen=True)
 class Evidence:
@@ -100,6 +107,16 @@ class Evidence:
     probe: Probe | None = None
     started_cold: bool = False  # the benchmark saw to it that the server had none of the prompts cached
     losses: Losses = field(default_factory=Losses)
+    models: dict[str, "Evidence"] = field(default_factory=dict)  # by name, if there are several; the rest is their sum
+
+    @property
+    def each_model(self) -> dict[str, "Evidence"]:
+        """A server's only model needs no name."""
+        return self.models or {"": self}
+
+    @property
+    def requests(self) -> float:
+        return self.counters.requests if self.counters else 0
 
     @property
     def cached_share(self) -> float:
@@ -138,3 +155,8 @@ class Finding:
     headline: str
     detail: str
     advice: str = ""
+
+
+def about(model: str, text: str) -> str:
+    """Names the model, if it has a name. That is quoted, since it comes from the server."""
+    return f"{model!r}: {text}" if model else text

@@ -8,7 +8,7 @@ from headrace.findings.evidence import Evidence, Finding, TenantCounters
 
 _MANY_ABORTS = 0.05  # for each request; a person who presses Stop makes one too
 _MOST = 0.6  # of the load
-_NAMED_TENANTS = 5
+_MOST_NAMES = 5
 
 # The limits in the file of tenants. Each meets only the tenant that passes it.
 _QUOTAS = ("requests_per_minute", "tokens_per_minute", "max_waiting")
@@ -26,8 +26,8 @@ _SHORTAGES = {
 }
 
 
-def find_losses(evidence: Evidence) -> Iterator[Finding]:
-    """A finding for each limit that refused a request, the busiest first, and then aborts and failures."""
+def refusals(evidence: Evidence) -> Iterator[Finding]:
+    """A finding for each limit that refused a request, the busiest first."""
     tenants = evidence.losses.tenants
     by_limit: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for name, tenant in tenants.items():
@@ -35,13 +35,13 @@ def find_losses(evidence: Evidence) -> Iterator[Finding]:
             if count > 0:
                 by_limit[limit][name] = count
     for limit, counts in sorted(by_limit.items(), key=lambda item: -sum(item[1].values())):
+        where = _tally("model", {name: model.losses.refusals(limit) for name, model in evidence.models.items()})
         if limit in _QUOTAS:
             yield _over_quota(limit, counts)
         elif limit == "grammar_memory":
-            yield _too_many_grammars(counts)
+            yield _too_many_grammars(counts, where)
         else:
-            yield _overloaded(limit, counts, tenants)
-    yield from filter(None, [_aborts(evidence), _failures(evidence)])
+            yield _overloaded(limit, counts, where, tenants)
 
 
 def _over_quota(limit: str, counts: Mapping[str, float]) -> Finding:
@@ -51,16 +51,16 @@ def _over_quota(limit: str, counts: Mapping[str, float]) -> Finding:
     return Finding("problem", "refusals", headline, detail, advice)
 
 
-def _too_many_grammars(counts: Mapping[str, float]) -> Finding:
+def _too_many_grammars(counts: Mapping[str, float], where: str) -> Finding:
     headline = f"The room for grammars refused {_requests(sum(counts.values()))}."
-    detail = f"{_whose(counts)}A tenant's large schemas or grammars filled it (grammar_memory)."
+    detail = f"{_whose(counts)}{where}A tenant's large schemas or grammars filled it (grammar_memory)."
     return Finding("problem", "refusals", headline, detail, "Send fewer of them at once, or make them smaller.")
 
 
-def _overloaded(limit: str, counts: Mapping[str, float], tenants: Mapping[str, TenantCounters]) -> Finding:
+def _overloaded(limit: str, counts: Mapping[str, float], where: str, tenants: Mapping[str, TenantCounters]) -> Finding:
     flag = _FLAGS.get(limit, f"The limit {limit!r}")
     headline = f"{flag} refused {_requests(sum(counts.values()))}."
-    detail = f"{_whose(counts)}More work came than this limit lets wait."
+    detail = f"{_whose(counts)}{where}More work came than this limit lets wait."
     advice = "Send less at once, add compute, or raise the limit and accept longer waits."
     if len(tenants) > 1:
         loads = {name: _load(tenant) for name, tenant in tenants.items()}
@@ -81,7 +81,7 @@ def _load(tenant: TenantCounters) -> float:
     return tokens_each * (tenant.requests + refused)
 
 
-def _aborts(evidence: Evidence) -> Finding | None:
+def aborts(evidence: Evidence) -> Finding | None:
     tenants = evidence.losses.tenants
     counts = {name: tenant.aborts for name, tenant in tenants.items() if tenant.aborts > 0}
     if not counts:
@@ -91,16 +91,18 @@ def _aborts(evidence: Evidence) -> Finding | None:
     if all(count < _MANY_ABORTS * tenants[name].requests for name, count in counts.items()):
         return Finding("fact", "aborts", headline, detail)
     advice = "Raise the clients' timeout, or lower their max_tokens."
-    counters = evidence.counters
-    cause = shortage(evidence)
+    name, most_left = max(evidence.each_model.items(), key=lambda item: item[1].losses.aborts)
+    counters = most_left.counters
+    cause = shortage(most_left)
     if counters and cause:
         share = counters.queue_seconds / counters.latency_seconds
-        detail += f" Requests spent {share:.0%} of their time waiting for {_SHORTAGES.get(cause, 'their turn')}."
+        requests = f"Requests for {name!r}" if name else "Requests"
+        detail += f" {requests} spent {share:.0%} of their time waiting for {_SHORTAGES.get(cause, 'their turn')}."
         advice = "Raise the clients' timeout, or set --max-ttft, so that what would be late is refused at once."
     return Finding("problem", "aborts", headline, detail, advice)
 
 
-def _failures(evidence: Evidence) -> Finding | None:
+def failures(evidence: Evidence) -> Finding | None:
     losses = evidence.losses
     if losses.errors <= 0 and losses.engine_restarts <= 0:
         return None
@@ -110,14 +112,17 @@ def _failures(evidence: Evidence) -> Finding | None:
 
 
 def _whose(counts: Mapping[str, float]) -> str:
-    """Empty if the server does not say. Names are quoted, since they come from the server."""
-    if "" in counts:
-        return ""
-    names = sorted(counts, key=lambda name: -counts[name])
-    parts = [f"{counts[name]:,.0f} of {name!r}" for name in names[:_NAMED_TENANTS]]
-    if rest := sum(counts[name] for name in names[_NAMED_TENANTS:]):
+    """Empty if the server does not say."""
+    return "" if "" in counts else _tally("tenant", counts)
+
+
+def _tally(kind: str, counts: Mapping[str, float]) -> str:
+    """Names are quoted, since they come from the server."""
+    names = sorted((name for name in counts if counts[name] > 0), key=lambda name: -counts[name])
+    parts = [f"{counts[name]:,.0f} of {name!r}" for name in names[:_MOST_NAMES]]
+    if rest := sum(counts[name] for name in names[_MOST_NAMES:]):
         parts.append(f"{rest:,.0f} of others")
-    return f"By tenant: {', '.join(parts)}. "
+    return f"By {kind}: {', '.join(parts)}. " if parts else ""
 
 
 def _requests(count: float) -> str:

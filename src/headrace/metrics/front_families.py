@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
 
-from headrace.metrics.prometheus import buckets, label_value
+from headrace.metrics.prometheus import buckets
 from headrace.metrics.traffic import Traffic
+from headrace.printable import encodable
 from headrace.tenants.usage import Usage
 
 # Each with its field of `Usage`.
@@ -37,13 +38,13 @@ def http_families(traffic: Traffic) -> Iterator[Metric]:
     labels = ["route", "model_name", "method", "status"]
     requests = CounterMetricFamily("headrace:http_requests", "Requests that have ended.", labels=labels)
     for (route, model, method, status), count in traffic.requests.items():
-        requests.add_metric([route, label_value(model), method, str(status)], count)
+        requests.add_metric([route, encodable(model), method, str(status)], count)
     yield requests
 
     description = "From a request's head to the end of its reply."
     durations = HistogramMetricFamily("headrace:http_request_duration_seconds", description, labels=labels[:2])
     for (route, model), histogram in traffic.durations.items():
-        durations.add_metric([route, label_value(model)], buckets(histogram), histogram.sum)
+        durations.add_metric([route, encodable(model)], buckets(histogram), histogram.sum)
     yield durations
 
 

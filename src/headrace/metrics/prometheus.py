@@ -10,6 +10,7 @@ from prometheus_client.utils import floatToGoString
 
 from headrace.metrics.histogram import Histogram
 from headrace.metrics.recorder import Recorder
+from headrace.printable import encodable
 
 # Prefixes match to the token, but routers size their view of a prompt by this, and expect vLLM's.
 _BLOCK_SIZE = 16
@@ -23,16 +24,11 @@ def render(families: Iterable[Metric]) -> bytes:
     return generate_latest(_Joined(families))
 
 
-def label_value(text: str) -> str:
-    """The library escapes quotes and line ends, but fails on a name from a path that is not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def loaded_gauge(model_name: str, engine: int, is_loaded: bool) -> Metric:
     family = GaugeMetricFamily(
         "headrace:model_loaded", "Whether a model is in memory.", labels=["model_name", "engine"]
     )
-    family.add_metric([label_value(model_name), str(engine)], int(is_loaded))
+    family.add_metric([encodable(model_name), str(engine)], int(is_loaded))
     return family
 
 
@@ -55,7 +51,7 @@ class _Joined(Collector):
 class EngineCollector(Collector):
     def __init__(self, recorder: Recorder, model_name: str, engine: int = 0) -> None:
         self._recorder = recorder
-        self._labels = {"model_name": label_value(model_name), "engine": str(engine)}
+        self._labels = {"model_name": encodable(model_name), "engine": str(engine)}
 
     def collect(self) -> Iterator[Metric]:
         yield from self._gauges()

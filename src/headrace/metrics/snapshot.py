@@ -1,21 +1,24 @@
 """A server's account of itself at one moment: `/metrics` under vLLM's names, and headrace's `/diagnostics`."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from headrace.findings.evidence import Counters, Drafts, Evidence, Losses, SlowerKernels, TenantCounters
 from headrace.findings.prefixes import PrefixSample
+from headrace.metrics.prefix_samples import Diagnostics
 
 _DIVIDING_LABELS = ("part", "of", "reason", "finished_reason")
 
 
 class Series(NamedTuple):
-    """Engines and models are summed over."""
+    """Engines are summed over."""
 
     name: str
     part: str = ""  # the value of the label that divides it
@@ -25,45 +28,67 @@ class Series(NamedTuple):
 _MAX_NUM_SEQS = Series("headrace:max_num_seqs")
 
 
-class Diagnostics(msgspec.Struct):
-    prefixes_sampled: int
-    prefixes: list[PrefixSample]
-
-
 @dataclass(frozen=True)
 class Snapshot:
-    """An empty one stands for the server's start."""
+    """Of a server, or of one of its models. An empty one stands for the start."""
 
     values: Mapping[Series, float] = field(default_factory=dict)
     settings: Mapping[str, str] = field(default_factory=dict)
-    diagnostics: Diagnostics | None = None
     slower_kernels: SlowerKernels | None = None
+    diagnostics: Diagnostics | None = None  # a model's
+    models: Mapping[str, "Snapshot"] = field(default_factory=dict)  # a server's, by name
 
     @classmethod
     def parse(cls, metrics: str, diagnostics: bytes) -> "Snapshot":
         """Raises ValueError unless `metrics` is in Prometheus's format."""
+        samples = [sample for family in text_string_to_metric_families(metrics) for sample in family.samples]
+        sampled = _decode(diagnostics)
+        by_model: dict[str, list[Sample]] = {name: [] for name in sampled}
+        for sample in samples:
+            if "engine" in sample.labels and "model_name" in sample.labels:
+                by_model.setdefault(sample.labels["model_name"], []).append(sample)
+        models = {name: replace(cls._of(own), diagnostics=sampled.get(name)) for name, own in by_model.items()}
+        return replace(cls._of(samples), models=models)
+
+    @classmethod
+    def _of(cls, samples: Iterable[Sample]) -> "Snapshot":
         values: defaultdict[Series, float] = defaultdict(float)
         settings = {}
         slower_kernels = None
-        for family in text_string_to_metric_families(metrics):
-            for sample in family.samples:
-                labels = sample.labels
-                part = next((labels[label] for label in _DIVIDING_LABELS if label in labels), "")
-                series = Series(sample.name, part, labels.get("tenant", ""))
-                if series == _MAX_NUM_SEQS:  # a setting of each engine, and no count
-                    values[series] = max(values[series], sample.value)
-                else:
-                    values[series] += sample.value
-                if sample.name == "vllm:cache_config_info":
-                    settings = labels
-                if sample.name == "headrace:instruction_set_info" and labels.get("used") != labels.get("best"):
-                    slower_kernels = SlowerKernels(labels.get("used", ""), labels.get("best", ""))
-        return cls(dict(values), settings, _decode(diagnostics), slower_kernels)
+        for sample in samples:
+            labels = sample.labels
+            part = next((labels[label] for label in _DIVIDING_LABELS if label in labels), "")
+            series = Series(sample.name, part, labels.get("tenant", ""))
+            if series == _MAX_NUM_SEQS:  # a setting of each engine, and no count
+                values[series] = max(values[series], sample.value)
+            else:
+                values[series] += sample.value
+            if sample.name == "vllm:cache_config_info":
+                settings = labels
+            if sample.name == "headrace:instruction_set_info" and labels.get("used") != labels.get("best"):
+                slower_kernels = SlowerKernels(labels.get("used", ""), labels.get("best", ""))
+        return cls(dict(values), settings, slower_kernels)
 
     def evidence_since(self, earlier: "Snapshot") -> Evidence:
-        return Evidence(self.counters_since(earlier), self.prefixes_since(earlier), losses=self._losses_since(earlier))
+        models = self._models_since(earlier)
+        prefixes = self._prefixes_since(earlier) + [sample for model in models.values() for sample in model.prefixes]
+        return Evidence(
+            self._counters_since(earlier),
+            prefixes,
+            losses=self._losses_since(earlier),
+            models=models if len(models) > 1 else {},
+        )
 
-    def counters_since(self, earlier: "Snapshot") -> Counters | None:
+    def counters_of(self, name: str, earlier: "Snapshot") -> Counters | None:
+        """Of one model. The metrics lack aliases and adapters, for which the busiest model stands."""
+        models = self.evidence_since(earlier).each_model
+        model = models.get(name) or max(models.values(), key=attrgetter("requests"))
+        return model.counters
+
+    def _models_since(self, earlier: "Snapshot") -> dict[str, Evidence]:
+        return {name: own.evidence_since(earlier.models.get(name, Snapshot())) for name, own in self.models.items()}
+
+    def _counters_since(self, earlier: "Snapshot") -> Counters | None:
         """None if no request has finished in between."""
         change = self._change_since(earlier)
         total = _totals(change)
@@ -95,7 +120,7 @@ class Snapshot:
             slower_kernels=self.slower_kernels,
         )
 
-    def prefixes_since(self, earlier: "Snapshot") -> list[PrefixSample]:
+    def _prefixes_since(self, earlier: "Snapshot") -> list[PrefixSample]:
         if not self.diagnostics:
             return []
         new = self.diagnostics.prefixes_sampled - (earlier.diagnostics.prefixes_sampled if earlier.diagnostics else 0)
@@ -148,11 +173,11 @@ def _tenant_counters(change: Mapping[Series, float]) -> TenantCounters:
     )
 
 
-def _decode(body: bytes) -> Diagnostics | None:
+def _decode(body: bytes) -> dict[str, Diagnostics]:
     try:
-        return msgspec.json.decode(body, type=Diagnostics)
+        return msgspec.json.decode(body, type=dict[str, Diagnostics])
     except msgspec.DecodeError:  # another server's 404, or ours without its key
-        return None
+        return {}
 
 
 def _totals(values: Mapping[Series, float]) -> dict[str, float]:

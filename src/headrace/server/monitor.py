@@ -7,7 +7,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from headrace.metrics.load_log import LoadLog
-from headrace.metrics.prefix_samples import newest_last
+from headrace.metrics.prefix_samples import by_model
+from headrace.printable import encodable
 from headrace.protocols.http import encode_json
 from headrace.registry import Registry, Slot
 from headrace.server.overview import view_of
@@ -35,11 +36,10 @@ def routes(registry: Registry) -> list[Route]:
 
     async def diagnostics(_: Request) -> Response:
         """Only of the caller's own prompts, even for the operator."""
-        samplers = [slot.metrics.prefixes[current_tenant.get().name] for slot in registry.slots if slot.metrics]
-        body = {
-            "prefixes_sampled": sum(sampler.taken for sampler in samplers),
-            "prefixes": newest_last([sampler.latest for sampler in samplers]),
-        }
+        tenant = current_tenant.get().name
+        body = by_model(
+            (encodable(slot.name), slot.metrics.prefixes[tenant].diagnostics) for slot in registry.slots if slot.metrics
+        )
         return Response(encode_json(body), media_type="application/json")
 
     async def overview(_: Request) -> Response:

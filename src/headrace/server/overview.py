@@ -7,6 +7,7 @@ import msgspec
 
 from headrace.findings.evidence import Finding
 from headrace.llm.async_llm import AsyncLLM
+from headrace.printable import encodable
 from headrace.tenants import Tenant
 from headrace.tenants.usage import Usage
 
@@ -42,7 +43,7 @@ class Overview(msgspec.Struct, kw_only=True):
 
 
 def view_of(llm: AsyncLLM | None, name: str, tenant: Tenant) -> EngineView:
-    name = name.encode(errors="backslashreplace").decode()  # it may come from a path that is not UTF-8
+    name = encodable(name)
     if llm is None:
         return EngineView(model=name, is_loaded=False)
     view = EngineView(
