@@ -15,7 +15,7 @@ class Claim(NamedTuple):
 
 
 def claim(engine: EngineConfig, replicas: int, nodes: Sequence[Mapping[str, float]]) -> Claim:
-    """`nodes` has each node's resources. The rule for the device is one server's, with the cluster as the machine."""
+    """`nodes` has each node's resources. Any GPU flag asks for GPUs, as the nodes that have them may join later."""
     on_gpu = engine.device == "cuda"
     if engine.device == "auto" and engine.backend in ("auto", "torch"):
         ranks_ask = engine.backend == "auto" and engine.tensor_parallel_size > 1

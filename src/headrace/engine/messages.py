@@ -36,7 +36,7 @@ class Speculation(msgspec.Struct, frozen=True):
     longest_draft: int | None = None
     shortest_match: int | None = None  # in tokens, for lookup
     longest_match: int | None = None
-    draft: DraftSource | None = None  # a model that guesses, in place of lookup
+    draft: DraftSource | None = None  # a model that guesses where lookup cannot
 
 
 class Start(Message):

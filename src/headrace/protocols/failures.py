@@ -14,6 +14,7 @@ from headrace.errors import (
     QuotaError,
     UnknownModelError,
 )
+from headrace.printable import encodable
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def to_failure(error: Exception) -> Failure:
         frames = "".join(traceback.format_tb(error.__traceback__)).rstrip()
         logger.error("A request failed with %s: %.200a\n%s", type(error).__name__, str(error), frames)
         return Failure(500, "internal error: the server's log has the details")
-    message = str(error).encode(errors="backslashreplace").decode()  # it may quote a file name that is no UTF-8
+    message = encodable(str(error))  # it may quote a file's name
     if isinstance(error, QuotaError):
         return Failure(429, message, retry_after=error.retry_after, rate_limits=tuple(error.headers.items()))
     if isinstance(error, OverloadedError):

@@ -45,7 +45,7 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
         "--max-model-len",
         type=_length,
         metavar="SIZE",
-        help="most tokens in a prompt and answer (default: the model's)",
+        help="most tokens in a prompt and answer (default: the model's, if the cache holds it)",
     )
 
     add = parser.add_argument_group("prompts and answers").add_argument
@@ -148,7 +148,7 @@ def add_model_flags(parser: argparse.ArgumentParser, several: bool = False) -> N
         help="guess tokens from the request's own text (default: on a CPU)",
     )
     add("--speculative-config", action=_Merge, metavar="JSON", help="vLLM's settings, of which these are short")
-    add("--spec-model", metavar="MODEL", help="a small model with the same vocabulary, which guesses instead")
+    add("--spec-model", metavar="MODEL", help="a small model with the same vocabulary, which guesses too")
     add("--spec-method", metavar="NAME", help="ngram or draft_model")
     add("--spec-tokens", metavar="N", help="the longest draft (default: 7)")
     for older_name in (name for name in SPECULATION_KEYS if not name.startswith("spec_")):
