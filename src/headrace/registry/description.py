@@ -44,8 +44,11 @@ def _read(slot: Slot) -> Description:
 
 def _generates(config: EngineConfig, path: Path) -> bool:
     from headrace.models.load import outline_model  # late, as it loads NumPy
+    from headrace.models.poolers.wishes import PoolingWishes
 
-    return ":" in config.backend or outline_model(path).head is not None  # a back end from elsewhere has no outline
+    if ":" in config.backend:  # a back end from elsewhere has no outline
+        return True
+    return outline_model(path, config.max_model_len, PoolingWishes.of(config)).head is not None
 
 
 def _described(modelfile: Modelfile, chat: ChatFormat | None, generates: bool) -> Description:

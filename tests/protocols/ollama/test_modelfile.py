@@ -10,6 +10,8 @@ from headrace import LLM, AsyncLLM, SamplingParams
 from headrace.cli.main import main
 from headrace.config import EngineConfig
 from headrace.errors import CheckpointError
+from headrace.registry import Slot
+from headrace.registry.description import describe
 from tests.support.servers.ollama_store import add_to_store, real_ollama
 from tests.support.servers.server import serve_command, serve_in_thread
 
@@ -106,6 +108,11 @@ def test_a_chat_that_is_embedded_gets_no_stored_text(store):
         reply = server.post("/v1/embeddings", {"model": "test", "messages": HI, "add_generation_prompt": True})[1]
         bare = server.llm.get_tokenizer().encode(chatml(("user", "hi")), add_special_tokens=False)
     assert reply["usage"]["prompt_tokens"] == len(bare.ids)
+
+
+async def test_a_model_that_is_made_to_embed_says_so_before_it_is_loaded(store):
+    slots = [Slot(EngineConfig(model="pirate", convert=convert)) for convert in ("auto", "embed")]
+    assert [(await describe(slot)).capabilities[0] for slot in slots] == ["completion", "embedding"]
 
 
 def test_a_requests_own_system_text_replaces_the_stored_one(pirate, submitted):
