@@ -57,23 +57,16 @@ HEADRACE_INLINE void mask_scores(Scores& scores, int first, int last) {
   });
 }
 
-// Lane r has the highest score of row r. Rows share the shuffles, by halves.
-template <int Rows, int Distance = kLanes / 2>
+// Lane r has the highest score of row r, or 0 from `count` on.
+template <int Rows>
 HEADRACE_INLINE F32 peaks_of(const Scores* scores, int count) {
-  if constexpr (Distance == 0) {
-    if (count <= 0) return F32{};
-    F32 peak = scores[0][0];
-    unroll<kBlockVectors - 1>(HEADRACE_LAMBDA(auto v) { peak = max(peak, scores[0][v + 1]); });
-    return peak;
-  } else if constexpr (Rows <= Distance) {
-    const F32 peaks = peaks_of<Rows, Distance / 2>(scores, count);
-    return max(peaks, swap_lanes<Distance>(peaks));
-  } else {
-    const F32 lower = peaks_of<Distance, Distance / 2>(scores, count);
-    const F32 upper = peaks_of<Rows - Distance, Distance / 2>(scores + Distance, count - Distance);
-    const I32 is_lower = (lane_indices() & Distance) == 0;
-    return max(is_lower ? lower : upper, swap_lanes<Distance>(is_lower ? upper : lower));
-  }
+  const auto peaks_by_lane = HEADRACE_LAMBDA(int row) {
+    if (row >= count) return F32{};
+    F32 peaks = scores[row][0];
+    unroll<kBlockVectors - 1>(HEADRACE_LAMBDA(auto v) { peaks = max(peaks, scores[row][v + 1]); });
+    return peaks;
+  };
+  return reduce_each<Rows>(peaks_by_lane, HEADRACE_LAMBDA(F32 a, F32 b) { return max(a, b); });
 }
 
 // Readies the scores of `count` queries, at most Rows, and their softmaxes. `peaks` receives a vector of their highest

@@ -73,10 +73,11 @@ class Linear final : public LinearOp {
   // Multiplies `rows` of the source's rows from `first`, into the sinks' first rows.
   void apply(ThreadPool& pool, int first, int rows) const;
 
- private:
+  // The stages of `apply`.
   std::vector<Product> products(int first, int rows) const;
   RoundedRows round(ThreadPool& pool, int first, int rows) const;
 
+ private:
   Projections projections_;
 };
 

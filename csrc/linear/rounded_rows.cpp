@@ -8,29 +8,17 @@ namespace {
 // Of two magnitudes. They are compared by their bits, so that NaN wins whichever comes first.
 HEADRACE_INLINE F32 larger(F32 a, F32 b) { return (F32)((U32)a > (U32)b ? (U32)a : (U32)b); }
 
-// Lane i is the largest lane of vector_of(i). Each step halves the lanes of two vectors, and joins them in one.
-template <int Distance = kLanes / 2, typename Vectors>
-HEADRACE_INLINE F32 max_of_each(Vectors&& vector_of, int first = 0) {
-  if constexpr (Distance == 0) {
-    return vector_of(first);
-  } else {
-    const F32 low = max_of_each<Distance / 2>(vector_of, first);
-    const F32 high = max_of_each<Distance / 2>(vector_of, first + Distance);
-    const I32 is_high = (lane_indices() & Distance) != 0;
-    return larger(is_high ? high : low, swap_lanes<Distance>(is_high ? low : high));
-  }
-}
-
 // The magnitude that maps to 127 in each of kLanes blocks, of which the first `count` exist.
 template <typename Block>
 HEADRACE_INLINE F32 ranges_of(const float* values, int count) {
-  F32 ranges = max_of_each(HEADRACE_LAMBDA(int block) {
+  const auto ranges_by_lane = HEADRACE_LAMBDA(int block) {
     const float* from = values + std::min(block, count - 1) * Block::kSize;
     if constexpr (Block::kRotated) return squared_range<true>(from);
     F32 largest = abs(load<F32>(from));
     for (int i = kLanes; i < Block::kSize; i += kLanes) largest = larger(largest, abs(load<F32>(from + i)));
     return largest;
-  });
+  };
+  F32 ranges = reduce_each<kLanes>(ranges_by_lane, HEADRACE_LAMBDA(F32 a, F32 b) { return larger(a, b); });
   if constexpr (Block::kRotated) {
     for (int lane = 0; lane < kLanes; ++lane) ranges[lane] = std::sqrt(ranges[lane]);
   }

@@ -35,7 +35,7 @@ void bind_sampling(nb::module_& m) {
   m.def("are_plain_greedy", &are_plain_greedy);
   m.def("sample", &sample, WithoutGil());
   nb::class_<GreedyHead>(m, "GreedyHead")
-      .def(nb::init<RowSource, Projections>())
+      .def(nb::init<std::shared_ptr<Linear>>())
       .def("tokens", &GreedyHead::tokens, WithoutGil());
 }
 

@@ -43,22 +43,12 @@ Best better(Best earlier, Best later) {
 
 }  // namespace
 
-GreedyHead::GreedyHead(RowSource source, Projections head) : source_(std::move(source)), head_(std::move(head)) {
-  head_.check_source(source_);
-}
-
 std::vector<int> GreedyHead::tokens(ThreadPool& pool, int first, int rows, int vocabulary) const {
-  require(first >= 0 && rows > 0 && rows <= source_.rows() - first, "the input has too few rows");
-  require(rows <= kMostBandRows, "too many rows for one band");
-  head_.check_room(rows);
-  require(vocabulary > 0 && vocabulary <= head_.input_form().outputs, "the vocabulary is wider than the head");
-
-  const RoundedRows rounded(head_.input_form(), rows, pool.shared_scratch());
-  pool.run_rows(rows, kVectorRows,
-                [&](int row, Scratch& scratch) { head_.round_row(source_, first + row, rounded, row, scratch); });
-  std::vector<Product> products;
-  head_.list_products(0, rows, products);
+  require(rows > 0 && rows <= kMostBandRows, "the rows must make one band");
+  require(vocabulary > 0 && vocabulary <= head_->input_form().outputs, "the vocabulary is wider than the head");
+  const std::vector<Product> products = head_->products(first, rows);
   require(products.size() == 1 && !products.front().adds, "a head is one matrix, whose results replace the old");
+  const RoundedRows rounded = head_->round(pool, first, rows);
 
   const int stretches = ceil_div(vocabulary, kStretch);
   std::vector<Best> bests(size_t(stretches) * rows);

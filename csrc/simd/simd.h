@@ -91,6 +91,23 @@ HEADRACE_INLINE F32 max_lanes(F32 x) {
     return max_lanes<Distance / 2>(max(x, swap_lanes<Distance>(x)));
 }
 
+// Lane i combines all the lanes of vector_of(i), for i below Count. The vectors share their shuffles: each step halves
+// the lanes of two, and joins them in one.
+template <int Count, int Distance = kLanes / 2, typename Vectors, typename Combine>
+HEADRACE_INLINE F32 reduce_each(Vectors&& vector_of, Combine&& combine, int first = 0) {
+  if constexpr (Distance == 0) {
+    return vector_of(first);
+  } else if constexpr (Count <= Distance) {
+    const F32 all = reduce_each<Count, Distance / 2>(vector_of, combine, first);
+    return combine(all, swap_lanes<Distance>(all));
+  } else {
+    const F32 lower = reduce_each<Distance, Distance / 2>(vector_of, combine, first);
+    const F32 upper = reduce_each<Count - Distance, Distance / 2>(vector_of, combine, first + Distance);
+    const I32 is_lower = (lane_indices() & Distance) == 0;
+    return combine(is_lower ? lower : upper, swap_lanes<Distance>(is_lower ? upper : lower));
+  }
+}
+
 // 2^x for x up to 127, within 3e-7 of it, and exactly 1 at 0. Below -125 it gives 2^-125.
 // In place, and stage by stage: one vector's chain of operations is too long to keep the CPU busy.
 template <int N>

@@ -15,7 +15,7 @@ class Head:
         self._logits = kernels.Buffer(LOGIT_ROWS, head.weight.shape[0])
         ((_, projections),) = builder.projections([(head, Sink(self._logits, 1 / cap if cap else 1.0))])
         self._product = kernels.Linear(source.native(), projections)
-        self._greedy = kernels.GreedyHead(source.native(), projections)
+        self._greedy = kernels.GreedyHead(self._product)
         self._cap = None
         if cap:
             capped = Source(self._logits, activation="tanh")

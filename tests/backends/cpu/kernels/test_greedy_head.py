@@ -18,11 +18,12 @@ def both_ways(matrix, states, vocabulary=TOKENS, bias=(), keep_floats=True):
     logits = kernels.Buffer(rows, TOKENS)
     packed = loaded([matrix], keep_floats)[matrix]
     source = kernels.RowSource(buffer_of(states))
-    head = kernels.Projections([kernels.Projection(packed.native, kernels.RowSink(logits, 0.5), bias)])
+    projections = kernels.Projections([kernels.Projection(packed.native, kernels.RowSink(logits, 0.5), bias)])
+    head = kernels.Linear(source, projections)
     pool = kernels.ThreadPool(2)
-    kernels.Linear(source, head).apply(pool, 1, rows)
+    head.apply(pool, 1, rows)
     sampled = kernels.sample(pool, logits, vocabulary, [kernels.Draw()] * rows)
-    return kernels.GreedyHead(source, head).tokens(pool, 1, rows, vocabulary), [each.token for each in sampled]
+    return kernels.GreedyHead(head).tokens(pool, 1, rows, vocabulary), [each.token for each in sampled]
 
 
 @pytest.mark.parametrize("vocabulary", [1, 513, 1024, TOKENS])

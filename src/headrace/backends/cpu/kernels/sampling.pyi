@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from headrace.backends.cpu.kernels.linear import Projections, RowSource
+from headrace.backends.cpu.kernels.linear import Linear
 from headrace.backends.cpu.kernels.runtime import Buffer, ThreadPool
 
 class Draw:
@@ -30,7 +30,7 @@ class Drawn:
     top_logprobs: list[float]
 
 class GreedyHead:
-    def __init__(self, source: RowSource, head: Projections, /) -> None: ...
+    def __init__(self, head: Linear, /) -> None: ...
     def tokens(self, pool: ThreadPool, first: int, rows: int, vocabulary: int, /) -> list[int]: ...
 
 def check_draws(vocabulary: int, draws: Sequence[Draw], /) -> None: ...
