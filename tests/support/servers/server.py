@@ -107,10 +107,10 @@ def serve_in_thread(config, api_keys=(), grpc=False, roster=None, **access):
 
 
 @contextmanager
-def serve_command(*arguments, **popen_options):
+def serve_command(*arguments, program=HEADRACE, cwd=ROOT, **popen_options):
     """Runs `headrace serve`; the server has its `process` and `start_line`, and what it `said` up to that line."""
-    command = [*HEADRACE, "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT, **popen_options) as process:
+    command = [*program, "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=cwd, **popen_options) as process:
         try:
             said = ""
             while not (started := re.search(r"Serving .* at https?://127\.0\.0\.1:(\d+).*", said)):
