@@ -36,6 +36,13 @@ def test_chat_takes_one_conversation_or_several(llm, script):
     assert len(llm.chat([conversation] * 3, use_tqdm=False)) == 3
 
 
+def test_a_chat_without_settings_is_not_cut_short_as_a_completion_is(llm, script):
+    script.say(*["ok"] * 40)
+    (reply,) = llm.chat([{"role": "user", "content": "hi"}])[0].outputs
+    assert (reply.text, reply.finish_reason) == ("ok" * 40, "stop")
+    assert llm.generate("hi")[0].outputs[0].text == "ok" * 16
+
+
 def test_logprobs_are_keyed_by_token(llm, script):
     (output,) = llm.generate("hi", SamplingParams(logprobs=2, prompt_logprobs=0))
     choice = output.outputs[0]

@@ -77,6 +77,8 @@ class LLM:
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation or several; the outputs are in the same order."""
+        if sampling_params is None:  # a reply ends by itself, so it needs no completion's limit
+            sampling_params = SamplingParams(**{"max_tokens": None, **self._llm.sampling_defaults})
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         build = partial(
             self._llm.prompts.from_chat,
