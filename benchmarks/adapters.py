@@ -1,5 +1,7 @@
 """What adapters cost: `chat` spread over several of them, on every linear layer, against the same on the base model.
 
+Two engines take turns step by step, and the base model's has no room for adapters.
+
 python -m benchmarks.adapters
 """
 
@@ -9,16 +11,18 @@ import random
 import statistics
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 from safetensors.numpy import save_file
 
 from benchmarks.step_profile import VOCABULARY, WORKLOADS
-from headrace import LLM, LoRARequest, SamplingParams
+from benchmarks.turns import Runner, in_turns
+from headrace import SamplingParams
 from headrace.checkpoints.locate import locate
+from headrace.checkpoints.text_assets import load_text_assets
+from headrace.config import EngineConfig
+from headrace.engine.messages import Add, LoadAdapter, Speculation, Start
 from headrace.models.adapters.adapter import adaptable_linears
 from headrace.models.load import load_model
 
@@ -36,39 +40,42 @@ def write_adapter(folder, layers, rank, seed):
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
-    return LoRARequest(folder.name, seed + 1, folder)
 
 
-def tokens_per_second(llm, adapters, args, clock):
+def requests_of(places, args):
     """No two prompts begin alike, so nothing is cached."""
-    prompts = [{"prompt_token_ids": random.choices(VOCABULARY, k=CHAT.own)} for _ in range(args.streams)]
-    requests = [adapters[number % len(adapters)] for number in range(args.streams)]
-    params = SamplingParams(max_tokens=args.tokens, ignore_eos=True, temperature=0)
-    began = clock()
-    outputs = llm.generate(prompts, params, lora_request=requests, use_tqdm=False)
-    return sum(len(output.outputs[0].token_ids) for output in outputs) / (clock() - began)
+    params = SamplingParams(max_tokens=args.tokens, temperature=0)
+    return [
+        Add(number, random.choices(VOCABULARY, k=CHAT.own), params, [], adapter=places[number % len(places)])
+        for number in range(args.streams)
+    ]
 
 
-def engines_cpu_time():
-    return sum(child.cpu_times().user + child.cpu_times().system for child in psutil.Process().children())
+def runner_of(args, path, **room):
+    """Guesses would pay by how much each side's answers repeat themselves."""
+    config = EngineConfig(model=args.model, threads=args.threads, **room)
+    tokens = load_text_assets(path).tokenizer.get_vocab_size()
+    return Runner(Start(config, str(path), tokens, [], Speculation(False)), args.streams)
 
 
 def measure(args, scratch):
-    origins = [linear.origins[0] for linear in adaptable_linears(load_model(locate(args.model)))]
+    path = locate(args.model)
+    origins = [linear.origins[0] for linear in adaptable_linears(load_model(path))]
     layers = {origin.layer: origin.shape for origin in origins}
-    adapters = [write_adapter(scratch / str(seed), layers, args.rank, seed) for seed in range(args.adapters)]
-    clock = engines_cpu_time if args.cpu_time else time.perf_counter
-    room = {"enable_lora": True, "max_loras": args.adapters, "max_lora_rank": args.rank}
-    # Guesses would pay by how much each side's answers repeat themselves.
-    llm = LLM(args.model, threads=args.threads, speculation=False, **room)
-    llm.generate(["Hello"] * len(adapters), SamplingParams(max_tokens=2), lora_request=adapters, use_tqdm=False)
-    speeds = {"base": [], "adapters": []}
+    base = runner_of(args, path)
+    adapted = runner_of(args, path, enable_lora=True, max_loras=args.adapters, max_lora_rank=args.rank)
+    for place in range(args.adapters):
+        write_adapter(scratch / str(place), layers, args.rank, seed=place)
+        if error := adapted.engine.load_adapter(LoadAdapter(place, str(scratch / str(place)))).error:
+            raise SystemExit(error)
+
+    ratios = []
     for _ in range(args.rounds):
-        speeds["base"].append(tokens_per_second(llm, [None], args, clock))
-        speeds["adapters"].append(tokens_per_second(llm, adapters, args, clock))
-    llm.shutdown()
-    ratio = statistics.median(speeds["adapters"]) / statistics.median(speeds["base"])
-    return {"tokens_per_second": speeds, "ratio": ratio, "target": TARGET}
+        base.begin(requests_of([None], args))
+        adapted.begin(requests_of(range(args.adapters), args))
+        in_turns([base, adapted])
+        ratios.append(base.seconds / adapted.seconds)
+    return {"each_round": ratios, "ratio": statistics.median(ratios), "target": TARGET}
 
 
 if __name__ == "__main__":
@@ -80,7 +87,6 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=CHAT.output)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--cpu-time", action="store_true", help="count the engine's CPU time: for one thread")
     with tempfile.TemporaryDirectory() as scratch:
         result = measure(parser.parse_args(), Path(scratch))
     print(json.dumps(result, indent=2))

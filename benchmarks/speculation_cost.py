@@ -8,55 +8,17 @@ python -m benchmarks.speculation_cost intent chat
 
 import argparse
 import statistics
-import time
-from collections import deque
 from dataclasses import replace
 
 from benchmarks.race.races import RACES
+from benchmarks.turns import Runner, in_turns
 from headrace.checkpoints.locate import locate
 from headrace.checkpoints.text_assets import load_text_assets
 from headrace.config import EngineConfig
 from headrace.engine.messages import Add, Speculation, Start
-from headrace.engine.startup import start_engine
 from headrace.sampling import SamplingParams
 from headrace.text.chat_template import ChatTemplate
 from tests.support.servers.server import REAL_MODEL
-
-
-class Runner:
-    """An engine that works through some requests, a fixed number at a time."""
-
-    def __init__(self, start, clients):
-        self.engine, _ = start_engine(start, lambda done, total: None)
-        self._clients = clients
-
-    def begin(self, requests):
-        self.seconds = 0.0
-        self.answers = {request.request: [] for request in requests}
-        self._waiting = deque(requests)
-        self._running = 0
-
-    @property
-    def is_done(self):
-        return not (self._waiting or self._running)
-
-    def step(self):
-        began = time.perf_counter()
-        while self._waiting and self._running < self._clients:
-            self.engine.add(self._waiting.popleft())
-            self._running += 1
-        updates = self.engine.step()
-        self.seconds += time.perf_counter() - began
-        for update in updates:
-            self.answers[update.request] += update.tokens
-            self._running -= update.finish_reason is not None
-
-
-def in_turns(runners, requests):
-    for runner in runners:
-        runner.begin(requests)
-    while busy := [runner for runner in runners if not runner.is_done]:
-        min(busy, key=lambda runner: runner.seconds).step()
 
 
 def as_requests(jobs, assets):
@@ -78,7 +40,9 @@ def measure(race, model, rounds):
     for number in range(rounds):
         runners = {is_on: runner(is_on) for is_on in ((False, None) if number % 2 else (None, False))}
         for jobs in (race.warm_up, race.jobs):
-            in_turns(runners.values(), as_requests(jobs, assets))
+            for each in runners.values():
+                each.begin(as_requests(jobs, assets))
+            in_turns(runners.values())
         default, plain = runners[None], runners[False]
         if default.answers != plain.answers:
             raise SystemExit("speculation changed an answer")
