@@ -43,6 +43,7 @@ class LlamaCpp:
         """Each slot computes a shared prompt again, so `intent` is fastest with one."""
         best, other = (1, min(4, race.clients)) if race.name == "intent" else (race.clients, -(-race.clients // 4))
         settings = [_llama_cpp_flags(best, "on"), _llama_cpp_flags(best, "off"), _llama_cpp_flags(other, "on")]
+        settings.append(f"{settings[0]} --no-repack")  # leaves AMX unused, whose kernels are slow on small batches
         return list(dict.fromkeys(settings))
 
     def command(self, settings: str) -> list[str | Path]:
@@ -60,8 +61,10 @@ class OpenVino:
 
     def settings(self, race: Race) -> list[str]:
         usual = "--step-tokens 512" + (" --prefix-caching" if race.name == "intent" else "")
-        others = ["--step-tokens 2048", "--property KV_CACHE_PRECISION=f16", "--property INFERENCE_PRECISION_HINT=f32"]
-        return [usual, *(f"{usual} {other}" for other in others)]
+        half_cache = f"{usual} --property KV_CACHE_PRECISION=f16"
+        in_floats = f"{usual} --property INFERENCE_PRECISION_HINT=f32"
+        best, second = (in_floats, half_cache) if race.clients == 1 else (half_cache, in_floats)
+        return [best, second, usual, f"{usual} --step-tokens 2048"]
 
     def lap(self, race: Race, settings: str) -> Lap:
         command = [self.python, Path(__file__).with_name("openvino_lap.py"), self.model, *settings.split()]
