@@ -1,13 +1,10 @@
 #include "linear/low_rank.h"
 
-#include "linear/matrix.h"
-#include "simd/prefetch.h"
+#include "linear/rounded_rows.h"
 
 namespace headrace {
 namespace {
 
-constexpr int kTileRows = kRegisters >= 32 ? 8 : 6;  // whose sums fit in registers
-constexpr int kOutputsAhead = 128;  // the product that wrote them was divided by columns, so other cores hold most
 constexpr int kAhead = 2048;  // how many weights ahead to fetch: an adapter's matrices lie in the order of their use
 
 // Each sum goes over the inputs in ascending order, so a row's result does not depend on the rows beside it.
@@ -97,7 +94,7 @@ void AddLowRank::run(ThreadPool& pool, Batch& batch) {
 
   std::vector<std::span<const PlacedRow>> tiles;
   for (size_t first = 0, end = 0; first < rows.size(); first = end) {
-    while (end < rows.size() && end - first < kTileRows && rows[end].place == rows[first].place) ++end;
+    while (end < rows.size() && end - first < kVectorRows && rows[end].place == rows[first].place) ++end;
     tiles.emplace_back(&rows[first], end - first);
   }
   pool.run(static_cast<int>(tiles.size()), [&](int tile, Scratch& scratch) { add_tile(tiles[tile], scratch); });
@@ -106,10 +103,10 @@ void AddLowRank::run(ThreadPool& pool, Batch& batch) {
 void AddLowRank::add_tile(std::span<const PlacedRow> rows, Scratch& scratch) const {
   const LowRank& matrices = *places_[rows[0].place];
   const int ranks = matrices.down.vectors() * kLanes;
-  float* reduced = scratch.get<float>(kTileRows * size_t(ranks + source_.padded_width()));
-  float* work = reduced + kTileRows * ranks;
+  float* reduced = scratch.get<float>(kVectorRows * size_t(ranks + source_.padded_width()));
+  float* work = reduced + kVectorRows * ranks;
 
-  with_constant<kTileRows>(static_cast<int>(rows.size()), [&](auto count) {
+  with_constant<kVectorRows>(static_cast<int>(rows.size()), [&](auto count) {
     const float* inputs[count];
     for (int r = 0; r < count; ++r) inputs[r] = source_.row(rows[r].row, work + r * source_.padded_width());
     multiply<count>(matrices.down, inputs,
@@ -125,7 +122,6 @@ void AddLowRank::add_tile(std::span<const PlacedRow> rows, Scratch& scratch) con
       }
       const float gain = up.gain * sink.scale;
       multiply<count>(up.matrix, inputs, [&outputs, gain](int r, int output, F32 sums) HEADRACE_FORCED {
-        prefetch_span<true>(outputs[r] + output + kOutputsAhead, kLanes);
         store(outputs[r] + output, fma(sums, splat(gain), load<F32>(outputs[r] + output)));
       });
       // A row that is not finite must not spoil later ones through the padding.
