@@ -66,7 +66,7 @@ class Mailbox:
         return [choice.length for choice in self.choices]
 
     async def admitted(self) -> None:
-        """Wait until the engine has queued the request, which takes a step at most. Raises if it never does."""
+        """Wait until a refusal is unlikely, which may be only at the first token. Raises if it is refused first."""
         await self._judged.wait()
         if self._error and not self._admitted:
             raise self._error
