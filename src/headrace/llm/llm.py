@@ -78,7 +78,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer one conversation or several; the outputs are in the same order."""
         if sampling_params is None:  # a reply ends by itself, so it needs no completion's limit
-            sampling_params = SamplingParams(**{"max_tokens": None, **self._llm.sampling_defaults})
+            sampling_params = self.get_default_sampling_params()
+            sampling_params.max_tokens = self._llm.sampling_defaults.get("max_tokens")
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         build = partial(
             self._llm.prompts.from_chat,
