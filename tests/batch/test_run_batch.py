@@ -56,7 +56,7 @@ def write(path, lines):
 
 
 def read(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    return [json.loads(line) for line in path.read_bytes().splitlines()]  # text would also split at U+0085
 
 
 def without_ids_and_times(path):
@@ -100,7 +100,7 @@ def test_a_run_that_is_killed_twice_gives_the_file_of_an_unbroken_one(model, tmp
         assert not output.exists()
         with journal.open("ab") as file:
             file.write(b'7\t{"id": "torn')
-    kept = [json.loads(line.partition("\t")[2]) for line in journal.read_text().splitlines()[1:-1]]
+    kept = [json.loads(line.partition(b"\t")[2]) for line in journal.read_bytes().splitlines()[1:-1]]
     assert main([*command, str(output)]) == 0
     assert without_ids_and_times(output) == without_ids_and_times(tmp_path / "unbroken.jsonl")
     assert {result["id"] for result in kept} <= {result["id"] for result in read(output)}  # none was done again

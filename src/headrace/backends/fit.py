@@ -7,7 +7,6 @@ import ctypes
 import math
 
 from headrace.backends.adapter_room import adapter_bytes
-from headrace.backends.cpu.caches import demand_of
 from headrace.backends.cpu.exact import sensitive_matrices
 from headrace.backends.cpu.memory_plan import WORKING_BYTES, plan_pools, size_text
 from headrace.backends.cpu.resources import free_memory
@@ -148,6 +147,8 @@ def _most_cache_bytes(config: EngineConfig, model: Model, length: int) -> int:
         return 0
     if config.kv_cache_memory_bytes:
         return config.kv_cache_memory_bytes
+    from headrace.backends.cpu.caches import demand_of  # late: the GPU's checks run where no C++ has been built
+
     demand = demand_of(_groups(config, model), config, config.max_num_batched_tokens or _MOST_STEP_TOKENS)
     cache_bytes = demand.bytes_of_sequence(length + 4 * _PAGE_TOKENS)  # a back end's pages may be larger
     if demand.sizes.states and not config.max_model_len:
