@@ -28,7 +28,9 @@ def test_metrics_diagnostics_and_the_log_cover_each_engine(registry, caplog):
         families = list(text_string_to_metric_families(client.get("/metrics").text))
         snapshot = Snapshot.parse(client.get("/metrics").text, client.get("/diagnostics").content)
 
-    models = snapshot.evidence_since(Snapshot()).models
+    evidence = snapshot.evidence_since(Snapshot())
+    assert (evidence.requests, evidence.counters.max_num_seqs) == (3, 256)
+    models = evidence.models
     assert {name: (model.requests, len(model.prefixes)) for name, model in models.items()} == {
         "one": (2, 2),
         "two": (1, 1),
